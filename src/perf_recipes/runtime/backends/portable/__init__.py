@@ -1,0 +1,1 @@
+"""Kernels in plain PyTorch, for CPUs and for CUDA GPUs without Transformer Engine."""

@@ -1,0 +1,154 @@
+"""The matmul behind Megatron-Core's column- and row-parallel linears, and the unsharded linear that it lacks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.tensor_parallel.random import get_cuda_rng_tracker, get_data_parallel_rng_tracker_name
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor, nn
+
+from perf_recipes.runtime.backends.portable.matmul import add_product, gradient_buffer, multiply_into
+from perf_recipes.runtime.backends.portable.parameters import initial_device, replicated
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
+
+
+def _start_gather(shard: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, dist.Work]:
+    whole = shard.new_empty(shard.shape[0] * group.size(), *shard.shape[1:])
+    return whole, dist.all_gather_into_tensor(whole, shard.contiguous(), group=group, async_op=True)
+
+
+class _Linear(torch.autograd.Function):
+    """``x @ weight.T``. In the backward pass each collective runs beside a matmul that does not need it."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        sequence_group: dist.ProcessGroup | None,
+        reduce_group: dist.ProcessGroup | None,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        ctx.save_for_backward(x)  # the shard only: gathering it again is what makes sequence parallelism save memory
+        ctx.weight, ctx.sequence_group, ctx.reduce_group = weight, sequence_group, reduce_group
+        if sequence_group is not None:
+            x, gathering = _start_gather(x, sequence_group)
+            gathering.wait()
+        y = x.new_empty(*x.shape[:-1], weight.shape[0], dtype=dtype)
+        multiply_into(_rows(y), _rows(x), weight.T)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
+        (x,), weight = ctx.saved_tensors, ctx.weight
+        grad_rows = _rows(grad_y).to(x.dtype)
+        whole_x, gathering = (x, None) if ctx.sequence_group is None else _start_gather(x, ctx.sequence_group)
+        grad_x = partial_grad_x = x.new_empty(whole_x.shape)
+        multiply_into(_rows(partial_grad_x), grad_rows, weight)
+
+        reducing = None
+        if gathering is not None:
+            gathering.wait()
+            grad_x = x.new_empty(x.shape)
+            reducing = dist.reduce_scatter_tensor(grad_x, partial_grad_x, group=ctx.sequence_group, async_op=True)
+        elif ctx.reduce_group is not None:
+            reducing = dist.all_reduce(grad_x, group=ctx.reduce_group, async_op=True)
+
+        grad_weight = None
+        if ctx.needs_input_grad[1]:
+            total, grad_weight = gradient_buffer(weight)
+            add_product(total, grad_rows.T, _rows(whole_x))
+        if reducing is not None:
+            reducing.wait()
+        return grad_x, grad_weight, None, None, None
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    sequence_group: dist.ProcessGroup | None = None,
+    reduce_group: dist.ProcessGroup | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """``x @ weight.T + bias``.
+
+    Args:
+        sequence_group: The ranks that each hold a slice of the first dimension of ``x``.
+        reduce_group: The ranks that each hold all of ``x``, and over which its gradient is summed.
+        dtype: The result's, if not that of ``x``.
+    """
+    y: Tensor = _Linear.apply(x, weight, sequence_group, reduce_group, dtype or x.dtype)  # type: ignore[no-untyped-call]
+    return y if bias is None else y + bias
+
+
+def parallel_linear(
+    layer: nn.Module,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *,
+    allreduce_dgrad: bool,
+    sequence_parallel: bool,
+    tp_group: dist.ProcessGroup | None,
+    grad_output_buffer: list[Tensor] | None = None,
+    gtp_remat_size: int = 1,
+    output_dtype: torch.dtype | None = None,
+    **_: object,
+) -> Tensor:
+    """:func:`linear` with the signature of ``_forward_impl`` in Megatron-Core's parallel linears."""
+    if grad_output_buffer is not None or gtp_remat_size > 1:
+        raise NotImplementedError(
+            "The portable backend has neither model.defer_embedding_wgrad_compute nor "
+            "model.gtp_weight_remat_size above 1. Unset them, or use the nvidia backend."
+        )
+    return linear(
+        input,
+        weight,
+        bias,
+        sequence_group=tp_group if sequence_parallel else None,
+        reduce_group=tp_group if allreduce_dgrad else None,
+        dtype=output_dtype,
+    )
+
+
+class ReplicatedLinear(nn.Module):
+    """A linear that every tensor-parallel rank holds whole: the down projections of latent attention and latent MoE."""
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        *,
+        config: TransformerConfig,
+        init_method: Callable[[Tensor], object],
+        bias: bool,
+        **_: object,
+    ) -> None:
+        super().__init__()
+        weight = torch.empty(output_size, input_size, dtype=config.params_dtype, device=initial_device(config))
+        if config.perform_initialization and config.use_cpu_initialization:
+            init_method(weight)
+        elif config.perform_initialization:
+            with get_cuda_rng_tracker().fork(get_data_parallel_rng_tracker_name()):  # equal on all TP ranks
+                init_method(weight)
+        self.weight = replicated(weight, config)
+        self.bias = replicated(weight.new_zeros(output_size), config) if bias else None
+
+    def forward(self, x: Tensor) -> tuple[Tensor, None]:
+        return linear(x, self.weight, self.bias), None
+
+    def backward_dw(self) -> None:
+        """Nothing is left to do: weight gradients are never delayed."""
+
+    def get_extra_state(self) -> None:
+        """An empty entry where Transformer Engine keeps its scales, so that checkpoints have the same keys."""
+
+    def set_extra_state(self, state: object) -> None:
+        """Transformer Engine's scales mean nothing here."""
