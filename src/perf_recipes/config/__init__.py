@@ -1,0 +1,37 @@
+"""The typed config, and what can be worked out from it without torch."""
+
+from perf_recipes.config.arithmetic import (
+    data_parallel_size,
+    expert_data_parallel_size,
+    expert_tensor_parallel_size,
+    num_microbatches,
+    padded_vocab_size,
+)
+from perf_recipes.config.container import ConfigContainer
+from perf_recipes.config.counts import flops_per_token, parameter_count
+from perf_recipes.config.gpus import GPUS, Gpu
+from perf_recipes.config.layers import full_hybrid_pattern, moe_layer_mask
+from perf_recipes.config.layout import balanced_layout, parse_layout
+from perf_recipes.config.megatron import megatron_settings
+from perf_recipes.config.storage import load_config, save_config, to_yaml
+
+__all__ = [
+    "GPUS",
+    "ConfigContainer",
+    "Gpu",
+    "balanced_layout",
+    "data_parallel_size",
+    "expert_data_parallel_size",
+    "expert_tensor_parallel_size",
+    "flops_per_token",
+    "full_hybrid_pattern",
+    "load_config",
+    "megatron_settings",
+    "moe_layer_mask",
+    "num_microbatches",
+    "padded_vocab_size",
+    "parameter_count",
+    "parse_layout",
+    "save_config",
+    "to_yaml",
+]

@@ -1,0 +1,51 @@
+"""Sizes that follow from the config. Quotients round down: `perf_recipes.checks` refuses those that leave a rest."""
+
+from perf_recipes.config.container import ConfigContainer
+
+
+def padded_vocab_size(cfg: ConfigContainer) -> int:
+    """Rows of the embedding that is built."""
+    multiple = cfg.model.make_vocab_size_divisible_by * cfg.model.tensor_model_parallel_size
+    return -(-cfg.model.vocab_size // multiple) * multiple
+
+
+def model_parallel_size(cfg: ConfigContainer) -> int:
+    """GPUs that hold one copy of the dense layers."""
+    model = cfg.model
+    return model.tensor_model_parallel_size * model.pipeline_model_parallel_size * model.context_parallel_size
+
+
+def data_parallel_size(cfg: ConfigContainer) -> int:
+    """Copies of the dense layers."""
+    return cfg.target.num_gpus // model_parallel_size(cfg)
+
+
+def expert_tensor_parallel_size(cfg: ConfigContainer) -> int:
+    """GPUs over which one expert is split."""
+    return cfg.model.expert_tensor_parallel_size or cfg.model.tensor_model_parallel_size
+
+
+def expert_grid_size(cfg: ConfigContainer) -> int:
+    """GPUs that hold one copy of the experts."""
+    model = cfg.model
+    return expert_tensor_parallel_size(cfg) * model.expert_model_parallel_size * model.pipeline_model_parallel_size
+
+
+def expert_data_parallel_size(cfg: ConfigContainer) -> int:
+    """Copies of each expert."""
+    return cfg.target.num_gpus // expert_grid_size(cfg)
+
+
+def num_microbatches(cfg: ConfigContainer) -> int:
+    """Microbatches that each rank runs in a step."""
+    return cfg.train.global_batch_size // (cfg.train.micro_batch_size * max(data_parallel_size(cfg), 1))
+
+
+def pipeline_stages(cfg: ConfigContainer) -> int:
+    """Chunks that the model is cut into: pipeline ranks times chunks on each."""
+    return cfg.model.pipeline_model_parallel_size * (cfg.model.virtual_pipeline_model_parallel_size or 1)
+
+
+def is_interleaved(cfg: ConfigContainer) -> bool:
+    """Whether the interleaved pipeline schedule runs."""
+    return 1 < cfg.model.pipeline_model_parallel_size < pipeline_stages(cfg)

@@ -1,0 +1,35 @@
+"""Facts about the GPUs that recipes target.
+
+The figures are published ones, per GPU and without sparsity, from NVIDIA's aiconfigurator and Megatron-Bridge. The
+visible memory of the H100, H200 and B200 and every Rubin figure but the system's shape are second-hand.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+GpuName = Literal["h100", "h200", "b200", "b300", "gb200", "gb300", "vrnvl72"]
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    """One kind of GPU, in the system that it ships in."""
+
+    architecture: Literal["Hopper", "Blackwell", "Rubin"]
+    compute_capability: tuple[int, int]
+    memory_gib: float
+    bf16_tflops: int
+    gpus_per_node: int
+    nvlink_domain: int
+    """How many GPUs reach one another over NVLink: a node's 8, or a rack's 72."""
+
+
+GPUS: dict[GpuName, Gpu] = {
+    "h100": Gpu("Hopper", (9, 0), memory_gib=79.6, bf16_tflops=989, gpus_per_node=8, nvlink_domain=8),
+    "h200": Gpu("Hopper", (9, 0), memory_gib=140.4, bf16_tflops=989, gpus_per_node=8, nvlink_domain=8),
+    "b200": Gpu("Blackwell", (10, 0), memory_gib=179.1, bf16_tflops=2250, gpus_per_node=8, nvlink_domain=8),
+    "b300": Gpu("Blackwell", (10, 3), memory_gib=268.6, bf16_tflops=2250, gpus_per_node=8, nvlink_domain=8),
+    "gb200": Gpu("Blackwell", (10, 0), memory_gib=185.0, bf16_tflops=2500, gpus_per_node=4, nvlink_domain=72),
+    "gb300": Gpu("Blackwell", (10, 3), memory_gib=277.5, bf16_tflops=2500, gpus_per_node=4, nvlink_domain=72),
+    # The memory is the nominal 288 GB: what the driver reports is not published.
+    "vrnvl72": Gpu("Rubin", (10, 7), memory_gib=268.2, bf16_tflops=4000, gpus_per_node=4, nvlink_domain=72),
+}

@@ -1,0 +1,42 @@
+"""Which kinds of layer a model has, in the symbols of a hybrid pattern: M Mamba-2, * attention, - MLP, E MoE."""
+
+from perf_recipes.config.container import ConfigContainer
+
+LAYER_SYMBOLS = "M*-E"
+
+
+def moe_layer_mask(cfg: ConfigContainer) -> list[int]:
+    """For each layer of a transformer, 1 if it is MoE and 0 if it is dense."""
+    model = cfg.model
+    if model.num_moe_experts is None:
+        return [0] * model.num_layers
+    if isinstance(model.moe_layer_freq, int):
+        return [int(layer % model.moe_layer_freq == 0) for layer in range(model.num_layers)]
+    return list(model.moe_layer_freq)
+
+
+def decoder_symbols(cfg: ConfigContainer) -> str:
+    """The decoder's layers. A transformer layer is two symbols: attention, then MLP or MoE."""
+    if cfg.model.hybrid_layer_pattern is not None:
+        return cfg.model.hybrid_layer_pattern.partition("/")[0].replace("|", "")
+    return "".join("*E" if is_moe else "*-" for is_moe in moe_layer_mask(cfg))
+
+
+def mtp_symbols(cfg: ConfigContainer) -> str:
+    """The layers of one multi-token prediction depth, if there is one. A transformer's copy its last layer."""
+    if not cfg.model.mtp_num_layers:
+        return ""
+    if cfg.model.hybrid_layer_pattern is not None:
+        return cfg.model.mtp_hybrid_override_pattern or ""
+    return decoder_symbols(cfg)[-2:]
+
+
+def full_hybrid_pattern(cfg: ConfigContainer) -> str:
+    """The pattern as `HybridModel` takes it, with "/" and the layers of each multi-token prediction depth appended."""
+    decoder = (cfg.model.hybrid_layer_pattern or "").partition("/")[0]
+    return decoder + f"/{mtp_symbols(cfg)}" * (cfg.model.mtp_num_layers or 0)
+
+
+def mamba_heads(cfg: ConfigContainer) -> int:
+    """Heads of a Mamba-2 layer."""
+    return cfg.model.mamba_num_heads or 2 * cfg.model.hidden_size // cfg.model.mamba_head_dim

@@ -1,0 +1,32 @@
+"""The config as keyword arguments for Megatron-Core's config classes."""
+
+from typing import Any, Literal
+
+from perf_recipes.config.container import ConfigContainer
+
+# Names that Megatron-Core has deprecated for another spelling, which is passed instead.
+_DEPRECATED = {"model.cuda_graph_scope", "model.moe_hybridep_num_sms", "model.moe_deepep_num_sms"}
+
+
+def megatron_settings(cfg: ConfigContainer, section: Literal["model", "ddp", "optimizer"]) -> dict[str, Any]:
+    """The arguments of `(MLA)TransformerConfig`, `DistributedDataParallelConfig` or `OptimizerConfig`.
+
+    They are plain data. The caller turns these names into objects: every `*dtype` but `moe_*_dtype` and
+    `dsa_*_dtype`, `activation_func` and `attention_backend`; and it builds `quant_recipe`, which is left out.
+    """
+    from perf_recipes.config.megatron_fields import FIELDS, LATENT_ATTENTION_ONLY
+
+    skipped = _DEPRECATED if cfg.model.multi_latent_attention else _DEPRECATED | LATENT_ATTENTION_ONLY
+    settings = {
+        key.removeprefix(f"{section}."): value
+        for key, value in cfg.flat().items()
+        if key.startswith(f"{section}.") and key in FIELDS and key not in skipped
+    }
+    if section == "model":
+        settings["mtp_num_layers"] = cfg.model.mtp_num_layers or None  # Megatron-Core tests it against None.
+        settings["is_hybrid_model"] = cfg.model.hybrid_layer_pattern is not None
+        if cfg.model.moe_flex_dispatcher_backend is None:
+            del settings["moe_flex_dispatcher_backend"]
+    if section == "optimizer" and not (cfg.mixed_precision.fp8 or cfg.mixed_precision.fp4):
+        settings["fp8_recipe"] = None  # The optimizer takes any recipe to mean that weights are quantized.
+    return settings

@@ -1,0 +1,191 @@
+"""The `model` section. Names and meanings are those of Megatron-Core's `TransformerConfig` and model classes."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from perf_recipes.config.section import MegatronSection
+from perf_recipes.config.values import Count, Fraction, NonNegative, Range, Size
+
+MAX_LAYERS = 10_000
+"""Far above any real model; it keeps a slip of the keyboard from building an enormous per-layer list."""
+
+Activation = Literal["silu", "squared_relu", "gelu", "quick_gelu"]
+BalancingLoss = Literal["aux_loss", "seq_aux_loss", "global_aux_loss", "sinkhorn", "none"]
+Dispatcher = Literal["deepep", "deepepv2", "hybridep", "ncclep"]
+GraphImpl = Literal["none", "local", "transformer_engine", "full_iteration"]
+GraphModule = Literal["attn", "mlp", "moe", "moe_router", "moe_preprocess", "mamba", "full_iteration"]
+RecomputeModule = Literal["core_attn", "moe_act", "layernorm", "mla_up_proj", "mlp", "moe", "shared_experts"]
+
+
+@dataclass(slots=True, kw_only=True)
+class ModelConfig(MegatronSection):
+    """The architecture, how it is split over GPUs, and which kernels run it.
+
+    Any other field of `TransformerConfig` or `MLATransformerConfig` can be set as well.
+    """
+
+    NAME = "model"
+
+    # Where the architecture comes from. Nothing is downloaded.
+    hf_model_id: str | None = None
+    hf_model_revision: str | None = None
+
+    # Shape
+    num_layers: Annotated[int, Range(1, MAX_LAYERS)] = 1
+    hidden_size: Size = 1024
+    ffn_hidden_size: Size = 4096
+    """Width of a dense MLP."""
+    seq_length: Size = 4096
+    vocab_size: Size = 32000
+    make_vocab_size_divisible_by: Size = 128
+    """The embedding is padded to a multiple of this times the tensor-parallel size."""
+    share_embeddings_and_output_weights: bool = False
+    normalization: Literal["RMSNorm", "LayerNorm"] = "RMSNorm"
+    layernorm_epsilon: NonNegative = 1e-5
+    activation_func: Activation = "silu"
+    gated_linear_unit: bool = True
+    add_bias_linear: bool = False
+    hidden_dropout: Fraction = 0.0
+    init_method_std: NonNegative = 0.02
+
+    # Attention
+    num_attention_heads: Size = 8
+    num_query_groups: Size = 8
+    """Key-value heads. Latent attention has one for each query head."""
+    kv_channels: Size = 128
+    """Head size. Latent attention uses its own three sizes instead."""
+    qk_layernorm: bool = False
+    attention_dropout: Fraction = 0.0
+    attention_softmax_in_fp32: bool = False
+    position_embedding_type: Literal["rope", "none"] = "rope"
+    rotary_base: Annotated[float, Range(1)] = 10000.0
+    rotary_percent: Fraction = 1.0
+    rope_scaling: bool = False
+    """Llama 3.1's frequency scaling, by `rope_scaling_factor`."""
+    rope_scaling_factor: NonNegative = 1.0
+
+    # Latent attention
+    multi_latent_attention: bool = False
+    q_lora_rank: Size | None = 512
+    kv_lora_rank: Size = 512
+    qk_head_dim: Size = 128
+    """The part of a query or key head that carries no position."""
+    qk_pos_emb_head_dim: Size = 64
+    v_head_dim: Size = 128
+    rope_type: Literal["yarn", "rope"] = "yarn"
+    rotary_scaling_factor: NonNegative = 40.0
+    original_max_position_embeddings: Size = 4096
+    mscale_all_dim: float = 0.0
+
+    # Mixture of experts
+    num_moe_experts: Size | None = None
+    moe_layer_freq: Size | list[Literal[0, 1]] = 1
+    """One entry for each layer, 1 for MoE and 0 for dense; or n, for MoE in every nth layer."""
+    moe_ffn_hidden_size: Size | None = None
+    moe_shared_expert_intermediate_size: Size | None = None
+    moe_latent_size: Size | None = None
+    """Routed experts work at this width instead of `hidden_size`."""
+    moe_router_topk: Size = 2
+    moe_router_num_groups: Size | None = None
+    moe_router_group_topk: Size | None = None
+    """How many of the groups a token may draw its experts from."""
+    moe_router_score_function: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
+    moe_router_pre_softmax: bool = False
+    moe_router_topk_scaling_factor: NonNegative | None = None
+    moe_router_enable_expert_bias: bool = False
+    moe_router_dtype: Literal["fp32", "fp64"] | None = None
+    moe_router_load_balancing_type: BalancingLoss | list[BalancingLoss] = "aux_loss"
+    moe_aux_loss_coeff: NonNegative | list[NonNegative] = 0.0
+    moe_router_force_load_balancing: bool = False
+    """Route at random. Benchmarks get the even load of a trained router, but the model learns no routing."""
+
+    # Multi-token prediction
+    mtp_num_layers: Annotated[int, Range(0, MAX_LAYERS)] | None = None
+    mtp_loss_scaling_factor: NonNegative = 0.1
+    mtp_use_repeated_layer: bool = False
+    """All depths share one layer's weights."""
+    mtp_hybrid_override_pattern: str | None = None
+    """The layers of one depth in a hybrid model."""
+
+    # Hybrid models
+    hybrid_layer_pattern: str | None = None
+    """A symbol for each layer: M Mamba-2, * attention, - dense MLP, E MoE. A | starts the next pipeline stage."""
+    is_hybrid_model: bool = False
+    mamba_num_heads: Size | None = None
+    """Without it, the inner width is twice `hidden_size`."""
+    mamba_head_dim: Size = 64
+    mamba_state_dim: Size = 128
+    mamba_num_groups: Size = 8
+
+    # Parallelism
+    tensor_model_parallel_size: Size = 1
+    sequence_parallel: bool = False
+    pipeline_model_parallel_size: Size = 1
+    virtual_pipeline_model_parallel_size: Size | None = None
+    """Model chunks on each pipeline rank, for the interleaved schedule."""
+    pipeline_model_parallel_layout: str | None = None
+    """E embedding, t decoder layer, m MTP layer, L loss, | next stage, *n repeat: "Et*4|(t*4|)*14tmL"."""
+    overlap_p2p_comm: bool = False
+    batch_p2p_comm: bool = False
+    deallocate_pipeline_outputs: bool = True
+    context_parallel_size: Size = 1
+    expert_model_parallel_size: Size = 1
+    expert_tensor_parallel_size: Size | None = None
+    """Without it, experts are split like the other layers."""
+    calculate_per_token_loss: bool = False
+
+    # Expert dispatch
+    moe_token_dispatcher_type: Literal["allgather", "alltoall", "flex"] = "alltoall"
+    moe_flex_dispatcher_backend: Dispatcher | None = None
+    moe_flex_dispatcher_num_sms: Size | None = None
+    moe_hybridep_num_sms_preprocessing: Size = 108
+    high_priority_a2a_comm_stream: bool = False
+    moe_shared_expert_overlap: bool = False
+    moe_expert_rank_capacity_factor: NonNegative | None = None
+    """Gives each rank a fixed token budget, so that shapes are static and a whole iteration can be captured."""
+    moe_paged_stash: bool = False
+    """Keeps only the used part of that budget for the backward pass."""
+    moe_paged_stash_buffer_size_factor_cuda: NonNegative = 1.1
+    moe_paged_stash_buffer_size_factor_cpu: NonNegative = 0.0
+
+    # Memory
+    recompute_granularity: Literal["full", "selective"] | None = None
+    recompute_modules: list[RecomputeModule] | None = None
+    """What selective recompute redoes."""
+    recompute_method: Literal["uniform", "block"] | None = None
+    recompute_num_layers: Size | None = None
+    cpu_offloading: bool = False
+    cpu_offloading_num_layers: Count = 0
+    fine_grained_activation_offloading: bool = False
+    init_model_with_meta_device: bool = False
+
+    # Kernels
+    attention_backend: Literal["auto", "flash", "fused", "unfused", "local"] = "auto"
+    apply_rope_fusion: bool = False
+    bias_activation_fusion: bool = False
+    bias_dropout_fusion: bool = False
+    masked_softmax_fusion: bool = False
+    persist_layer_norm: bool = False
+    gradient_accumulation_fusion: bool = False
+    cross_entropy_loss_fusion: bool = False
+    cross_entropy_fusion_impl: Literal["native", "te", "liger"] = "native"
+    mla_down_proj_fusion: bool = False
+    moe_grouped_gemm: bool = True
+    moe_use_grouped_tensor: bool = False
+    moe_permute_fusion: bool = False
+    moe_router_fusion: bool = False
+    moe_router_padding_for_quantization: bool = False
+    moe_mlp_glu_interleave_size: Size | None = None
+    use_fused_weighted_squared_relu: bool = False
+    use_transformer_engine_op_fuser: bool = False
+    fp8_output_proj: bool = False
+    """Quantize the LM head too."""
+    quant_recipe: dict[str, Literal["bf16", "mxfp8"]] | None = None
+    """Exceptions to `mixed_precision`: a glob over module paths, and its precision. The first match counts."""
+
+    # CUDA graphs
+    cuda_graph_impl: GraphImpl = "none"
+    cuda_graph_modules: list[GraphModule] = field(default_factory=list)
+    """The parts of each layer that per-layer graphs capture; empty for the whole layer."""
+    cuda_graph_warmup_steps: Count = 3
+    use_te_rng_tracker: bool = False

@@ -1,0 +1,94 @@
+"""Keys that are not fields: other spellings of a field, and keys that are refused because nothing would act on them."""
+
+_OTHER_SPELLINGS: dict[str, tuple[str, ...]] = {
+    "model.seq_length": ("dataset.seq_length", "dataset.sequence_length"),
+    "model.vocab_size": ("tokenizer.vocab_size",),
+    "model.cuda_graph_modules": ("model.cuda_graph_scope",),
+    "model.use_te_rng_tracker": ("rng.te_rng_tracker",),
+    "model.moe_flex_dispatcher_num_sms": ("model.moe_hybridep_num_sms", "model.moe_deepep_num_sms"),
+    "model.overlap_p2p_comm": ("comm_overlap.overlap_p2p_comm",),
+    "model.batch_p2p_comm": ("comm_overlap.batch_p2p_comm",),
+    "mixed_precision.bf16": ("model.bf16", "optimizer.bf16"),
+    "mixed_precision.fp8": ("model.fp8",),
+    "mixed_precision.fp8_recipe": ("model.fp8_recipe", "optimizer.fp8_recipe"),
+    "mixed_precision.fp8_param_gather": (
+        "mixed_precision.fp8_param",
+        "model.fp8_param",
+        "model.fp8_param_gather",
+        "ddp.fp8_param_gather",
+    ),
+    "mixed_precision.fp8_dot_product_attention": ("model.fp8_dot_product_attention",),
+    "mixed_precision.fp4": ("model.fp4",),
+    "mixed_precision.fp4_recipe": ("model.fp4_recipe",),
+    "mixed_precision.fp4_param_gather": ("mixed_precision.fp4_param", "model.fp4_param", "ddp.fp4_param_gather"),
+    "mixed_precision.reuse_grad_buf_for_mxfp8_param_ag": (
+        "ddp.reuse_grad_buf_for_mxfp8_param_ag",
+        "optimizer.reuse_grad_buf_for_mxfp8_param_ag",
+    ),
+    "mixed_precision.first_last_layers_bf16": ("model.first_last_layers_bf16",),
+    "mixed_precision.num_layers_at_start_in_bf16": ("model.num_layers_at_start_in_bf16",),
+    "mixed_precision.num_layers_at_end_in_bf16": ("model.num_layers_at_end_in_bf16",),
+    "comm_overlap.tp_comm_overlap": ("model.tp_comm_overlap",),
+    "comm_overlap.overlap_moe_expert_parallel_comm": ("model.overlap_moe_expert_parallel_comm",),
+    "comm_overlap.delay_wgrad_compute": ("model.delay_wgrad_compute", "ddp.delay_wgrad_compute"),
+    "comm_overlap.overlap_grad_reduce": ("ddp.overlap_grad_reduce",),
+    "comm_overlap.overlap_param_gather": ("ddp.overlap_param_gather", "optimizer.overlap_param_gather"),
+    "ddp.align_param_gather": ("comm_overlap.align_param_gather",),
+    "ddp.bucket_size": ("comm_overlap.bucket_size",),
+    "ddp.grad_reduce_in_fp32": ("mixed_precision.grad_reduce_in_fp32",),
+    "optimizer.use_distributed_optimizer": ("ddp.use_distributed_optimizer",),
+    "optimizer.overlap_param_gather_with_optimizer_step": ("comm_overlap.overlap_param_gather_with_optimizer_step",),
+}
+
+DTYPE_KEYS = (
+    "mixed_precision.params_dtype",
+    "mixed_precision.pipeline_dtype",
+    "model.params_dtype",
+    "model.pipeline_dtype",
+    "optimizer.params_dtype",
+)
+"""Spellings of `mixed_precision.bf16` whose value is "bfloat16" or "float32"."""
+
+ALIASES: dict[str, str] = {
+    **{alias: field for field, aliases in _OTHER_SPELLINGS.items() for alias in aliases},
+    **dict.fromkeys(DTYPE_KEYS, "mixed_precision.bf16"),
+}
+"""Each other spelling, and the field that it leads to."""
+
+_REFUSED: dict[str, tuple[str, ...]] = {
+    "batches are made in the training process, with no data loader, index files or attention mask": (
+        "dataset.num_workers",
+        "dataset.mmap_bin_files",
+        "dataset.create_attention_mask",
+        "dataset.skip_getting_attention_mask_from_dataset",
+    ),
+    "no tokenizer is loaded; model.vocab_size is the vocabulary": (
+        "tokenizer.tokenizer_type",
+        "tokenizer.tokenizer_model",
+        "tokenizer.pad_vocab_size",
+        "tokenizer.use_tokenizer_vocab_size",
+    ),
+    "the vocabulary is always padded, by model.make_vocab_size_divisible_by": ("model.should_pad_vocab",),
+    "runs do not evaluate": ("train.eval_iters", "train.eval_interval", "train.manual_gc_eval"),
+    "runs do not save or load checkpoints": (
+        "checkpoint.ckpt_format",
+        "checkpoint.save",
+        "checkpoint.load",
+        "checkpoint.save_interval",
+    ),
+    "tensor-parallel overlap uses Transformer Engine's own buffer settings": ("comm_overlap.tp_comm_overlap_cfg",),
+    "Megatron-Core reads it from the DDP config; set ddp.average_in_collective": ("model.average_in_collective",),
+    "the backend chooses the layers; use --backend": ("model.transformer_impl",),
+    "training is in BF16, or in FP32 with mixed_precision.bf16=false": (
+        "mixed_precision.fp16",
+        "model.fp16",
+        "optimizer.fp16",
+    ),
+    "it is deprecated; set model.cuda_graph_impl": ("model.enable_cuda_graph", "model.external_cuda_graph"),
+    "it is deprecated; set model.moe_flex_dispatcher_backend": ("model.moe_enable_deepep",),
+    "it is deprecated; set model.recompute_modules=[moe]": ("model.moe_layer_recompute",),
+    "it is deprecated; set ddp.use_megatron_fsdp": ("ddp.use_custom_fsdp",),
+}
+
+REFUSED: dict[str, str] = {key: reason for reason, keys in _REFUSED.items() for key in keys}
+"""Keys of Megatron-Bridge or Megatron-Core that would have no effect here, and why."""

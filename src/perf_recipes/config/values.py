@@ -1,0 +1,99 @@
+"""Checks a plain value against a type annotation, so that a field's annotation is its only specification."""
+
+import math
+from dataclasses import dataclass
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from perf_recipes.errors import ConfigError
+
+
+@dataclass(frozen=True, slots=True)
+class Range:
+    """Inclusive bounds on a number, for use in `Annotated`."""
+
+    low: float
+    high: float = math.inf
+
+
+Size = Annotated[int, Range(1)]
+Count = Annotated[int, Range(0)]
+NonNegative = Annotated[float, Range(0)]
+Fraction = Annotated[float, Range(0, 1)]
+DType = Literal["float32", "bfloat16", "float16", "uint8"]
+
+# Other ways to write a choice: Megatron's command line says bf16, and Megatron-Bridge's YAML says torch.bfloat16.
+_SYNONYMS = {"fp32": "float32", "float32": "fp32", "bf16": "bfloat16", "fp16": "float16", "fp8": "uint8"}
+_NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", NoneType: "null"}
+
+
+class _MismatchError(Exception):
+    pass
+
+
+def conform(key: str, value: object, annotation: Any) -> Any:
+    """Return `value` as the annotated type, copying any list or dict, or refuse it in the name of `key`."""
+    try:
+        return _convert(value, annotation)
+    except _MismatchError:
+        raise ConfigError(f"{key} must be {_describe(annotation)}, not {show(value, quote=True)}.", [key]) from None
+
+
+def show(value: object, quote: bool = False) -> str:
+    """Write a value as it would be typed in an override."""
+    if value is None:
+        return "null"
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, list | tuple):
+        return f"[{','.join(show(item) for item in value)}]"
+    return repr(value) if quote and isinstance(value, str) else str(value)
+
+
+def _convert(value: object, annotation: Any) -> Any:
+    origin, args = get_origin(annotation), get_args(annotation)
+    if annotation is Any:
+        return value
+    if origin is Annotated:
+        number = _convert(value, args[0])
+        if args[1].low <= number <= args[1].high and number != math.inf:
+            return number
+    elif origin in (Union, UnionType):
+        for option in args:
+            try:
+                return _convert(value, option)
+            except _MismatchError:
+                continue
+    elif origin is Literal:
+        spellings = [value]
+        if isinstance(value, str):
+            spellings += [value.removeprefix("torch."), _SYNONYMS.get(value, value)]
+        for spelling in spellings:
+            if spelling in args and not isinstance(spelling, bool):
+                return args[args.index(spelling)]
+    elif origin is list and isinstance(value, list | tuple):
+        return [_convert(item, args[0]) for item in value]
+    elif origin is dict and isinstance(value, dict):
+        return {_convert(name, args[0]): _convert(item, args[1]) for name, item in value.items()}
+    elif annotation is float:
+        if isinstance(value, int | float) and not isinstance(value, bool) and not math.isnan(value):
+            return float(value)
+    elif type(value) is annotation:
+        return value
+    raise _MismatchError
+
+
+def _describe(annotation: Any) -> str:
+    origin, args = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        low, high = args[1].low, args[1].high
+        return _describe(args[0]) + (f" of at least {low}" if high == math.inf else f" from {low} to {high}")
+    if origin in (Union, UnionType):
+        return ", or ".join(_describe(option) for option in args)
+    if origin is Literal:
+        return "one of " + ", ".join(map(str, args))
+    if origin is list:
+        return f"a list like [a,b] (each item {_describe(args[0])})"
+    if origin is dict:
+        return "a mapping like {a:b}" + ("" if args[1] is Any else f" (each value {_describe(args[1])})")
+    return _NOUNS[annotation]

@@ -1,0 +1,50 @@
+"""The DeepSeek-V3 architecture, and the tuning that its recipes share."""
+
+from perf_recipes.config import ConfigContainer
+
+__all__ = ["ConfigContainer", "deepseek_v3"]
+
+
+def deepseek_v3() -> ConfigContainer:
+    """DeepSeek-V3, untuned: 671B parameters, and 11.6B more in one multi-token prediction layer."""
+    cfg = ConfigContainer()
+    cfg.model.update(
+        hf_model_id="deepseek-ai/DeepSeek-V3",
+        num_layers=61,
+        hidden_size=7168,
+        ffn_hidden_size=18432,
+        seq_length=4096,
+        vocab_size=129280,
+        make_vocab_size_divisible_by=1280,
+        layernorm_epsilon=1e-6,
+        init_method_std=0.006,
+        num_attention_heads=128,
+        num_query_groups=128,
+        kv_channels=64,
+        qk_layernorm=True,
+        multi_latent_attention=True,
+        q_lora_rank=1536,
+        kv_lora_rank=512,
+        qk_head_dim=128,
+        qk_pos_emb_head_dim=64,
+        v_head_dim=128,
+        rotary_scaling_factor=40.0,
+        mscale_all_dim=1.0,
+        num_moe_experts=256,
+        moe_layer_freq=[0] * 3 + [1] * 58,
+        moe_ffn_hidden_size=2048,
+        moe_shared_expert_intermediate_size=2048,
+        moe_router_topk=8,
+        moe_router_num_groups=8,
+        moe_router_group_topk=4,
+        moe_router_score_function="sigmoid",
+        moe_router_pre_softmax=True,
+        moe_router_topk_scaling_factor=2.5,
+        moe_router_enable_expert_bias=True,
+        moe_router_dtype="fp32",
+        moe_router_load_balancing_type="seq_aux_loss",
+        moe_aux_loss_coeff=1e-4,
+        expert_tensor_parallel_size=1,
+        mtp_num_layers=1,
+    )
+    return cfg

@@ -1,0 +1,15 @@
+"""The exceptions that mark a user's mistake, so that commands can print a sentence where a bug keeps its traceback."""
+
+from collections.abc import Iterable
+
+
+class ConfigError(ValueError):
+    """Bad input. The message names the cause and a fix; `keys` holds the config keys or flags concerned."""
+
+    def __init__(self, message: str, keys: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.keys = tuple(keys)
+
+
+class UnknownKeyError(ConfigError, AttributeError):
+    """A key that the config does not have. It is an `AttributeError` too, so `hasattr` works on sections."""

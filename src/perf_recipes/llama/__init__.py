@@ -1,0 +1,1 @@
+"""Llama recipes: `common` has the architectures, and `<gpu>/llama3.py` the recipes."""

@@ -1,0 +1,1 @@
+"""Nemotron recipes: `common` has the architectures, and `<gpu>/nemotronh.py` the recipes."""
