@@ -13,3 +13,7 @@ class ConfigError(ValueError):
 
 class UnknownKeyError(ConfigError, AttributeError):
     """A key that the config does not have. It is an `AttributeError` too, so `hasattr` works on sections."""
+
+
+class TrainingError(RuntimeError):
+    """A run that started and failed for a reason that a sentence explains."""

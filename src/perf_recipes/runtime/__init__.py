@@ -1,0 +1,1 @@
+"""Training on Megatron-Core. Importing this package loads nothing heavy; its modules need torch."""

@@ -1,0 +1,1 @@
+"""What differs between kernel libraries. The loop is the same for all of them."""

@@ -1,0 +1,41 @@
+"""What the loop asks of a backend."""
+
+import abc
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from perf_recipes.config import ConfigContainer
+from perf_recipes.runtime.ranks import Ranks
+
+
+class Backend(abc.ABC):
+    """Supplies kernels and start-up duties. Megatron-Core objects are typed ``Any``: it ships no types."""
+
+    def __init__(self, cfg: ConfigContainer, ranks: Ranks, device: torch.device) -> None:
+        self.cfg, self.ranks, self.device = cfg, ranks, device
+
+    @abc.abstractmethod
+    def active(self) -> contextlib.AbstractContextManager[None]:
+        """Holds from before the first collective until training ends."""
+
+    @abc.abstractmethod
+    def model_settings(self) -> dict[str, Any]:
+        """Fields of Megatron-Core's model config that the backend decides."""
+
+    @abc.abstractmethod
+    def gpt_specs(self, config: Any, vp_stage: int | None) -> tuple[Any, Any]:
+        """The decoder's spec, and the MTP block's or ``None``, for one chunk of a transformer."""
+
+    @abc.abstractmethod
+    def hybrid_spec(self, config: Any) -> Any:
+        """The spec of a Mamba hybrid's layer stack."""
+
+    def before_model(self, config: Any) -> None:  # noqa: B027 (optional)
+        """Duties that fall after process groups and seeds, and before the first layer is built."""
+
+    def build_optimizer(self, build: Callable[[], Any]) -> Any:
+        """Call ``build``, which makes Megatron-Core's optimizer, and adjust the result to the backend's kernels."""
+        return build()

@@ -1,0 +1,50 @@
+"""The portable backend: PyTorch kernels, on CPU or on any CUDA GPU."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from perf_recipes.runtime.backends.base import Backend
+from perf_recipes.runtime.backends.portable import specs
+from perf_recipes.runtime.patches import kernels, no_cuda, no_engine
+from perf_recipes.runtime.patches.patch import applied
+
+
+class PortableBackend(Backend):
+    """Trains with nothing but PyTorch under Megatron-Core."""
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(applied([*no_engine.PATCHES, *kernels.PATCHES]))
+            if self.device.type == "cpu":
+                stack.enter_context(applied([*no_cuda.torch_views(), *no_cuda.PATCHES]))
+            if not self._compiles():
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            yield
+
+    def _compiles(self) -> bool:
+        """Megatron-Core wraps its small functions in torch.compile, which on CPU takes longer than a proxy's run."""
+        return self.device.type == "cuda" and shutil.which(os.environ.get("CC", "gcc")) is not None
+
+    def model_settings(self) -> dict[str, Any]:
+        return {"transformer_impl": "local"}
+
+    def gpt_specs(self, config: Any, vp_stage: int | None) -> tuple[Any, Any]:
+        decoder = specs.gpt_spec(config, vp_stage)
+        return decoder, specs.mtp_spec(config, decoder, vp_stage) if config.mtp_num_layers else None
+
+    def hybrid_spec(self, config: Any) -> Any:
+        return specs.hybrid_spec(config)
+
+    def build_optimizer(self, build: Callable[[], Any]) -> Any:
+        on_cpu = no_cuda.WHILE_BUILDING_OPTIMIZER if self.device.type == "cpu" else ()
+        with applied([*no_engine.WHILE_BUILDING_OPTIMIZER, *on_cpu]):
+            optimizer = build()
+        for group in optimizer.param_groups:
+            group["fused"] = True  # torch reads this at each step, and Megatron-Core takes no argument for it
+        return optimizer

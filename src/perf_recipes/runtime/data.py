@@ -1,0 +1,106 @@
+"""Training samples, and their way to the device.
+
+A sample depends only on the seed and on its number in the run, so every parallel layout sees the same batches.
+"""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from perf_recipes.config import ConfigContainer
+
+Batch = dict[str, torch.Tensor]
+
+
+class Samples(Protocol):
+    """An endless numbered series of ``seq_length + 1`` token ids: the inputs, and one more for the last label."""
+
+    def __getitem__(self, number: int) -> npt.NDArray[np.integer[Any]]: ...
+
+
+class SyntheticTokens:
+    """Uniformly random tokens, for benchmarks."""
+
+    def __init__(self, vocab_size: int, seq_length: int, seed: int) -> None:
+        self._vocab_size, self._seq_length, self._seed = vocab_size, seq_length, seed
+
+    def __getitem__(self, number: int) -> npt.NDArray[np.int64]:
+        return np.random.default_rng([self._seed, number]).integers(self._vocab_size, size=self._seq_length + 1)
+
+
+class TextBytes:
+    """The bytes of text files, end to end, cut into sequences. Each pass takes them all once, in a new order."""
+
+    def __init__(self, paths: Sequence[str], seq_length: int, seed: int) -> None:
+        self._files = [np.memmap(Path(path), dtype=np.uint8, mode="r") for path in paths]
+        self._ends = np.cumsum([len(file) for file in self._files])
+        self._seq_length, self._seed = seq_length, seed
+        self._per_pass = (int(self._ends[-1]) - 1) // seq_length
+        self._pass, self._order = -1, np.empty(0, dtype=np.int64)
+
+    def __getitem__(self, number: int) -> npt.NDArray[np.uint8]:
+        this_pass, place = divmod(number, self._per_pass)
+        if this_pass != self._pass:
+            self._pass = this_pass
+            self._order = np.random.default_rng([self._seed, this_pass]).permutation(self._per_pass)
+        start = int(self._order[place]) * self._seq_length
+        stop = start + self._seq_length + 1
+        first, last = np.searchsorted(self._ends, [start, stop - 1], side="right")
+        pieces = []
+        for index in range(first, last + 1):
+            offset = int(self._ends[index]) - len(self._files[index])
+            pieces.append(self._files[index][max(start - offset, 0) : stop - offset])
+        return np.concatenate(pieces)
+
+
+def open_samples(cfg: ConfigContainer) -> Samples:
+    """The samples that the config's dataset section asks for."""
+    if cfg.dataset.kind == "text":
+        return TextBytes(cfg.dataset.paths, cfg.model.seq_length, cfg.rng.seed)
+    return SyntheticTokens(cfg.model.vocab_size, cfg.model.seq_length, cfg.rng.seed)
+
+
+class StepData:
+    """Gives this rank its microbatches, with one copy to the device per step."""
+
+    def __init__(self, cfg: ConfigContainer, groups: Any, device: torch.device) -> None:
+        self._samples, self._device = open_samples(cfg), device
+        self._global_batch, micro_batch = cfg.train.global_batch_size, cfg.train.micro_batch_size
+        # Data-parallel ranks take microbatches in turn, so a microbatch holds the same samples under any layout.
+        turns = np.arange(self._global_batch).reshape(-1, groups.dp.size(), micro_batch)
+        self._places = turns[:, groups.dp.rank()]
+        self._columns = _context_parallel_columns(cfg.model.seq_length, groups.cp.size(), groups.cp.rank())
+        self._position_ids = torch.from_numpy(np.tile(self._columns, (micro_batch, 1))).to(device)
+        self._loss_mask = torch.ones(self._position_ids.shape, device=device)
+
+    @property
+    def num_microbatches(self) -> int:
+        return len(self._places)
+
+    def load(self, step: int) -> list[Batch]:
+        """The microbatches of ``step``, which counts from 1."""
+        first = (step - 1) * self._global_batch
+        ids = np.array([[self._samples[first + int(place)] for place in row] for row in self._places], dtype=np.int64)
+        host = torch.from_numpy(np.ascontiguousarray([ids[..., self._columns], ids[..., self._columns + 1]]))
+        if self._device.type == "cuda":
+            host = host.pin_memory()
+        tokens, labels = host.to(self._device, non_blocking=True)
+        shared = {"position_ids": self._position_ids, "loss_mask": self._loss_mask}
+        return [{"tokens": x, "labels": y, **shared} for x, y in zip(tokens, labels, strict=True)]
+
+
+def _context_parallel_columns(seq_length: int, size: int, rank: int) -> npt.NDArray[np.int64]:
+    """A rank's positions: one early and one late piece, so that causal attention costs every rank the same."""
+    positions = np.arange(seq_length)
+    if size == 1:
+        return positions
+    return positions.reshape(2 * size, -1)[[rank, 2 * size - 1 - rank]].reshape(-1)
+
+
+def iterators(microbatches: list[Batch], chunks: int) -> list[Iterator[Batch]]:
+    """Each model chunk of an interleaved pipeline goes through the microbatches by itself."""
+    return [iter(microbatches) for _ in range(chunks)]

@@ -1,0 +1,66 @@
+"""Process groups and random seeds for one run."""
+
+import contextlib
+import datetime
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import config as megatron_flags
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.process_groups_config import ProcessGroupCollection
+
+from perf_recipes.config import ConfigContainer
+from perf_recipes.runtime.ranks import Ranks
+
+
+@contextlib.contextmanager
+def joined(cfg: ConfigContainer, ranks: Ranks, device: torch.device) -> Iterator[None]:
+    """Join the job's process group, unless the caller already has."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if dist.is_initialized():
+        yield
+        return
+    store = None
+    if ranks.rendezvous is None:
+        store = dist.HashStore()
+    else:
+        os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"] = map(str, ranks.rendezvous)
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        rank=ranks.rank,
+        world_size=ranks.world_size,
+        store=store,
+        timeout=datetime.timedelta(minutes=cfg.dist.distributed_timeout_minutes),
+    )
+    yield
+    dist.destroy_process_group()  # not after an error: it would wait for ranks that may never come
+
+
+@contextlib.contextmanager
+def parallel_groups(cfg: ConfigContainer) -> Iterator[Any]:
+    """Megatron-Core's process groups for the config's layout, with its random number generators seeded."""
+    model = cfg.model
+    megatron_flags.set_experimental_flag(cfg.dist.enable_megatron_core_experimental)
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=model.tensor_model_parallel_size,
+        pipeline_model_parallel_size=model.pipeline_model_parallel_size,
+        virtual_pipeline_model_parallel_size=model.virtual_pipeline_model_parallel_size,
+        context_parallel_size=model.context_parallel_size,
+        expert_model_parallel_size=model.expert_model_parallel_size,
+        expert_tensor_parallel_size=model.expert_tensor_parallel_size,
+        num_distributed_optimizer_instances=cfg.get("ddp.num_distributed_optimizer_instances"),
+        distributed_timeout_minutes=cfg.dist.distributed_timeout_minutes,
+        create_gloo_process_groups=False,  # only the legacy checkpoint format uses them
+    )
+    groups = ProcessGroupCollection.use_mpu_process_groups()
+    seed = cfg.rng.seed + 100 * groups.pp.rank()  # or every stage would start from the same weights
+    torch.manual_seed(seed)
+    tensor_parallel.model_parallel_cuda_manual_seed(
+        seed, te_rng_tracker=cfg.model.use_te_rng_tracker, force_reset_rng=True
+    )
+    yield groups
+    parallel_state.destroy_model_parallel()

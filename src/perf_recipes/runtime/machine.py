@@ -1,0 +1,55 @@
+"""What this machine has, found without loading torch or starting CUDA.
+
+CUDA reads its variables once, when it starts, so it must not start before the recipe's environment is set.
+"""
+
+import ctypes
+import importlib.util
+import os
+from pathlib import Path
+
+
+def visible_gpus() -> int:
+    """The number of CUDA devices that a process started from here would see."""
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_uint(0)
+    if nvml.nvmlInit_v2() != 0:
+        return 0
+    nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
+    nvml.nvmlShutdown()
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        return count.value
+    names = [name.strip() for name in listed.split(",")]
+    usable = next((place for place, name in enumerate(names) if not name or name.startswith("-")), len(names))
+    return min(count.value, usable)  # CUDA stops at the first entry that names no device
+
+
+def installed(module: str) -> bool:
+    """Whether a top-level module could be imported."""
+    return importlib.util.find_spec(module) is not None
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, within its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    match _cgroup("cpu.max").split():
+        case [quota, period] if quota.isdecimal():
+            return max(1, min(cores, int(quota) // int(period)))
+    return cores
+
+
+def memory_bytes() -> int:
+    """Main memory, or the container's limit where that is lower."""
+    total, limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), _cgroup("memory.max")
+    return min(total, int(limit)) if limit.isdecimal() else total
+
+
+def _cgroup(name: str) -> str:
+    try:
+        return Path("/sys/fs/cgroup", name).read_text(encoding="ascii").strip()
+    except OSError:
+        return ""

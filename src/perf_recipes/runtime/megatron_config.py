@@ -1,0 +1,49 @@
+"""From the plain data of a `ConfigContainer` to Megatron-Core's config objects."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from megatron.core.activations import quick_gelu, squared_relu
+from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.optimizer import OptimizerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+from megatron.core.transformer.enums import AttnBackend
+
+from perf_recipes.config import ConfigContainer, megatron_settings
+
+# Megatron-Core picks its fused kernels by the identity of these functions.
+_ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {
+    "silu": torch.nn.functional.silu,
+    "gelu": torch.nn.functional.gelu,
+    "quick_gelu": quick_gelu,
+    "squared_relu": squared_relu,
+}
+
+
+def _settings(cfg: ConfigContainer, section: Literal["model", "ddp", "optimizer"]) -> dict[str, Any]:
+    settings = megatron_settings(cfg, section)
+    for name, value in settings.items():
+        # The MoE and sparse-attention fields of that ending take short names such as "fp32".
+        if name.endswith("dtype") and not name.startswith(("moe_", "dsa_")) and value is not None:
+            settings[name] = getattr(torch, value)
+    return settings
+
+
+def transformer_config(cfg: ConfigContainer, **backend_settings: Any) -> Any:
+    """The model's config, which also steers the pipeline schedules."""
+    settings = _settings(cfg, "model")
+    settings["activation_func"] = _ACTIVATIONS[cfg.model.activation_func]
+    settings["attention_backend"] = AttnBackend[cfg.model.attention_backend]
+    config_class = MLATransformerConfig if cfg.model.multi_latent_attention else TransformerConfig
+    return config_class(**settings | backend_settings)
+
+
+def ddp_config(cfg: ConfigContainer) -> Any:
+    """The config of Megatron-Core's DDP or FSDP wrapper."""
+    return DistributedDataParallelConfig(**_settings(cfg, "ddp"))
+
+
+def optimizer_config(cfg: ConfigContainer) -> Any:
+    """The optimizer's config."""
+    return OptimizerConfig(**_settings(cfg, "optimizer"))

@@ -1,0 +1,36 @@
+"""Megatron-Core's optimizer and learning-rate schedule."""
+
+from typing import Any
+
+from megatron.core.optimizer import get_megatron_optimizer
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+
+from perf_recipes.config import ConfigContainer
+from perf_recipes.runtime.backends.base import Backend
+from perf_recipes.runtime.megatron_config import optimizer_config
+
+
+def build_optimizer(cfg: ConfigContainer, backend: Backend, chunks: list[Any]) -> Any:
+    """The optimizer over this rank's model chunks."""
+    config = optimizer_config(cfg)
+    return backend.build_optimizer(lambda: get_megatron_optimizer(config, chunks, use_gloo_process_groups=False))
+
+
+def build_schedule(cfg: ConfigContainer, optimizer: Any) -> Any:
+    """The schedule of learning rate and weight decay. It counts steps: the batch size never changes in a run."""
+    schedule = cfg.scheduler
+    return OptimizerParamScheduler(
+        optimizer,
+        init_lr=schedule.lr_warmup_init,
+        max_lr=cfg.optimizer.lr,
+        min_lr=cfg.optimizer.min_lr,
+        lr_warmup_steps=schedule.lr_warmup_iters,
+        lr_decay_steps=schedule.lr_decay_iters,
+        lr_decay_style=schedule.lr_decay_style,
+        start_wd=schedule.start_weight_decay,
+        end_wd=schedule.end_weight_decay,
+        wd_incr_steps=cfg.train.train_iters,
+        wd_incr_style=schedule.weight_decay_incr_style,
+        wsd_decay_steps=schedule.lr_wsd_decay_iters,
+        lr_wsd_decay_style=schedule.lr_wsd_decay_style,
+    )

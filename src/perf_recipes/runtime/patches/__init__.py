@@ -1,0 +1,1 @@
+"""Every change that the portable backend makes to Megatron-Core. The NVIDIA backend runs it unpatched."""

@@ -1,0 +1,62 @@
+"""The folder that a run leaves: ``config.yaml``, ``train.log`` and ``metrics.jsonl``."""
+
+import datetime
+import itertools
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from perf_recipes.errors import ConfigError
+from perf_recipes.runtime.record import StepRecord
+
+CONFIG, LOG, METRICS = "config.yaml", "train.log", "metrics.jsonl"
+METRICS_VERSION = 1
+
+
+def default_folder(recipe: str) -> Path:
+    """A new folder under ``runs/``, named for the recipe and the time."""
+    name = Path(recipe).name.removesuffix("_config")
+    return Path("runs", f"{name}-{datetime.datetime.now(datetime.UTC):%Y%m%d-%H%M%S}")
+
+
+def require_writable(folder: Path) -> None:
+    """Refuse a folder that could not be made or written, without making it."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir():
+        raise ConfigError(f"The run folder {folder} cannot be made, because {nearest} is a file. Choose another --out.")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise ConfigError(f"The run folder {folder} cannot be written: {nearest} is read-only. Choose another --out.")
+
+
+def make_room(folder: Path) -> Path | None:
+    """Make the folder. The files of an earlier run in it move to ``earlier/N``, which is returned."""
+    folder.mkdir(parents=True, exist_ok=True)
+    earlier = [folder / name for name in (CONFIG, LOG, METRICS) if (folder / name).exists()]
+    if not earlier:
+        return None
+    archive = next(path for n in itertools.count(1) if not (path := folder / "earlier" / str(n)).exists())
+    archive.mkdir(parents=True)
+    for path in earlier:
+        path.rename(archive / path.name)
+    return archive
+
+
+def metrics_line(record: StepRecord) -> str:
+    """One line of ``metrics.jsonl``. JSON has no NaN, so a value that is not finite is ``null``."""
+    row: dict[str, Any] = {
+        "step": record.step,
+        "loss": _finite(record.loss),
+        "grad_norm": _finite(record.grad_norm),
+        "step_s": record.step_s,
+        "learning_rate": record.learning_rate,
+        "other_losses": {name: _finite(value) for name, value in record.other_losses.items()},
+        "skipped": record.skipped,
+        "format_version": METRICS_VERSION,
+    }
+    return json.dumps(row)
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

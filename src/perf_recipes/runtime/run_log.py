@@ -1,0 +1,110 @@
+"""What a run prints and stores.
+
+Lines are in Megatron's format and in UTC, so that tools which read Megatron's logs read ours. As there, the last
+rank prints the steps and the first rank everything else. The first rank alone writes the run folder, which therefore
+needs no shared file system.
+"""
+
+import contextlib
+import datetime
+import statistics
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TextIO
+
+from perf_recipes.config import ConfigContainer, data_parallel_size, flops_per_token, save_config
+from perf_recipes.runtime import run_folder
+from perf_recipes.runtime.ranks import Ranks
+from perf_recipes.runtime.record import StepRecord
+
+
+def _stamped(text: str) -> str:
+    return f"[{datetime.datetime.now(datetime.UTC):%Y-%m-%d %H:%M:%S.%f}] {text}"
+
+
+def start_line(cfg: ConfigContainer) -> str:
+    """The line by which log readers know that a job has begun."""
+    model = cfg.model
+    return (
+        f"using world size: {cfg.target.num_gpus}, data-parallel size: {data_parallel_size(cfg)}, "
+        f"context-parallel size: {model.context_parallel_size}, "
+        f"expert-model-parallel size: {model.expert_model_parallel_size}, "
+        f"tensor-model-parallel size: {model.tensor_model_parallel_size}, "
+        f"pipeline-model-parallel size: {model.pipeline_model_parallel_size}"
+    )
+
+
+def step_line(cfg: ConfigContainer, records: Sequence[StepRecord]) -> str:
+    """The line for the last of ``records``, with time and losses averaged over them."""
+    last, batch = records[-1], cfg.train.global_batch_size
+    seconds = statistics.fmean(record.step_s for record in records)
+    fields = [
+        f"iteration {last.step:8d}/{cfg.train.train_iters:8d}",
+        f"consumed samples: {last.step * batch:12d}",
+        f"elapsed time per iteration (ms): {seconds * 1e3:.1f}",
+    ]
+    if cfg.logger.log_throughput:
+        tflops = flops_per_token(cfg) * batch * cfg.model.seq_length / (seconds * cfg.target.num_gpus * 1e12)
+        fields.append(f"throughput per GPU (TFLOP/s/GPU): {tflops:.{1 if tflops >= 10 else 4}f}")
+    fields += [
+        f"learning rate: {last.learning_rate:.6E}",
+        f"global batch size: {batch:5d}",
+        f"lm loss: {_mean([record.loss for record in records])}",
+        *(f"{name}: {_mean([record.other_losses[name] for record in records])}" for name in last.other_losses),
+        f"grad norm: {last.grad_norm:.3f}",
+        f"number of skipped iterations: {sum(record.skipped for record in records):3d}",
+        f"number of nan iterations: {sum(not record.finite for record in records):3d}",
+    ]
+    return " | ".join(fields) + " |"
+
+
+def _mean(losses: list[float]) -> str:
+    return f"{sum(losses) / len(losses):.6E}".replace("NAN", "nan").replace("INF", "inf")
+
+
+class RunLog:
+    """One rank's share of printing and storing. Get one from ``opened``."""
+
+    def __init__(self, cfg: ConfigContainer, ranks: Ranks, log: TextIO | None, metrics: TextIO | None) -> None:
+        self._cfg, self._ranks, self._log, self._metrics = cfg, ranks, log, metrics
+        self._unlogged: list[StepRecord] = []
+
+    def event(self, text: str) -> None:
+        self._line(text, show=self._ranks.is_first)
+
+    def step(self, record: StepRecord) -> None:
+        if self._metrics:
+            print(run_folder.metrics_line(record), file=self._metrics, flush=True)
+        self._unlogged.append(record)
+        if record.step % self._cfg.logger.log_interval == 0 or record.step == self._cfg.train.train_iters:
+            if self._ranks.is_last or self._log:
+                self._line(step_line(self._cfg, self._unlogged), show=self._ranks.is_last)
+            self._unlogged.clear()
+
+    def _line(self, text: str, *, show: bool) -> None:
+        line = _stamped(text) + "\n"  # one write, so that ranks which share a terminal do not cut each other's lines
+        if show:
+            print(line, end="", flush=True)
+        if self._log:
+            print(line, end="", file=self._log, flush=True)
+
+
+@contextlib.contextmanager
+def opened(cfg: ConfigContainer, ranks: Ranks, folder: Path) -> Iterator[RunLog]:
+    """Begin the run folder, and note in its log any error that ends the run."""
+    if not ranks.is_first:
+        yield RunLog(cfg, ranks, None, None)
+        return
+    archive = run_folder.make_room(folder)
+    save_config(cfg, folder / run_folder.CONFIG)
+    with (
+        (folder / run_folder.LOG).open("w", encoding="utf-8") as log_file,
+        (folder / run_folder.METRICS).open("w", encoding="utf-8") as metrics_file,
+    ):
+        log = RunLog(cfg, ranks, log_file, metrics_file)
+        log.event(f"run folder: {folder}" + (f" (the run before is now in {archive})" if archive else ""))
+        try:
+            yield log
+        except BaseException as error:
+            print(_stamped(f"run failed: {type(error).__name__}: {error}"), file=log_file)
+            raise

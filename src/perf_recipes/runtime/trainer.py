@@ -1,0 +1,128 @@
+"""The training loop, from batch to optimizer."""
+
+import contextlib
+import gc
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from megatron.core.pipeline_parallel import get_forward_backward_func
+
+from perf_recipes.config import ConfigContainer
+from perf_recipes.errors import TrainingError
+from perf_recipes.runtime import data, distributed
+from perf_recipes.runtime.backends.base import Backend
+from perf_recipes.runtime.losses import LossMeter, forward_step
+from perf_recipes.runtime.megatron_config import transformer_config
+from perf_recipes.runtime.model import build_model
+from perf_recipes.runtime.optimizer import build_optimizer, build_schedule
+from perf_recipes.runtime.overlap import ParameterGather, connect_gradients
+from perf_recipes.runtime.record import StepRecord
+
+
+class Trainer:
+    """One rank's model, optimizer and data. Get one from ``training``."""
+
+    def __init__(self, cfg: ConfigContainer, backend: Backend, groups: Any) -> None:
+        self.cfg, self.backend, self.groups = cfg, backend, groups
+        self.config = transformer_config(cfg, **backend.model_settings())
+        backend.before_model(self.config)
+        self.model = build_model(cfg, self.config, backend, groups)
+        self.optimizer = build_optimizer(cfg, backend, self.model)
+        self.schedule = build_schedule(cfg, self.optimizer)
+        connect_gradients(self.config, self.model, self.optimizer)
+        self.gather = ParameterGather(self.config, self.model, self.optimizer)
+        self.data = data.StepData(cfg, groups, backend.device)
+        self.steps_done = 0
+        self._forward_backward = get_forward_backward_func()
+        self._meter = LossMeter(cfg, self.config, groups, backend.device)
+        self._microbatches = self.data.load(1)
+
+    def steps(self) -> Iterator[StepRecord]:
+        """Train to the end, with a record after each step."""
+        ended = time.perf_counter()
+        while self.steps_done < self.cfg.train.train_iters:
+            record = self.step(since=ended)
+            ended += record.step_s
+            yield record
+
+    def step(self, since: float | None = None) -> StepRecord:
+        """One optimizer step, timed from ``since`` on the performance counter, or from now."""
+        began = time.perf_counter() if since is None else since
+        losses = self._compute_gradients()
+        if self.cfg.rerun_state_machine.check_for_nan_in_loss and not losses.isfinite().all():
+            raise TrainingError(
+                f"The loss of step {self.steps_done + 1} is not finite, so the run stops before the update. "
+                "Lower optimizer.lr or lengthen scheduler.lr_warmup_iters; if it recurs, suspect the hardware."
+            )
+        updated, grad_norm, _ = self.optimizer.step()
+        if updated:
+            self.schedule.step(increment=1)
+            self.gather.switch_on()
+        self.steps_done += 1
+
+        # A GPU is still busy with the step, so the host's chores here cost nothing.
+        self._microbatches = self.data.load(self.steps_done + 1)
+        interval = self.cfg.train.manual_gc_interval
+        if self.cfg.train.manual_gc and interval and self.steps_done % interval == 0:
+            gc.collect()
+
+        if not torch.is_tensor(grad_norm):
+            grad_norm = torch.full_like(losses[:1], math.nan if grad_norm is None else grad_norm)
+        norm, loss, *others = torch.cat([grad_norm.reshape(1).float(), losses]).tolist()  # the step's one host read
+        return StepRecord(
+            step=self.steps_done,
+            loss=loss,
+            grad_norm=norm,
+            step_s=time.perf_counter() - began,
+            learning_rate=self.schedule.get_lr({}),
+            other_losses=dict(zip(self._meter.names[1:], others, strict=True)),
+            skipped=not updated,
+        )
+
+    def _compute_gradients(self) -> torch.Tensor:
+        for chunk in self.model:
+            chunk.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        reports = self._forward_backward(
+            forward_step_func=forward_step,
+            data_iterator=data.iterators(self._microbatches, len(self.model)),
+            model=self.model,
+            num_microbatches=self.data.num_microbatches,
+            seq_length=self.cfg.model.seq_length,
+            micro_batch_size=self.cfg.train.micro_batch_size,
+            forward_only=False,
+        )
+        return self._meter.collect(reports, self.data.num_microbatches)
+
+
+@contextlib.contextmanager
+def _manual_gc(wanted: bool) -> Iterator[None]:
+    """A collection on one rank stalls all of them, so ranks collect only together, on the steps the loop names."""
+    if not (wanted and gc.isenabled()):
+        yield
+        return
+    gc.disable()
+    gc.collect()
+    gc.freeze()  # torch and the model stay for the whole run; later collections need not walk them again
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+        gc.enable()
+
+
+@contextlib.contextmanager
+def training(cfg: ConfigContainer, backend: Backend) -> Iterator[Trainer]:
+    """Set up a resolved config for training on this rank, and leave the process as it was afterwards."""
+    with (
+        backend.active(),
+        distributed.joined(cfg, backend.ranks, backend.device),
+        distributed.parallel_groups(cfg) as groups,
+    ):
+        trainer = Trainer(cfg, backend, groups)
+        with _manual_gc(cfg.train.manual_gc):
+            yield trainer
+        trainer.gather.switch_off(gather_now=True)

@@ -1,0 +1,23 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Forked ranks and commands under test import `support` too.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, not skip, where there is no GPU")
+
+
+def pytest_collection_modifyitems(config, items):
+    from perf_recipes.runtime.machine import visible_gpus
+
+    if visible_gpus():
+        return
+    if config.getoption("--require-gpu"):
+        raise pytest.UsageError("The device tests need a CUDA GPU, and none is visible.")
+    for item in items:
+        if item.get_closest_marker("device"):
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))

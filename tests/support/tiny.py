@@ -1,0 +1,72 @@
+"""The real architectures at sizes that train in milliseconds, in FP32."""
+
+from perf_recipes.deepseek.common import deepseek_v3
+from perf_recipes.llama.common import llama3_8b
+from perf_recipes.nemotronh.common import nemotron_3_super
+
+
+def _shrink(cfg, **model):
+    cfg.model.update(
+        num_layers=4,
+        hidden_size=32,
+        ffn_hidden_size=48,
+        num_attention_heads=4,
+        num_query_groups=2,
+        kv_channels=8,
+        seq_length=16,
+        vocab_size=256,
+        make_vocab_size_divisible_by=32,
+        batch_p2p_comm=True,
+    )
+    cfg.model.update(**model)
+    cfg.mixed_precision.bf16 = False
+    cfg.target.backend = "portable"
+    cfg.train.update(train_iters=3, global_batch_size=8, micro_batch_size=2, manual_gc=False)
+    cfg.optimizer.update(lr=3e-3, min_lr=3e-4)
+    cfg.scheduler.update(lr_warmup_iters=0, lr_decay_iters=3, lr_decay_style="cosine")
+    return cfg
+
+
+# The router loss weighs far more than in any recipe, so that a mistake in its gradient shows in the norm.
+_EXPERTS = dict(
+    num_moe_experts=8, moe_ffn_hidden_size=16, moe_shared_expert_intermediate_size=16, moe_aux_loss_coeff=0.1
+)
+
+
+def llama():
+    return _shrink(llama3_8b())
+
+
+def deepseek():
+    return _shrink(
+        deepseek_v3(),
+        **_EXPERTS,
+        num_query_groups=4,
+        moe_layer_freq=[0, 1, 1, 1],
+        moe_router_topk=2,
+        moe_router_num_groups=2,
+        moe_router_group_topk=1,
+        q_lora_rank=24,
+        kv_lora_rank=16,
+        qk_head_dim=8,
+        qk_pos_emb_head_dim=4,
+        v_head_dim=8,
+    )
+
+
+def hybrid():
+    """Every kind of layer, latent MoE, and two MTP depths that share a layer."""
+    return _shrink(
+        nemotron_3_super(),
+        **_EXPERTS,
+        hybrid_layer_pattern="ME*-",
+        moe_router_topk=2,
+        moe_latent_size=16,
+        mamba_num_heads=4,
+        mamba_head_dim=16,
+        mamba_num_groups=2,
+        mamba_state_dim=8,
+    )
+
+
+FAMILIES = {"llama": llama, "deepseek": deepseek, "hybrid": hybrid}
