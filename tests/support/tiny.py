@@ -28,9 +28,12 @@ def _shrink(cfg, **model):
 
 
 # The router loss weighs far more than in any recipe, so that a mistake in its gradient shows in the norm.
-_EXPERTS = dict(
-    num_moe_experts=8, moe_ffn_hidden_size=16, moe_shared_expert_intermediate_size=16, moe_aux_loss_coeff=0.1
-)
+_EXPERTS = {
+    "num_moe_experts": 8,
+    "moe_ffn_hidden_size": 16,
+    "moe_shared_expert_intermediate_size": 16,
+    "moe_aux_loss_coeff": 0.1,
+}
 
 
 def llama():

@@ -1,0 +1,61 @@
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import tiny
+
+from perf_recipes.runtime.data import StepData, SyntheticTokens, TextBytes
+
+
+def groups(dp=(0, 1), cp=(0, 1)):
+    def group(rank, size):
+        return SimpleNamespace(rank=lambda: rank, size=lambda: size)
+
+    return SimpleNamespace(dp=group(*dp), cp=group(*cp))
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(parts=st.lists(st.binary(min_size=1, max_size=30), min_size=1, max_size=5), length=st.integers(1, 12))
+def test_each_pass_over_text_takes_every_sequence_once(tmp_path_factory, parts, length):
+    parts = [*parts, bytes(range(length))]  # enough for one sequence
+    folder, text = tmp_path_factory.mktemp("text"), b"".join(parts)
+    paths = [folder / str(index) for index in range(len(parts))]
+    for path, part in zip(paths, parts, strict=True):
+        path.write_bytes(part)
+    expected = sorted(text[at : at + length + 1] for at in range(0, len(text) - length, length))
+    samples = TextBytes([str(path) for path in paths], length, seed=1)
+    for start in (len(expected), 0):
+        assert sorted(samples[start + n].tobytes() for n in range(len(expected))) == expected
+
+
+def test_passes_differ_in_order(tmp_path):
+    (tmp_path / "a").write_bytes(bytes(range(201)))
+    samples = TextBytes([str(tmp_path / "a")], 2, seed=1)
+    assert [samples[n][0] for n in range(100)] != [samples[100 + n][0] for n in range(100)]
+
+
+def test_synthetic_tokens_cover_the_vocabulary_and_repeat_by_number():
+    samples = SyntheticTokens(vocab_size=7, seq_length=500, seed=3)
+    assert set(samples[0]) == set(range(7))
+    assert np.array_equal(samples[4], samples[4])
+    assert not np.array_equal(samples[4], samples[5])
+
+
+def test_ranks_take_microbatches_in_turn_and_labels_are_the_next_tokens():
+    cfg, cpu = tiny.llama(), torch.device("cpu")
+    whole = StepData(cfg, groups(), cpu).load(2)
+    for rank in range(2):
+        for got, wanted in zip(StepData(cfg, groups(dp=(rank, 2)), cpu).load(2), whole[rank::2], strict=True):
+            assert torch.equal(got["tokens"], wanted["tokens"])
+            assert torch.equal(got["labels"][:, :-1], got["tokens"][:, 1:])
+    assert not torch.equal(whole[0]["tokens"], StepData(cfg, groups(), cpu).load(1)[0]["tokens"])
+
+
+def test_context_parallel_ranks_take_an_early_and_a_late_piece():
+    cfg, cpu = tiny.llama(), torch.device("cpu")
+    whole = StepData(cfg, groups(), cpu).load(1)[0]
+    for rank, columns in enumerate([[0, 1, 2, 3, 12, 13, 14, 15], [4, 5, 6, 7, 8, 9, 10, 11]]):
+        part = StepData(cfg, groups(cp=(rank, 2)), cpu).load(1)[0]
+        assert all(torch.equal(part[key], whole[key][:, columns]) for key in whole)
