@@ -2,7 +2,6 @@
 
 _OTHER_SPELLINGS: dict[str, tuple[str, ...]] = {
     "model.seq_length": ("dataset.seq_length", "dataset.sequence_length"),
-    "model.vocab_size": ("tokenizer.vocab_size",),
     "model.cuda_graph_modules": ("model.cuda_graph_scope",),
     "model.use_te_rng_tracker": ("rng.te_rng_tracker",),
     "model.moe_flex_dispatcher_num_sms": ("model.moe_hybridep_num_sms", "model.moe_deepep_num_sms"),
@@ -65,6 +64,7 @@ _REFUSED: dict[str, tuple[str, ...]] = {
     "no tokenizer is loaded; model.vocab_size is the vocabulary": (
         "tokenizer.tokenizer_type",
         "tokenizer.tokenizer_model",
+        "tokenizer.vocab_size",
         "tokenizer.pad_vocab_size",
         "tokenizer.use_tokenizer_vocab_size",
     ),

@@ -1,6 +1,7 @@
 """The Llama 3 architectures, and the tuning that their recipes share."""
 
 from perf_recipes.config import ConfigContainer
+from perf_recipes.tuning import benchmark
 
 __all__ = ["ConfigContainer", "llama3_8b", "llama3_70b"]
 
@@ -33,4 +34,12 @@ def llama3_70b() -> ConfigContainer:
         ffn_hidden_size=28672,
         num_attention_heads=64,
     )
+    return cfg
+
+
+def llama_tuned(cfg: ConfigContainer) -> ConfigContainer:
+    """Add what all the recipes share to an architecture."""
+    benchmark(cfg)
+    cfg.model.update(apply_rope_fusion=True, bias_activation_fusion=True, bias_dropout_fusion=True)
+    cfg.ddp.average_in_collective = True
     return cfg

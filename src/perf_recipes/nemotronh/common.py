@@ -1,6 +1,7 @@
 """The Nemotron-H and Nemotron 3 architectures, and the tuning that their recipes share."""
 
 from perf_recipes.config import ConfigContainer
+from perf_recipes.tuning import benchmark
 
 __all__ = ["ConfigContainer", "nemotron_3_5_lightning", "nemotron_3_nano", "nemotron_3_super", "nemotronh_56b"]
 
@@ -112,3 +113,29 @@ def nemotron_3_super() -> ConfigContainer:
     cfg.optimizer.update(lr=4.5e-4, min_lr=4.5e-6)
     cfg.scheduler.update(lr_decay_style="WSD", lr_wsd_decay_iters=10, start_weight_decay=0.1, end_weight_decay=0.1)
     return cfg
+
+
+def nemotron_3_tuned(cfg: ConfigContainer) -> ConfigContainer:
+    """Add what all the Nemotron 3 recipes share to an architecture."""
+    benchmark(cfg)
+    cfg.model.update(
+        attention_backend="fused",
+        apply_rope_fusion=True,
+        bias_dropout_fusion=True,
+        use_fused_weighted_squared_relu=True,
+    )
+    cfg.train.global_batch_size = 512
+    return cfg
+
+
+def protect_sensitive_layers(cfg: ConfigContainer) -> None:
+    """Keep out of NVFP4 the parts of Nemotron 3 Super that its training recipe keeps in higher precision."""
+    cfg.mixed_precision.update(first_last_layers_bf16=True, num_layers_at_end_in_bf16=14)
+    cfg.model.quant_recipe = {
+        "*mtp.layers.*": "bf16",
+        "*.linear_qkv": "bf16",
+        "*.linear_proj": "bf16",
+        "*.fc1_latent_proj": "bf16",
+        "*.fc2_latent_proj": "bf16",
+        "*.mixer.out_proj": "mxfp8",
+    }

@@ -1,0 +1,133 @@
+"""Finding recipes: by name, by model and GPU, in a saved YAML file, or in the user's own Python file."""
+
+import difflib
+import functools
+import importlib
+import inspect
+import re
+import runpy
+from collections.abc import Iterable
+from pathlib import Path
+
+from perf_recipes.config import GPUS, ConfigContainer, load_config
+from perf_recipes.errors import ConfigError
+from perf_recipes.tuning import PRECISIONS, RecipeName
+
+_DEFINITION = re.compile(r"^def ([a-z]\w*_pretrain_\w+)_config\(", re.MULTILINE)
+_GPU_SYNONYMS = {"vr200": "vrnvl72"}
+# Where the full-scale recipe is not the largest: the larger ones only repeat it with a scaled batch.
+_FULL_SCALE = {"llama3_8b": 8, "nemotronh_56b": 64}
+
+
+@functools.cache
+def _modules() -> dict[str, str]:
+    """Each recipe's module, found in the source text so that a lookup imports only the module that it needs."""
+    root = Path(__file__).parent
+    return {
+        name: ".".join(["perf_recipes", *path.relative_to(root).with_suffix("").parts])
+        for gpu in GPUS
+        for path in root.glob(f"*/{gpu}/*.py")
+        for name in _DEFINITION.findall(path.read_text(encoding="utf-8"))
+    }
+
+
+def list_recipes() -> list[RecipeName]:
+    """Every recipe in the package."""
+    return sorted(map(RecipeName.parse, _modules()), key=lambda r: (r.model, r.gpu, r.num_gpus, r.name))
+
+
+def is_saved_config(spec: str) -> bool:
+    """Whether `spec` names a YAML file."""
+    return spec.lower().endswith((".yaml", ".yml"))
+
+
+def load_recipe(spec: str) -> ConfigContainer:
+    """The config for a recipe's name (with or without `_config`), a saved YAML file, or `file.py:function`."""
+    if is_saved_config(spec):
+        return load_config(spec)
+    if spec.endswith(".py") or ".py:" in spec:
+        return _load_from_file(spec)
+    name = spec.removesuffix("_config")
+    if name not in _modules():
+        nearest = difflib.get_close_matches(name, _modules(), n=1, cutoff=0.4)
+        raise ConfigError(
+            f"Unknown recipe {spec}. "
+            + (f"Did you mean {nearest[0]}? " if nearest else "")
+            + "Give a recipe's name, a saved .yaml config, or file.py:function.",
+            ["--recipe"],
+        )
+    cfg: ConfigContainer = getattr(importlib.import_module(_modules()[name]), f"{name}_config")()
+    return cfg
+
+
+def _load_from_file(spec: str) -> ConfigContainer:
+    """An exception in the user's own code keeps its traceback, which is what locates it."""
+    path, _, name = spec.rpartition(":")
+    if not path.endswith(".py") or not name:
+        raise ConfigError(f"{spec} names no function. Write FILE.py:FUNCTION.", ["--recipe"])
+    if not Path(path).is_file():
+        raise ConfigError(f"There is no file {path}. Check the path.", ["--recipe"])
+    namespace = runpy.run_path(path)
+    function = namespace.get(name) or namespace.get(f"{name}_config")
+    if not callable(function):
+        defined = [key for key, value in namespace.items() if getattr(value, "__module__", "") == namespace["__name__"]]
+        raise ConfigError(f"{path} has no function {name}. It defines: {', '.join(defined) or 'none'}.", ["--recipe"])
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        raise ConfigError(f"{spec} needs arguments. A recipe takes none.", ["--recipe"]) from None
+    cfg = function()
+    if not isinstance(cfg, ConfigContainer):
+        raise ConfigError(f"{spec} returned {type(cfg).__name__}. It must return a ConfigContainer.", ["--recipe"])
+    cfg.target.recipe = name.removesuffix("_config")
+    return cfg
+
+
+def gpu_name(text: str) -> str:
+    """The GPU that `-g` names."""
+    return _one_of("GPU", "-g", _GPU_SYNONYMS.get(text.lower(), text.lower()), GPUS)
+
+
+def precision_name(text: str) -> str:
+    """The precision that `-c` names, as recipe names spell it: fp8_mx is fp8mx."""
+    return _one_of("precision", "-c", text.lower().replace("_", ""), PRECISIONS, typed=text)
+
+
+def model_name(family: str | None, size: str | None, prefix: str | None) -> str:
+    """The model that `-m FAMILY -s SIZE` or `[-m FAMILY] -mr PREFIX` names."""
+    families = {recipe.model: _modules()[recipe.name].split(".")[1] for recipe in list_recipes()}
+    matches = [
+        model
+        for model, package in families.items()
+        if (family is None or family in (package, model) or model.startswith(f"{family}_"))
+        and (size is None or model.endswith(f"_{size}"))
+        and prefix in (None, model)
+    ]
+    if len(matches) == 1:
+        return matches[0]
+    given = {flag: value for flag, value in {"-m": family, "-s": size, "-mr": prefix}.items() if value}
+    typed = " ".join(f"{flag} {value}" for flag, value in given.items())
+    problem = f"{typed} fits several models" if matches else f"Unknown model {typed}"
+    raise ConfigError(f"{problem}. Give -mr with one of {', '.join(matches or families)}.", given)
+
+
+def find_recipe(model: str, gpu: str, precision: str, variant: str | None = None, num_gpus: int | None = None) -> str:
+    """The name of the recipe for exactly `num_gpus` if there is one, and otherwise of the full-scale recipe."""
+    found = [recipe for recipe in list_recipes() if recipe.model == model]
+    for flag, part, wanted in (("-g", "gpu", gpu), ("-c", "precision", precision), ("-cv", "variant", variant)):
+        offered = sorted({getattr(recipe, part) or "none" for recipe in found})
+        found = [recipe for recipe in found if getattr(recipe, part) == wanted]
+        if not found:
+            where = model if part == "gpu" else f"{model} on {gpu}"
+            raise ConfigError(
+                f"There is no recipe for {where} with {flag} {wanted or 'none'}. Choose from {', '.join(offered)}.",
+                [flag],
+            )
+    return max(found, key=lambda r: (r.num_gpus == num_gpus, r.num_gpus == _FULL_SCALE.get(model), r.num_gpus)).name
+
+
+def _one_of(noun: str, flag: str, value: str, choices: Iterable[str], typed: str | None = None) -> str:
+    if value not in choices:
+        spelt = ", ".join(choice.replace("fp8", "fp8_") for choice in choices)
+        raise ConfigError(f"Unknown {noun} {flag} {typed or value}. Choose from {spelt}.", [flag])
+    return value

@@ -1,0 +1,113 @@
+"""The layers must be as many as the model says, and each must have a pipeline stage."""
+
+import re
+from collections.abc import Iterator
+
+from perf_recipes.checks.findings import Problem, nearest_multiples, setting
+from perf_recipes.config import ConfigContainer, balanced_layout, full_hybrid_pattern, parse_layout
+from perf_recipes.config.arithmetic import is_interleaved, pipeline_stages
+from perf_recipes.config.layers import LAYER_SYMBOLS, decoder_symbols, mtp_symbols
+from perf_recipes.config.layout import LAYOUT_KEY
+from perf_recipes.errors import ConfigError
+from perf_recipes.resolve.shape import PATTERN, PP, UNEVEN_SPLITS, VP, split_pattern
+
+_LAYERS = "model.num_layers"
+_MTP = "model.mtp_num_layers"
+_MTP_PATTERN = "model.mtp_hybrid_override_pattern"
+
+
+def problems(cfg: ConfigContainer) -> Iterator[Problem]:
+    """A model is split by its hybrid pattern, by a layout, or evenly."""
+    model = cfg.model
+    pattern, layout = model.hybrid_layer_pattern, model.pipeline_model_parallel_layout
+    if pattern is not None:
+        yield from _pattern(cfg, pattern)
+    if layout is not None and pattern is not None:
+        message = f"A hybrid model ignores {LAYOUT_KEY}. Leave it out, and put | between the stages of {PATTERN}."
+        yield Problem((LAYOUT_KEY, PATTERN), message)
+    elif layout is not None:
+        yield from _layout(cfg, layout)
+    if layout is None and "|" not in (pattern or ""):
+        yield from _even_split(cfg)
+    else:
+        for key in filter(cfg.get, UNEVEN_SPLITS):
+            source = PATTERN if layout is None else LAYOUT_KEY
+            yield Problem((key, source), f"{setting(cfg, key)} and {source} both split the layers. Keep one.")
+
+
+def _layout(cfg: ConfigContainer, layout: str) -> Iterator[Problem]:
+    try:
+        stages = parse_layout(layout)
+    except ConfigError as error:
+        yield Problem(error.keys, str(error))
+        return
+    model, symbols, wanted = cfg.model, "".join(stages), pipeline_stages(cfg)
+    mtp = model.mtp_num_layers or 0
+    mtp_stages = [index for index, stage in enumerate(stages) if "m" in stage]
+    mtp_misplaced = len(mtp_stages) > 1 or any(index < len(stages) - cfg.get(PP) for index in mtp_stages)
+    faults = {
+        (PP, VP): len(stages) != wanted
+        and f"has {len(stages)} stages, but {setting(cfg, PP)} and {setting(cfg, VP)} make {wanted}",
+        (_LAYERS,): symbols.count("t") != model.num_layers
+        and f"has {symbols.count('t')} decoder layers, but {setting(cfg, _LAYERS)}",
+        (_MTP,): symbols.count("m") != mtp and f"has {symbols.count('m')} MTP layers, but {setting(cfg, _MTP)}",
+        (PP,): mtp_misplaced and "must keep its MTP layers together, in the last chunk of a rank",
+        (): not (re.fullmatch("Et*m*L", symbols) and "E" in stages[0] and "L" in stages[-1])
+        and "must run from E in the first stage, through the t and then the m layers, to L in the last",
+    }
+    fix = f"Try {balanced_layout(model.num_layers, mtp, wanted)}, or leave" if wanted <= model.num_layers else "Leave"
+    for keys, fault in faults.items():
+        if fault:
+            yield Problem((LAYOUT_KEY, *keys), f"{setting(cfg, LAYOUT_KEY)} {fault}. {fix} it out to have it derived.")
+
+
+def _pattern(cfg: ConfigContainer, pattern: str) -> Iterator[Problem]:
+    model, layers, stages = cfg.model, decoder_symbols(cfg), pipeline_stages(cfg)
+    for key, symbols in ((PATTERN, layers), (_MTP_PATTERN, mtp_symbols(cfg) if model.mtp_num_layers else "M")):
+        if not symbols or set(symbols) - set(LAYER_SYMBOLS):
+            message = (
+                f"{setting(cfg, key)} must be made of M (Mamba-2), * (attention), - (MLP) and E (MoE), such as *E."
+            )
+            yield Problem((key,), message)
+    if len(layers) != model.num_layers:
+        message = (
+            f"{PATTERN} has {len(layers)} layers, but {setting(cfg, _LAYERS)}. Give only one, and the other follows."
+        )
+        yield Problem((PATTERN, _LAYERS), message)
+    if "/" in pattern and pattern != full_hybrid_pattern(cfg):
+        message = f"The MTP depths after / in {PATTERN} must be alike, and agree with {_MTP} and {_MTP_PATTERN}."
+        yield Problem((PATTERN, _MTP, _MTP_PATTERN), f"{message} Try {full_hybrid_pattern(cfg)}.")
+    if ("|" in pattern or is_interleaved(cfg)) and pattern.count("|") + 1 != stages and stages <= len(layers):
+        yield Problem(
+            (PATTERN, PP, VP),
+            f"{PATTERN} has {pattern.count('|') + 1} stages, but {setting(cfg, PP)} and {setting(cfg, VP)} make "
+            f"{stages}. Try {split_pattern(layers, stages)}.",
+        )
+    elif "|" in pattern and stages > len(layers):
+        yield Problem((PATTERN, PP, VP), f"{len(layers)} layers cannot fill {stages} pipeline stages. Use fewer.")
+
+
+def _even_split(cfg: ConfigContainer) -> Iterator[Problem]:
+    """Stages that are given their own number of layers set aside, the rest share the rest."""
+    model, chunks = cfg.model, cfg.model.virtual_pipeline_model_parallel_size or 1
+    ends = {key: cfg.get(key) for key in UNEVEN_SPLITS[:2] if cfg.get(key) is not None}
+    layers = model.num_layers - sum(ends.values()) + sum(map(cfg.get, UNEVEN_SPLITS[2:]))
+    stages = (model.pipeline_model_parallel_size - len(ends)) * chunks
+    if stages > 0 and layers > 0:
+        if layers % stages == 0 and all(count > 0 and count % chunks == 0 for count in ends.values()):
+            return
+    elif stages == layers == 0:
+        return
+    keys = (_LAYERS, PP, *([VP] if chunks > 1 else []), *filter(cfg.get, UNEVEN_SPLITS[2:]), *ends)
+    if ends:
+        fix = f"Leave out {' and '.join(ends)}"
+    elif stages > layers:
+        fix = f"Use fewer stages, or {stages} layers"
+    elif model.hybrid_layer_pattern is not None:
+        fix = f"Try {PATTERN}={split_pattern(decoder_symbols(cfg), stages)}"
+    elif layers == model.num_layers:
+        fix = f"Try {LAYOUT_KEY}={balanced_layout(layers, model.mtp_num_layers or 0, stages)}"
+    else:
+        fix = f"With the embedding or the loss counted in, there must be {nearest_multiples(layers, stages)}"
+    given = ", ".join(setting(cfg, key) for key in keys[1:])
+    yield Problem(keys, f"{setting(cfg, _LAYERS)} does not divide among the pipeline stages ({given}). {fix}.")

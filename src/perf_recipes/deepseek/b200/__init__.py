@@ -1,0 +1,1 @@
+"""DeepSeek recipes for B200."""

@@ -1,0 +1,1 @@
+"""DeepSeek recipes for GB300."""

@@ -1,0 +1,196 @@
+"""The flags that choose a recipe and change it, in both of the spellings that Megatron-Bridge's runner has had."""
+
+import argparse
+import difflib
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from perf_recipes.errors import ConfigError
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "t", "yes", "y", "1", "false", "f", "no", "n", "0"):
+        raise argparse.ArgumentTypeError(f"must be true or false, not {text!r}")
+    return text.lower()[0] in "ty1"
+
+
+def _whole(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be a whole number, not {text!r}") from None
+
+
+def _whole_or_none(text: str) -> int | None:
+    return None if _text_or_none(text) is None else _whole(text)
+
+
+def _text_or_none(text: str) -> str | None:
+    return None if text.lower() in ("none", "null") else text
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.strip("[]").split(",") if name.strip()]
+
+
+_METAVARS: dict[Callable[[str], object], str] = {_whole: "N", _whole_or_none: "N", _boolean: "BOOL", _names: "A,B"}
+
+
+@dataclass(frozen=True, slots=True)
+class Flag:
+    """A flag that is another way to type one key."""
+
+    names: str
+    key: str
+    parse: Callable[[str], object] = _whole
+
+    @property
+    def dest(self) -> str:
+        """Its attribute on the parsed arguments, which is absent unless the flag was given."""
+        return self.names.split()[-1].removeprefix("--")
+
+
+KEY_FLAGS = (
+    Flag("-tp --tensor_model_parallel_size", "model.tensor_model_parallel_size"),
+    Flag("-pp --pipeline_model_parallel_size", "model.pipeline_model_parallel_size"),
+    Flag("-vp --virtual_pipeline_model_parallel_size", "model.virtual_pipeline_model_parallel_size", _whole_or_none),
+    Flag("-cp --context_parallel_size", "model.context_parallel_size"),
+    Flag("-ep --expert_model_parallel_size", "model.expert_model_parallel_size"),
+    Flag("-et --expert_tensor_parallel_size", "model.expert_tensor_parallel_size", _whole_or_none),
+    Flag("-mb --micro_batch_size", "train.micro_batch_size"),
+    Flag("-gb --global_batch_size", "train.global_batch_size"),
+    Flag("-ms --max_steps", "train.train_iters"),
+    Flag("-sl --seq_length", "model.seq_length"),
+    Flag("--hidden_size", "model.hidden_size"),
+    Flag("--num_layers", "model.num_layers"),
+    Flag("--num_moe_experts", "model.num_moe_experts"),
+    Flag("--vocab_size", "model.vocab_size"),
+    Flag("--pipeline_model_parallel_layout", "model.pipeline_model_parallel_layout", _text_or_none),
+    Flag("--use_megatron_fsdp", "ddp.use_megatron_fsdp", _boolean),
+    Flag("--nccl_ub", "ddp.nccl_ub", _boolean),
+    Flag("--cuda_graph_impl", "model.cuda_graph_impl", str),
+    Flag("--cuda_graph_scope", "model.cuda_graph_modules", _names),
+    Flag("-rl --recompute_num_layers", "model.recompute_num_layers"),
+    Flag("--recompute_modules", "model.recompute_modules", _names),
+    Flag("-ol --activation_offload_layers", "model.cpu_offloading_num_layers"),
+    Flag("--moe_a2a_overlap", "comm_overlap.overlap_moe_expert_parallel_comm", _boolean),
+    Flag("--moe_flex_dispatcher_backend", "model.moe_flex_dispatcher_backend", _text_or_none),
+    Flag("--lr", "optimizer.lr", float),
+    Flag("--min_lr", "optimizer.min_lr", float),
+    Flag("--warmup_iters", "scheduler.lr_warmup_iters"),
+    Flag("--distributed_timeout_minutes", "dist.distributed_timeout_minutes"),
+)
+
+# Flags of Megatron-Bridge's runner that nothing here acts on. A command that defines one of them itself takes it.
+_UNSUPPORTED = {
+    "it belongs to a job launcher; set it in your job script": (
+        "--detach -t --time_limit -i --container_image -l --log_dir -nh --nemo_home -cm --custom_mounts -hf --hf_token "
+        "--additional_slurm_params -vb --enable_vboost -ce --custom_env_vars -E --env -cs --custom_srun_args -cb "
+        "--custom_bash_cmds --gres --packager --enable_pct_binding --max_retries --preempt_time --offline -lgc "
+        "--lock_gpu_freq -lmc --peak_mem_clk --csp"
+    ),
+    "runs do not save or load checkpoints": (
+        "-cps --checkpoint_save -cpi --checkpoint_interval -cpd --checkpoint_dir -cpl --checkpoint_load_path "
+        "--save_dir --save_interval --load_dir --most_recent_k --megatron_ckpt --pretrained_checkpoint"
+    ),
+    "the data is synthetic, or text read as bytes with --data text --dataset_paths FILE": (
+        "--index_mapping_dir --c4_root --c4_train_shards --dataset_root --dataset_name --tokenizer_type "
+        "--tokenizer_model --packed_sequence"
+    ),
+    "metrics go to the run folder, not to Weights & Biases": (
+        "-wdk --wandb_key -wdp --wandb_prj_name --wandb_project_name -wdj --wandb_exp_name --wandb_experiment_name "
+        "-wde --wandb_entity_name -wds --wandb_save_dir"
+    ),
+    "runs do not start a profiler": (
+        "-pyp --pytorch_profiler -en --enable_nsys --profiling_start_step --profiling_stop_step --profiling_ranks "
+        "--profiling_gpu_metrics --export_nsys_sqlite --nsys_trace --nsys_extra_args -mh --record_memory_history"
+    ),
+    "the run folder's config.yaml holds the final config and environment": "--save_config_filepath --dump_env",
+    "only the performance recipes are here, with their own optimizer": "--use_recipes --optimizer_type",
+}
+_OVERRIDE = re.compile(r"~|\+{0,2}\w+\.[\w.]+=")
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that `resolve` reads. Parse with `parse_args`, which collects the dotted overrides too."""
+    parser.allow_abbrev = False
+    add = parser.add_argument_group("choosing a recipe").add_argument
+    add("--recipe", help="a recipe's name, a saved .yaml config, or file.py:function")
+    add("-m", "--model_name", "--model_family_name", metavar="FAMILY", help="deepseek, llama3 or nemotronh")
+    add("-s", "--model_size", metavar="SIZE", help="with -m, takes the full-scale recipe: v3, 8b, 70b, 56b")
+    add("-mr", "--model_recipe_name", metavar="MODEL", help="such as deepseek_v3; prefers a recipe for exactly -ng")
+    add("-g", "--gpu", help="h100, b200, gb200, gb300 or vrnvl72")
+    add("-c", "--compute_dtype", metavar="PRECISION", help="bf16 (the default), fp8_cs, fp8_mx, fp8_sc or nvfp4")
+    add("-cv", "--config_variant", metavar="SUFFIX", help="the end of a recipe's name, such as proxy")
+    add("--task", choices=["pretrain"], help="recipes are for pretraining")
+    add("--domain", choices=["llm"], help="recipes are for language models")
+
+    add = parser.add_argument_group("where it runs").add_argument
+    add("-ng", "--num_gpus", type=_whole, metavar="N", help="the world size; without -gb, the batch scales with it")
+    add("-gn", "--gpus_per_node", type=_whole, metavar="N", help="default: that of the GPU's usual system")
+    add("--proxy", choices=["local"], help="shrink the recipe to this machine, keeping its structure")
+    add("--nproc", type=_whole, metavar="N", help="ranks of a local proxy")
+    add("--backend", choices=["nvidia", "portable"], help="Transformer Engine's kernels, or PyTorch's")
+
+    add = parser.add_argument_group("changing it", "Any key can be set too: model.hidden_size=1024").add_argument
+    for flag in KEY_FLAGS:
+        metavar = _METAVARS.get(flag.parse, "VALUE")
+        add(*flag.names.split(), type=flag.parse, default=argparse.SUPPRESS, metavar=metavar, help=flag.key)
+    add("--first_k_dense_replace", type=_whole, metavar="N", help="how many dense layers come before the MoE ones")
+    add("--use_tokendrop", type=_boolean, metavar="BOOL", help="capacity-limited routing, instead of forced balance")
+    add("--deterministic", action="store_true", help="model.deterministic_mode, with the environment that it needs")
+    add("--data", choices=["mock", "text"], help="synthetic tokens (the default), or UTF-8 text as bytes")
+    add("--dataset_paths", nargs="+", action="extend", metavar="FILE", help="the files for --data text")
+
+    add = parser.add_argument_group("accepted so that launcher commands work unchanged").add_argument
+    add("-a", "--account", help="does nothing here")
+    add("-p", "--partition", help="does nothing here")
+    add("--no-detach", action="store_true", help="does nothing here: training always runs in this process")
+
+
+class Parser(argparse.ArgumentParser):
+    """A parser whose complaints are `ConfigError`s: one sentence, with no usage text."""
+
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message[0].upper()}{message[1:]}. See --help.")
+
+
+def parse_args(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
+    """Parse flags, with dotted overrides anywhere among them (`.overrides`), and a bare word as the recipe."""
+    known = _option_strings(parser)
+    for word in argv:  # First, because argparse would read -pyp as -p yp.
+        if re.match(r"--?[A-Za-z]", word) and (flag := word.partition("=")[0]) not in known:
+            raise _unknown_flag(flag, known)
+    args, rest = parser.parse_known_args([word for word in argv if not _OVERRIDE.match(word)])
+    args.overrides = [word for word in argv if _OVERRIDE.match(word)]
+    for word in rest:
+        if "=" in word:
+            args.overrides.append(word)
+        elif word != "--":
+            if getattr(args, "recipe", "") is not None or args.model_name or args.model_recipe_name:
+                raise ConfigError(f"{word} is neither a flag nor an override. Write an override as SECTION.KEY=VALUE.")
+            args.recipe = word
+    return args
+
+
+def _option_strings(parser: argparse.ArgumentParser) -> set[str]:
+    """Those of the parser and of its subcommands."""
+    strings: set[str] = set()
+    for action in parser._actions:
+        strings.update(action.option_strings)
+        choices: Any = action.choices
+        for subparser in choices.values() if isinstance(choices, dict) else ():
+            if isinstance(subparser, argparse.ArgumentParser):
+                strings |= _option_strings(subparser)
+    return strings
+
+
+def _unknown_flag(flag: str, known: set[str]) -> ConfigError:
+    for reason, flags in _UNSUPPORTED.items():
+        if flag in flags.split():
+            return ConfigError(f"{flag} is not supported: {reason}. Leave it out.", [flag])
+    completions = sorted(name for name in known if name.startswith(flag))
+    nearest = completions or difflib.get_close_matches(flag, known, n=1, cutoff=0.7)
+    return ConfigError(f"Unknown flag {flag}. " + (f"Did you mean {nearest[0]}?" if nearest else "See --help."), [flag])

@@ -1,0 +1,53 @@
+"""Dotted overrides, read by Hydra's grammar."""
+
+from collections.abc import Sequence
+
+from perf_recipes.config.container import ENV_PREFIX, canonical_key
+from perf_recipes.errors import ConfigError
+from perf_recipes.resolve.resolution import Resolution
+
+# Their values are full of characters that mean something to Hydra, so they are taken as typed unless quoted.
+_NOTATIONS = ("model.pipeline_model_parallel_layout", "model.hybrid_layer_pattern", "model.mtp_hybrid_override_pattern")
+
+
+def apply_overrides(resolution: Resolution, overrides: Sequence[str]) -> Resolution:
+    """Apply `key=value` overrides. A leading `+` is allowed, and `~key` sets null or unsets a variable."""
+    resolution.absorb_assignments()
+    for override in overrides:
+        resolution.set_typed(*parse_override(override))
+    resolution.mark()
+    return resolution
+
+
+def parse_override(override: str) -> tuple[str, object]:
+    """The key and value of one override."""
+    prefixed_key, equals, text = override.partition("=")
+    key = prefixed_key.lstrip("+~")
+    if not equals and not override.startswith("~"):
+        raise ConfigError(f"{override} has no value. Write an override as SECTION.KEY=VALUE.", [key])
+    home = canonical_key(key)
+    if override.startswith("~") or text == "null":
+        return key, None
+    if not text.startswith(("'", '"')):
+        if home in _NOTATIONS:
+            return key, None if text == "None" else text.replace("\\", "")
+        if home.startswith(ENV_PREFIX):  # A variable is text: true must not become True, nor 010 become 10.
+            return key, int(text) if text.isdecimal() and str(int(text)) == text else text
+    return key, _hydra_value(override, key)
+
+
+def _hydra_value(override: str, key: str) -> object:
+    from hydra.core.override_parser.overrides_parser import OverridesParser  # Slow to load, and often not needed.
+    from hydra.errors import HydraException
+
+    try:
+        parsed = OverridesParser.create().parse_overrides([override])[0]
+    except HydraException as error:
+        raise ConfigError(
+            f"Cannot read {override}: {str(error).splitlines()[0]}. Write a list as [a,b], and put text that has "
+            f"punctuation in quotes that reach the program: \"{key}='...'\".",
+            [key],
+        ) from None
+    if parsed.is_sweep_override():
+        raise ConfigError(f"{override} gives several values for one run. Give one, or a list as [a,b].", [key])
+    return parsed.value()

@@ -1,0 +1,147 @@
+"""What follows from the model's depth and its parallel sizes: per-layer lists, the pipeline layout and its flags."""
+
+from itertools import cycle, islice
+
+from perf_recipes.config import ConfigContainer, balanced_layout, parse_layout
+from perf_recipes.config.arithmetic import is_interleaved, pipeline_stages
+from perf_recipes.config.layers import decoder_symbols
+from perf_recipes.config.layout import LAYOUT_KEY
+from perf_recipes.errors import ConfigError
+from perf_recipes.resolve.resolution import Resolution
+
+TP = "model.tensor_model_parallel_size"
+PP = "model.pipeline_model_parallel_size"
+VP = "model.virtual_pipeline_model_parallel_size"
+EP = "model.expert_model_parallel_size"
+PATTERN = "model.hybrid_layer_pattern"
+UNEVEN_SPLITS = (
+    "model.num_layers_in_first_pipeline_stage",
+    "model.num_layers_in_last_pipeline_stage",
+    "model.account_for_embedding_in_pipeline_split",
+    "model.account_for_loss_in_pipeline_split",
+)
+"""Megatron-Core's other ways to split layers unevenly, none of which goes with a layout."""
+
+
+def follow_depth(resolution: Resolution) -> None:
+    """Keep the per-layer descriptions as long as the model is deep."""
+    model = resolution.config.model
+    if model.hybrid_layer_pattern is not None:
+        _follow_pattern(resolution, model.hybrid_layer_pattern)
+    resolution.adapt("model.is_hybrid_model", model.hybrid_layer_pattern is not None, f"follows {PATTERN}")
+    if resolution.dense_layers is not None:
+        _set_dense_layers(resolution, resolution.dense_layers)
+    if isinstance(mask := model.moe_layer_freq, list) and mask and len(mask) != model.num_layers:
+        resized = (mask + mask[-1:] * model.num_layers)[: model.num_layers]
+        resized[-1] = mask[-1]  # However shallow the model, it stays a mixture of experts.
+        resolution.adapt("model.moe_layer_freq", resized, f"one entry for each of the {model.num_layers} layers")
+    if model.multi_latent_attention:
+        why = "latent attention has a key-value head for each query head"
+        resolution.adapt("model.num_query_groups", model.num_attention_heads, why)
+
+
+def _set_dense_layers(resolution: Resolution, dense: int) -> None:
+    model, flag = resolution.config.model, "--first_k_dense_replace"
+    if model.num_moe_experts is None or model.hybrid_layer_pattern is not None:
+        raise ConfigError(f"{flag} is for transformers with MoE layers, which this is not. Leave it out.", [flag])
+    if not 0 <= dense <= model.num_layers:
+        raise ConfigError(f"{flag} {dense} must be from 0 to model.num_layers={model.num_layers}.", [flag])
+    resolution.set_typed("model.moe_layer_freq", [0] * dense + [1] * (model.num_layers - dense), flag)
+
+
+def _follow_pattern(resolution: Resolution, pattern: str) -> None:
+    model, layers = resolution.config.model, decoder_symbols(resolution.config)
+    if depths := pattern.split("/")[1:]:
+        resolution.adapt("model.mtp_num_layers", len(depths), f"follows {PATTERN}")
+        resolution.adapt("model.mtp_hybrid_override_pattern", depths[0], f"follows {PATTERN}")
+    if not layers or len(layers) == model.num_layers:
+        return
+    if resolution.changed(PATTERN) and resolution.adapt("model.num_layers", len(layers), f"follows {PATTERN}"):
+        return
+    resized = list(islice(cycle(layers), model.num_layers))
+    for kind in dict.fromkeys(layers):  # A kind that the cut lost takes the place of the last repeated one.
+        repeated = [index for index, other in enumerate(resized) if resized.count(other) > 1]
+        if kind not in resized and repeated:
+            resized[repeated[-1]] = kind
+    resolution.adapt(PATTERN, "".join(resized), f"one symbol for each of the {model.num_layers} layers")
+
+
+def follow_parallelism(resolution: Resolution) -> None:
+    """Fit sequence parallelism and the pipeline to the parallel sizes."""
+    cfg = resolution.config
+    model = cfg.model
+    if resolution.changed(TP):
+        resolution.adapt("model.sequence_parallel", model.tensor_model_parallel_size > 1, f"follows {TP}")
+    _follow_chunks(resolution)
+    if model.hybrid_layer_pattern is None:
+        _follow_layout(resolution)
+    elif model.hybrid_layer_pattern.count("|") + 1 != pipeline_stages(cfg):
+        _follow_splits(resolution)
+    if resolution.changed(PP, VP):
+        why = "sends and receives overlap in an interleaved pipeline, and are batched in a plain one"
+        resolution.adapt("model.overlap_p2p_comm", is_interleaved(cfg), why)
+        resolution.adapt("model.batch_p2p_comm", pipeline_stages(cfg) > 1 and not model.overlap_p2p_comm, why)
+        resolution.adapt("ddp.align_param_gather", is_interleaved(cfg), "it is for an interleaved pipeline")
+
+
+def _follow_chunks(resolution: Resolution) -> None:
+    """Choose the number of chunks on each pipeline rank."""
+    model = resolution.config.model
+    ranks, chunks = model.pipeline_model_parallel_size, model.virtual_pipeline_model_parallel_size or 1
+    stages = _typed_stages(resolution)
+    if model.virtual_pipeline_model_parallel_size == 1:
+        model.virtual_pipeline_model_parallel_size = None  # Megatron-Core's spelling of one chunk.
+    if ranks == 1:
+        resolution.adapt(VP, None, "there is no pipeline to interleave")
+    elif stages and stages % ranks == 0:
+        resolution.adapt(VP, stages // ranks if stages > ranks else None, f"the typed layout has {stages} stages")
+    elif ranks * chunks > model.num_layers and resolution.changed(PP, "model.num_layers"):
+        chunks = model.num_layers // ranks
+        resolution.adapt(VP, chunks if chunks > 1 else None, f"{model.num_layers} layers fill no more stages")
+
+
+def _typed_stages(resolution: Resolution) -> int | None:
+    model = resolution.config.model
+    if resolution.is_typed(LAYOUT_KEY) and model.pipeline_model_parallel_layout is not None:
+        return len(parse_layout(model.pipeline_model_parallel_layout))
+    if resolution.is_typed(PATTERN) and "|" in (pattern := model.hybrid_layer_pattern or ""):
+        return pattern.count("|") + 1
+    return None
+
+
+def _follow_layout(resolution: Resolution) -> None:
+    cfg = resolution.config
+    layers, mtp, stages = cfg.model.num_layers, cfg.model.mtp_num_layers or 0, pipeline_stages(cfg)
+    if cfg.model.pipeline_model_parallel_size == 1:
+        resolution.adapt(LAYOUT_KEY, None, "there is no pipeline to lay out")
+    elif any(cfg.get(key) for key in UNEVEN_SPLITS):
+        resolution.adapt(LAYOUT_KEY, None, "the layers are split by other keys")
+    elif not _layout_fits(cfg):
+        layout = balanced_layout(layers, mtp, stages) if stages <= layers + 1 else None
+        resolution.adapt(LAYOUT_KEY, layout, f"{layers} layers are spread over {stages} stages")
+
+
+def _layout_fits(cfg: ConfigContainer) -> bool:
+    model = cfg.model
+    if model.pipeline_model_parallel_layout is None:
+        return model.num_layers % pipeline_stages(cfg) == 0
+    stages = parse_layout(model.pipeline_model_parallel_layout)
+    found = len(stages), "".join(stages).count("t"), "".join(stages).count("m")
+    return found == (pipeline_stages(cfg), model.num_layers, model.mtp_num_layers or 0)
+
+
+def _follow_splits(resolution: Resolution) -> None:
+    """A hybrid's pattern is its layout. Megatron-Core splits it unaided only evenly, and without interleaving."""
+    cfg = resolution.config
+    layers, stages = decoder_symbols(cfg), pipeline_stages(cfg)
+    unaided = not is_interleaved(cfg) and (len(layers) % stages == 0 or any(cfg.get(key) for key in UNEVEN_SPLITS))
+    if not unaided and stages <= len(layers):
+        layers = split_pattern(layers, stages)
+    _, slash, mtp = (cfg.model.hybrid_layer_pattern or "").partition("/")
+    resolution.adapt(PATTERN, layers + slash + mtp, f"the layers are spread over {stages} stages")
+
+
+def split_pattern(layers: str, stages: int) -> str:
+    """Put a | between `stages` nearly equal runs of layers. The last, which also computes the loss, is a short one."""
+    cuts = [-(-len(layers) * stage // stages) for stage in range(stages + 1)]
+    return "|".join(layers[cuts[stage] : cuts[stage + 1]] for stage in range(stages))

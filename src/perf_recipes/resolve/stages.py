@@ -1,0 +1,128 @@
+"""The stages of resolving: select a recipe, apply flags, apply overrides, and derive the rest."""
+
+import argparse
+import os
+from collections.abc import Mapping, Sequence
+
+from perf_recipes import catalog
+from perf_recipes.config import GPUS
+from perf_recipes.errors import ConfigError
+from perf_recipes.resolve import features, shape, training
+from perf_recipes.resolve.conflicts import settle_conflicts
+from perf_recipes.resolve.environment import derive_environment
+from perf_recipes.resolve.flags import KEY_FLAGS, Parser, add_flags, parse_args
+from perf_recipes.resolve.overrides import apply_overrides
+from perf_recipes.resolve.resolution import Resolution
+from perf_recipes.tuning import precision_of
+
+_MAX_LOCAL_RANKS = 8  # The largest node. A larger -ng was meant for the cluster, and would start that many processes.
+
+
+def resolve(
+    args: Sequence[str] | argparse.Namespace, *, world_size: int | None = None, environ: Mapping[str, str] | None = None
+) -> Resolution:
+    """Resolve a command line, such as `["llama3_8b_pretrain_8gpu_gb300_bf16", "-tp", "2", "optimizer.lr=1e-4"]`.
+
+    Input that cannot be read raises `ConfigError`. Whether the result can run is for `perf_recipes.checks` to say.
+
+    Args:
+        args: The words of the command line, or what `parse_args` made of them.
+        world_size: The ranks that were started, if any were; a local proxy takes it in place of `--nproc`.
+        environ: The exported variables; by default this process's.
+    """
+    if not isinstance(args, argparse.Namespace):
+        parser = Parser(add_help=False)
+        add_flags(parser)
+        args = parse_args(parser, args)
+    resolution = apply_flags(select_recipe(args), args)
+    return derive(apply_overrides(resolution, args.overrides), world_size=world_size, environ=environ)
+
+
+def select_recipe(args: argparse.Namespace) -> Resolution:
+    """Load the recipe that the flags name."""
+    gpu = args.gpu and catalog.gpu_name(args.gpu)
+    precision = args.compute_dtype and catalog.precision_name(args.compute_dtype)
+    if args.recipe is None:
+        return Resolution(catalog.load_recipe(_recipe_for_model(args, gpu, precision or "bf16")))
+    if args.model_name or args.model_size or args.model_recipe_name or args.config_variant:
+        raise ConfigError(f"{args.recipe} and -m, -s, -mr or -cv both choose a recipe. Keep one.", ["--recipe", "-m"])
+    cfg = catalog.load_recipe(args.recipe)
+    if gpu and cfg.target.gpu is None:
+        cfg.set("target.gpu", gpu)
+        cfg.target.gpus_per_node = next(facts.gpus_per_node for name, facts in GPUS.items() if name == gpu)
+    for flag, typed, actual in (("-g", gpu, cfg.target.gpu), ("-c", precision, precision_of(cfg))):
+        if typed and typed != actual:
+            raise ConfigError(f"{args.recipe} is for {actual}, not {flag} {typed}. Choose another recipe.", [flag])
+    return Resolution(cfg, saved=catalog.is_saved_config(args.recipe))
+
+
+def _recipe_for_model(args: argparse.Namespace, gpu: str | None, precision: str) -> str:
+    if not (args.model_name or args.model_recipe_name):
+        raise ConfigError("No recipe was chosen. Give --recipe NAME, or flags like -m deepseek -s v3 -g gb300.", ["-m"])
+    model = catalog.model_name(args.model_name, args.model_size, args.model_recipe_name)
+    if gpu is None:
+        offered = sorted({recipe.gpu for recipe in catalog.list_recipes() if recipe.model == model})
+        raise ConfigError(f"No GPU was chosen. Give -g with one of {', '.join(offered)}.", ["-g"])
+    variant = None if args.config_variant in ("v1", "v2", "none") else args.config_variant
+    return catalog.find_recipe(model, gpu, precision, variant, args.num_gpus if args.model_recipe_name else None)
+
+
+def apply_flags(resolution: Resolution, args: argparse.Namespace) -> Resolution:
+    """Set what the flags say. What follows from them is left to `derive`, as it is for overrides."""
+    resolution.absorb_assignments()
+    for flag in KEY_FLAGS:
+        if hasattr(args, flag.dest):
+            resolution.set_typed(flag.key, getattr(args, flag.dest), flag.names.split()[0])
+    for name, key, value in (
+        ("-ng", "target.num_gpus", args.num_gpus),
+        ("--nproc", "target.num_gpus", args.nproc),
+        ("-gn", "target.gpus_per_node", args.gpus_per_node),
+        ("--proxy", "target.proxy", args.proxy),
+        ("--backend", "target.backend", args.backend),
+        ("--data", "dataset.kind", args.data),
+        ("--dataset_paths", "dataset.paths", args.dataset_paths),
+        ("--deterministic", "model.deterministic_mode", args.deterministic or None),
+    ):
+        if value is not None:
+            resolution.set_typed(key, value, name)
+    if args.proxy and args.nproc is None and args.num_gpus is not None and args.num_gpus > _MAX_LOCAL_RANKS:
+        raise ConfigError(
+            f"--proxy local runs on this machine, but -ng asks for {args.num_gpus} GPUs. Give --nproc instead of -ng.",
+            ["target.num_gpus", "target.proxy"],
+        )
+    if args.use_tokendrop is not None:
+        capacity = 1.0 if args.use_tokendrop else None
+        resolution.set_typed("model.moe_expert_capacity_factor", capacity, "--use_tokendrop")
+        resolution.adapt("model.moe_pad_expert_input_to_capacity", args.use_tokendrop, "follows --use_tokendrop")
+        resolution.adapt("model.moe_router_force_load_balancing", not args.use_tokendrop, "follows --use_tokendrop")
+    resolution.dense_layers = args.first_k_dense_replace
+    resolution.mark()
+    return resolution
+
+
+def derive(
+    resolution: Resolution, *, world_size: int | None = None, environ: Mapping[str, str] | None = None
+) -> Resolution:
+    """Make everything inherited follow what was typed. The arguments are those of `resolve`."""
+    resolution.absorb_assignments()
+    if resolution.is_typed("target.proxy") and resolution.config.target.proxy == "local":
+        _shrink(resolution, world_size)
+    shape.follow_depth(resolution)
+    shape.follow_parallelism(resolution)
+    features.follow_typed_features(resolution)
+    settle_conflicts(resolution)
+    training.follow_gpu_count(resolution)
+    training.follow_schedule(resolution)
+    derive_environment(resolution, os.environ if environ is None else environ)
+    resolution.mark()
+    return resolution
+
+
+def _shrink(resolution: Resolution, world_size: int | None) -> None:
+    from perf_recipes.resolve.proxy import shrink_to_local
+
+    target, why = resolution.config.target, "a local proxy runs on this machine"
+    resolution.adapt("target.num_gpus", world_size or 1, why)
+    resolution.adapt("target.gpus_per_node", target.num_gpus, why)
+    resolution.adapt("target.backend", "portable", why)
+    shrink_to_local(resolution, target.num_gpus)

@@ -1,0 +1,53 @@
+"""What follows from the GPU count and the length of the run: the batch and the schedules."""
+
+from perf_recipes.config import data_parallel_size
+from perf_recipes.config.arithmetic import is_interleaved
+from perf_recipes.resolve.resolution import Resolution
+
+
+def follow_gpu_count(resolution: Resolution) -> None:
+    """Scale the global batch with the GPU count, so that each GPU does the work that the recipe was tuned for."""
+    cfg, original = resolution.config, resolution.original
+    gpus, tuned_for = cfg.target.num_gpus, original.target.num_gpus
+    if gpus < cfg.target.gpus_per_node:
+        resolution.adapt("target.gpus_per_node", gpus, "the job is smaller than a node")
+    if gpus == tuned_for or resolution.changed("train.global_batch_size"):
+        return
+    if resolution.is_typed("target.proxy"):  # The proxy has chosen its own batch.
+        return
+    scaled = original.train.global_batch_size * gpus // tuned_for
+    smallest = cfg.train.micro_batch_size * max(data_parallel_size(cfg), 1)
+    if is_interleaved(cfg):
+        smallest *= cfg.model.pipeline_model_parallel_size
+    batch = max(scaled // smallest, 1) * smallest
+    why = f"the batch scales with the GPU count, from {tuned_for} to {gpus}"
+    resolution.adapt("train.global_batch_size", batch, why + ("" if batch == scaled else ", in whole microbatches"))
+
+
+def follow_schedule(resolution: Resolution) -> None:
+    """Fit the schedules to the run's length, peak learning rate and weight decay."""
+    cfg, original = resolution.config, resolution.original
+    now, before = cfg.scheduler, original.scheduler
+    if before.lr_decay_iters == original.train.train_iters:
+        steps = cfg.train.train_iters
+        if resolution.is_typed("scheduler.lr_warmup_iters"):
+            steps = max(steps, now.lr_warmup_iters + 1)
+        resolution.adapt("scheduler.lr_decay_iters", steps, "the learning rate decays over the whole run")
+    length = now.lr_decay_iters
+    if now.lr_warmup_iters >= length:
+        warmup = min(before.lr_warmup_iters * length // before.lr_decay_iters, length - 1)
+        resolution.adapt("scheduler.lr_warmup_iters", warmup, f"warm-up keeps its share of a {length}-step schedule")
+    if now.lr_decay_style == "WSD" and resolution.changed("scheduler.lr_decay_iters", "scheduler.lr_decay_style"):
+        final = (before.lr_wsd_decay_iters or before.lr_decay_iters // 5) * length // before.lr_decay_iters
+        why = f"the final decay keeps its share of a {length}-step schedule"
+        resolution.adapt("scheduler.lr_wsd_decay_iters", max(final, 1), why)
+
+    if cfg.optimizer.min_lr > cfg.optimizer.lr and resolution.changed("optimizer.lr") and original.optimizer.lr:
+        floor = cfg.optimizer.lr * original.optimizer.min_lr / original.optimizer.lr
+        resolution.adapt("optimizer.min_lr", floor, "it keeps its ratio to optimizer.lr")
+
+    ends = ("scheduler.start_weight_decay", "scheduler.end_weight_decay")
+    for source in ("optimizer.weight_decay", *(ends if now.weight_decay_incr_style == "constant" else ())):
+        if resolution.is_typed(source):
+            for end in ends:
+                resolution.adapt(end, cfg.get(source), f"follows {source}")
