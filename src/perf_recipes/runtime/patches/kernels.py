@@ -1,13 +1,64 @@
-"""Put the portable backend's kernels where Megatron-Core's specs offer no slot for them."""
+"""Put the portable backend's kernels where Megatron-Core's specs offer no slot for them, and skip its idle copies."""
 
+from collections.abc import Callable
+from typing import Any
+
+from torch import Size, Tensor
+from torch.distributed import ProcessGroup
+
+from perf_recipes.runtime.backends.portable.fusion import fused_on_cuda
 from perf_recipes.runtime.backends.portable.linear import ReplicatedLinear, parallel_linear
 from perf_recipes.runtime.backends.portable.norm import GroupNorm, Norm
+from perf_recipes.runtime.backends.portable.permute import collect, spread
 from perf_recipes.runtime.backends.portable.provider import PortableSpecProvider
 from perf_recipes.runtime.patches.patch import Patch
 
 _LAYERS = "megatron.core.tensor_parallel.layers"
 _MAMBA = "megatron.core.ssm.mamba_mixer"
 _MOE = "megatron.core.transformer.moe.moe_layer"
+_BUFFERS = "megatron.core.distributed.param_and_grad_buffer"
+_DISPATCHER = "megatron.core.transformer.moe.token_dispatcher"
+_SELF_COPY = "Among one rank it changes nothing, yet Gloo copies the whole model to do it."
+
+
+def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
+    def call(output: Tensor, source: Tensor, *, group: ProcessGroup, **options: Any) -> Any:
+        if group.size() == 1 and output.data_ptr() == source.data_ptr():
+            return None
+        return collective(output, source, group=group, **options)
+
+    return call
+
+
+def _unless_sorted(sort: Callable[..., Any]) -> Callable[..., Any]:
+    def call(tokens: Tensor, sizes: Tensor, order: Tensor, probs: Tensor | None = None, fused: bool = False) -> Any:
+        if not fused and order.tolist() == list(range(len(order))):
+            return tokens, probs
+        return sort(tokens, sizes, order, probs=probs, fused=fused)
+
+    return call
+
+
+def _permuting_by_rows(permute: Callable[..., Any]) -> Callable[..., Any]:
+    def call(tokens: Tensor, *args: Any, **options: Any) -> Any:
+        if options.get("fused"):
+            return permute(tokens, *args, **options)
+        # Given rows of no width, it works out the order and moves nothing.
+        _, probs, order, *rest = permute(tokens.new_empty(len(tokens), 0), *args, **options)
+        return spread(tokens, order), probs, order, *rest
+
+    return call
+
+
+def _unpermuting_by_rows(unpermute: Callable[..., Any]) -> Callable[..., Any]:
+    def call(copies: Tensor, order: Tensor, restore_shape: Size, **options: Any) -> Any:
+        special = (options.get("probs"), options.get("batch_invariant_inverse_map"))
+        if options.get("fused") or any(value is not None for value in special):
+            return unpermute(copies, order, restore_shape, **options)
+        return collect(copies, order, restore_shape[0])
+
+    return call
+
 
 PATCHES: tuple[Patch, ...] = (
     Patch(
@@ -19,11 +70,6 @@ PATCHES: tuple[Patch, ...] = (
         f"{_LAYERS}:RowParallelLinear._forward_impl",
         lambda _: parallel_linear,
         "Its matmul adds to the main gradient in place only through Apex, and is slow in BF16 on most CPUs.",
-    ),
-    Patch(
-        f"{_LAYERS}:_grad_accum_fusion_available",
-        lambda _: True,
-        "gradient_accumulation_fusion is refused without Apex, which our matmul does not need.",
     ),
     Patch(
         "megatron.core.models.common.language_module.language_module:get_backend_from_config",
@@ -40,4 +86,18 @@ PATCHES: tuple[Patch, ...] = (
     Patch(f"{_MOE}:TENorm", lambda _: Norm, "Latent MoE's norm is Transformer Engine's."),
     Patch(f"{_MAMBA}:HAVE_MAMBA_SSM", lambda _: True, "The mixer demands mamba_ssm even when given another scan."),
     Patch(f"{_MAMBA}:ExtendedRMSNorm", lambda _: GroupNorm, "The mixer's norm is mamba_ssm's."),
+    Patch(f"{_BUFFERS}:dist_reduce_scatter_func", _unless_alone, _SELF_COPY),
+    Patch(f"{_BUFFERS}:dist_all_gather_func", _unless_alone, _SELF_COPY),
+    Patch(f"{_DISPATCHER}:permute", _permuting_by_rows, "Its backward pass scatters."),
+    Patch(f"{_DISPATCHER}:unpermute", _unpermuting_by_rows, "It scatters."),
+    Patch(
+        "megatron.core.models.common.embeddings.rope_utils:_apply_rotary_pos_emb_bshd",
+        fused_on_cuda,
+        "Without Transformer Engine the rotation is a dozen kernels.",
+    ),
+    Patch(
+        f"{_DISPATCHER}:sort_chunks_by_idxs",
+        _unless_sorted,
+        "With all experts on one rank it copies the routed tokens into the order that they already have.",
+    ),
 )

@@ -61,5 +61,5 @@ class _Activation(torch.autograd.Function):
 
 def activate(x: Tensor, weights: Tensor | None = None, *, gated: bool) -> Tensor:
     """SwiGLU of the two halves of ``x`` if ``gated``, else squared ReLU; times ``weights``, one per row."""
-    y: Tensor = _Activation.apply(x, None if weights is None else weights[..., None], gated)  # type: ignore[no-untyped-call]
+    y: Tensor = _Activation.apply(x, None if weights is None else weights[..., None], gated)
     return y

@@ -2,12 +2,16 @@
 
 import contextlib
 
+import torch
 import torch.nn.functional as F
 from megatron.core.tensor_parallel.random import get_cuda_rng_tracker
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from perf_recipes.runtime.backends.portable.matmul import widened
+from perf_recipes.runtime.backends.portable.tiled_attention import tiled_attention
+
+_LONGEST_TILED = 2048  # beyond this, PyTorch's CPU kernel skips enough masked keys to be the faster one
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float = 0.0) -> Tensor:
@@ -15,11 +19,17 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | N
 
     Keys and values may have fewer heads than queries, and values another width.
     """
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    if query.is_cpu and len(query) <= _LONGEST_TILED and not dropout:
+        return tiled_attention(query, key, value, scale).flatten(2)
     q, k, v = (widened(t).permute(1, 2, 0, 3) for t in (query, key, value))
     width = v.shape[-1]
-    if q.is_cpu and width < q.shape[-1]:  # the CPU's fused kernel wants one width
-        v = F.pad(v, (0, q.shape[-1] - width))
-    y = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=True)
+    if q.is_cpu and width != q.shape[-1]:  # the CPU's fused kernel wants one width
+        q, k, v = (F.pad(t, (0, max(width, query.shape[-1]) - t.shape[-1])) for t in (q, k, v))
+    if q.is_cuda and q.dtype == torch.float32:  # the only fused CUDA kernel for FP32 shares no heads
+        k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+    grouped = k.shape[1] != q.shape[1]
+    y = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=grouped)
     return y[..., :width].permute(2, 0, 1, 3).flatten(2).to(query.dtype)
 
 

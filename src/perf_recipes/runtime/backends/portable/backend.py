@@ -1,8 +1,6 @@
 """The portable backend: PyTorch kernels, on CPU or on any CUDA GPU."""
 
 import contextlib
-import os
-import shutil
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +8,7 @@ import torch
 
 from perf_recipes.runtime.backends.base import Backend
 from perf_recipes.runtime.backends.portable import specs
+from perf_recipes.runtime.backends.portable.fusion import can_compile
 from perf_recipes.runtime.patches import kernels, no_cuda, no_engine
 from perf_recipes.runtime.patches.patch import applied
 
@@ -29,7 +28,7 @@ class PortableBackend(Backend):
 
     def _compiles(self) -> bool:
         """Megatron-Core wraps its small functions in torch.compile, which on CPU takes longer than a proxy's run."""
-        return self.device.type == "cuda" and shutil.which(os.environ.get("CC", "gcc")) is not None
+        return self.device.type == "cuda" and can_compile()
 
     def model_settings(self) -> dict[str, Any]:
         return {"transformer_impl": "local"}

@@ -60,5 +60,5 @@ def cross_entropy(logits: Tensor, labels: Tensor, tp_group: dist.ProcessGroup | 
 
     The backward pass turns ``logits`` into their own gradient, so they cannot be read after it.
     """
-    loss: Tensor = _CrossEntropy.apply(logits, labels, tp_group)  # type: ignore[no-untyped-call]
+    loss: Tensor = _CrossEntropy.apply(logits, labels, tp_group)
     return loss

@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 @functools.cache
-def _can_compile() -> bool:
+def can_compile() -> bool:
     """Triton builds its launchers with the host's C compiler, which slim containers lack."""
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     return bool(compiler) and importlib.util.find_spec("triton") is not None
@@ -27,7 +27,7 @@ def fused_on_cuda[**P, R](function: Callable[Concatenate[Tensor, P], R]) -> Call
     compiled = functools.cache(lambda: torch.compile(function))
 
     def call(first: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        chosen = compiled() if first.is_cuda and _can_compile() else function
+        chosen = compiled() if first.is_cuda and can_compile() else function
         return chosen(first, *args, **kwargs)
 
     return functools.update_wrapper(call, function)

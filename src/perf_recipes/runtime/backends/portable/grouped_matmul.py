@@ -60,5 +60,5 @@ class _GroupedLinear(torch.autograd.Function):
 
 def grouped_linear(x: Tensor, weight: Tensor, counts: list[int]) -> Tensor:
     """The next ``counts[e]`` rows of ``x`` times ``weight[e].T``, for each expert ``e`` in turn."""
-    y: Tensor = _GroupedLinear.apply(x.contiguous(), weight, counts)  # type: ignore[no-untyped-call]
+    y: Tensor = _GroupedLinear.apply(x.contiguous(), weight, counts)
     return y

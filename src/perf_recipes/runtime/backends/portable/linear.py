@@ -17,7 +17,7 @@ def _rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1, tensor.shape[-1])
 
 
-def _start_gather(shard: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, dist.Work]:
+def _start_gather(shard: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Any]:
     whole = shard.new_empty(shard.shape[0] * group.size(), *shard.shape[1:])
     return whole, dist.all_gather_into_tensor(whole, shard.contiguous(), group=group, async_op=True)
 
@@ -84,7 +84,7 @@ def linear(
         reduce_group: The ranks that each hold all of ``x``, and over which its gradient is summed.
         dtype: The result's, if not that of ``x``.
     """
-    y: Tensor = _Linear.apply(x, weight, sequence_group, reduce_group, dtype or x.dtype)  # type: ignore[no-untyped-call]
+    y: Tensor = _Linear.apply(x, weight, sequence_group, reduce_group, dtype or x.dtype)
     return y if bias is None else y + bias
 
 

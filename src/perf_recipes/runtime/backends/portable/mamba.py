@@ -1,17 +1,14 @@
 """What a Mamba-2 mixer does between its projections: convolution, scan, skip connection and gate."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from perf_recipes.runtime.backends.portable.convolution import causal_conv_silu
+from perf_recipes.runtime.backends.portable.fusion import fused_on_cuda
 from perf_recipes.runtime.backends.portable.matmul import widened
 from perf_recipes.runtime.backends.portable.scan import chunked_scan
 
-
-def causal_conv(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """A depthwise causal convolution along ``[batch, length, channels]``; ``weight`` is ``[channels, taps]``."""
-    y = F.conv1d(x.mT, weight[:, None], bias, padding=weight.shape[1] - 1, groups=len(weight))
-    return y[..., : x.shape[1]].mT
+_CPU_CHUNK = 64  # the work within a chunk grows with its length, and a CPU gains nothing from larger matmuls
 
 
 class ConvScan(nn.Module):
@@ -27,7 +24,7 @@ class ConvScan(nn.Module):
         conv_weight: Tensor,
         conv_bias: Tensor,
         dt_bias: Tensor,
-        log_decay_rate: Tensor,
+        rate: Tensor,
         D: Tensor,
         *,
         ngroups: int,
@@ -39,11 +36,21 @@ class ConvScan(nn.Module):
             raise NotImplementedError("The portable backend's Mamba scan takes no packed sequences.")
         heads, (batch, length, _width) = len(dt_bias), projected.shape
         inner, state = heads * self.head_width, ngroups * self.state_size
-        gate, mixed, dt = widened(projected).split_with_sizes([inner, inner + 2 * state, heads], -1)
-        mixed = F.silu(causal_conv(mixed, widened(conv_weight), widened(conv_bias)))
+        gate, mixed, dt = projected.split_with_sizes([inner, inner + 2 * state, heads], -1)
+        mixed = widened(causal_conv_silu(mixed, conv_weight, conv_bias))
         x, b, c = mixed.split_with_sizes([inner, state, state], -1)
-        x = x.view(batch, length, heads, -1)
-        b, c = b.view(batch, length, ngroups, -1), c.view(batch, length, ngroups, -1)
-        y = chunked_scan(x, F.softplus(dt.float() + dt_bias), log_decay_rate, b, c, self.chunk_size)
-        y = torch.addcmul(y, x, D.view(heads, -1).to(x.dtype))
-        return (y.flatten(2) * F.silu(gate)).to(projected.dtype)
+        y = chunked_scan(
+            x.view(batch, length, heads, -1),
+            F.softplus(dt.float() + dt_bias),
+            rate,
+            b.view(batch, length, ngroups, -1),
+            c.view(batch, length, ngroups, -1),
+            D.view(heads, -1),
+            min(self.chunk_size, _CPU_CHUNK) if x.is_cpu else self.chunk_size,
+        )
+        return _gated(gate, y.flatten(2))
+
+
+@fused_on_cuda
+def _gated(gate: Tensor, y: Tensor) -> Tensor:
+    return F.silu(gate) * y.to(gate.dtype)

@@ -35,20 +35,20 @@ class _RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        y, scale = _normalize(x.detach(), weight.detach(), eps)
+        y, scale = _normalize(x, weight, eps)
         ctx.save_for_backward(x, weight, scale)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-        return *_normalize_backward(grad_y, *(saved.detach() for saved in ctx.saved_tensors)), None
+        return *_normalize_backward(grad_y, *ctx.saved_tensors), None
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Normalise the last dimension of ``x`` in FP32, and multiply by ``weight``, which broadcasts."""
     if x.is_cuda and weight.dim() == 1 and weight.dtype == x.dtype:
         return F.rms_norm(x, weight.shape, weight, eps)  # one kernel each way
-    y: Tensor = _RmsNorm.apply(x, weight, eps)  # type: ignore[no-untyped-call]
+    y: Tensor = _RmsNorm.apply(x, weight, eps)
     return y
 
 

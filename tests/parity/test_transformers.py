@@ -1,0 +1,156 @@
+"""With the same weights, the product's models are Hugging Face Transformers' models, to 1e-4 in FP32.
+
+Transformers leaves multi-token prediction out, so its reference is the formula of the DeepSeek-V3 report, written
+here around copies of Transformers' layers.
+"""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import tiny
+from support.kernels import assert_close
+from support.runs import trainer
+from support.same_weights import set_weights
+from support.transformers_models import transformers_model
+from support.transformers_weights import layer_to_transformers, to_transformers
+
+TOLERANCE = 1e-4
+DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.device)])
+
+# Two experts from each chosen group, as in DeepSeek-V3: Transformers scores a group by its best two.
+DEEPSEEK = {"num_moe_experts": 16, "moe_router_num_groups": 4, "moe_router_group_topk": 2, "moe_router_topk": 4}
+# Enough rotary frequencies that YaRN keeps some, scales some and blends the rest.
+DEEPSEEK |= {"qk_pos_emb_head_dim": 16}
+MODELS = {
+    "llama": (tiny.llama, {}),
+    "llama with tied embeddings": (tiny.llama, {"share_embeddings_and_output_weights": True}),
+    "deepseek": (tiny.deepseek, DEEPSEEK),
+    "nemotron-h": (tiny.hybrid, {"moe_latent_size": None, "calculate_per_token_loss": False}),
+    "nemotron-h with latent moe": (tiny.hybrid, {}),
+}
+
+
+def config(name, **changes):
+    family, settings = MODELS[name]
+    cfg = family()
+    cfg.model.update(**settings, **changes, moe_aux_loss_coeff=0.0, seq_length=150)  # over a chunk of the scan
+    cfg.train.update(global_batch_size=4, micro_batch_size=2)
+    cfg.optimizer.clip_grad = 1e9
+    return cfg
+
+
+def train_one_step(cfg, device):
+    """The starting weights, the batch, its logits, and the step's record and gradients."""
+    with trainer(cfg, device) as started:
+        set_weights(started)  # random throughout, norms and expert biases included
+        model = started.model[0].module
+        weights = {
+            name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items() if torch.is_tensor(tensor)
+        }
+        microbatches = started.data.load(1)
+        tokens, labels, positions = (
+            torch.cat([microbatch[key] for microbatch in microbatches]) for key in ("tokens", "labels", "position_ids")
+        )
+        with torch.no_grad():
+            logits = None if cfg.model.mtp_num_layers else model(tokens, positions, None)
+        record = started.step()
+        gradients = {name: weight.main_grad.clone() for name, weight in model.named_parameters()}
+    return weights, tokens.cpu(), labels.cpu(), logits, record, gradients
+
+
+def twin(cfg, weights):
+    model = transformers_model(cfg, attn_implementation="eager", experts_implementation="eager")
+    converted = to_transformers(weights, cfg.model)
+    if cfg.model.share_embeddings_and_output_weights:
+        converted["lm_head.weight"] = converted["model.embed_tokens.weight"]
+    model.load_state_dict(converted)
+    return model
+
+
+def assert_same_gradients(ours, module):
+    theirs = {name: weight.grad for name, weight in module.named_parameters()}
+    assert ours.keys() == theirs.keys()
+    for name, gradient in theirs.items():
+        assert gradient.any(), name
+        assert_close(ours[name], gradient, TOLERANCE, name)
+
+
+@DEVICES
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_loss_and_gradients(name, device):
+    cfg = config(name, mtp_num_layers=0)
+    weights, tokens, labels, logits, record, gradients = train_one_step(cfg, device)
+    reference = twin(cfg, weights)
+    expected = reference(tokens).logits
+    loss = F.cross_entropy(expected.mT, labels)
+    loss.backward()
+
+    assert_close(logits, expected, TOLERANCE, "logits")
+    assert record.loss == pytest.approx(loss.item(), rel=1e-5)
+    assert_same_gradients(to_transformers(gradients, cfg.model), reference)
+
+
+def within(prefix, tensors):
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+class PlainMtpLayer(torch.nn.Module):
+    """Joins each position's hidden state with the next token's embedding, and runs more decoder layers."""
+
+    def __init__(self, cfg, reference, weights):
+        super().__init__()
+        self.model, self.rotary = cfg.model, getattr(reference.model, "rotary_emb", None)
+        width, eps = cfg.model.hidden_size, cfg.model.layernorm_epsilon
+        self.enorm, self.hnorm, self.final_layernorm = (torch.nn.RMSNorm(width, eps) for _ in range(3))
+        self.eh_proj = torch.nn.Linear(2 * width, width, bias=False)
+        pattern = cfg.model.hybrid_layer_pattern
+        like = [pattern.index(symbol) for symbol in cfg.model.mtp_hybrid_override_pattern] if pattern else [-1]
+        self.layers = torch.nn.ModuleList(copy.deepcopy(reference.model.layers[index]) for index in like)
+        self.load_state_dict(self.renamed(weights))
+
+    def renamed(self, tensors):
+        result = {name: tensor for name, tensor in tensors.items() if not name.startswith("mtp_model_layer.")}
+        for index in range(len(self.layers)):
+            prefix = f"mtp_model_layer.layers.{index}." if self.model.hybrid_layer_pattern else "mtp_model_layer."
+            for name, tensor in layer_to_transformers(within(prefix, tensors), self.model).items():
+                result[f"layers.{index}.{name}"] = tensor
+        return result
+
+    def forward(self, hidden, embedded):
+        hidden = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(hidden)], dim=-1))
+        length = hidden.shape[1]
+        inputs = {"attention_mask": torch.full((1, 1, length, length), -torch.inf).triu(1)}
+        if self.rotary:
+            inputs["position_embeddings"] = self.rotary(hidden, torch.arange(length)[None])
+        for layer in self.layers:
+            hidden = layer(hidden, **inputs)
+        return self.final_layernorm(hidden)
+
+
+@DEVICES
+@pytest.mark.parametrize(
+    ("name", "depths", "repeated"),
+    [("deepseek", 1, False), ("deepseek", 2, False), ("nemotron-h with latent moe", 2, True)],
+)
+def test_multi_token_prediction(name, depths, repeated, device):
+    cfg = config(name, mtp_num_layers=depths, mtp_use_repeated_layer=repeated)
+    weights, tokens, labels, _, record, gradients = train_one_step(cfg, device)
+    reference = twin(cfg, weights)
+    prefixes = [f"mtp.layers.{index}." for index in range(1 if repeated else depths)]
+    layers = [PlainMtpLayer(cfg, reference, within(prefix, weights)) for prefix in prefixes]
+
+    hidden = reference.model(tokens).last_hidden_state
+    total = F.cross_entropy(reference.lm_head(hidden).mT, labels)
+    for depth in range(1, depths + 1):
+        layer = layers[0 if repeated else depth - 1]
+        hidden = layer(hidden[:, :-1], reference.get_input_embeddings()(tokens[:, depth:]))
+        loss = F.cross_entropy(reference.lm_head(hidden).mT, labels[:, depth:])
+        assert record.other_losses[f"mtp_{depth} loss"] == pytest.approx(loss.item(), rel=1e-5)
+        total = total + loss * cfg.model.mtp_loss_scaling_factor / depths
+    total.backward()
+
+    assert_same_gradients(to_transformers(gradients, cfg.model), reference)
+    for prefix, layer in zip(prefixes, layers, strict=True):
+        assert_same_gradients(layer.renamed(within(prefix, gradients)), layer)

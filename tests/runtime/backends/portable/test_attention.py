@@ -1,0 +1,50 @@
+from functools import partial
+
+import pytest
+import torch
+from support.kernels import assert_same_function, on_every_device, random_tensors
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from perf_recipes.runtime.backends.portable import attention, tiled_attention
+
+HEADS = pytest.mark.parametrize(
+    ("groups", "key_width", "value_width"),
+    [(4, 16, 16), (2, 16, 16), (1, 16, 16), (4, 192, 128), (4, 16, 24)],
+    ids=["multi-head", "grouped", "one group", "latent", "wide values"],
+)
+FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
+
+
+def plain_attention(query, key, value, scale):
+    key, value = (tensor.repeat_interleave(query.shape[2] // tensor.shape[2], dim=2) for tensor in (key, value))
+    scores = torch.einsum("qbhd,kbhd->bhqk", query, key) * (scale or query.shape[-1] ** -0.5)
+    future = torch.ones(len(query), len(key), dtype=torch.bool).triu(1)
+    return torch.einsum("bhqk,kbhd->qbhd", scores.masked_fill(future, -torch.inf).softmax(-1), value).flatten(2)
+
+
+def check(like, groups, key_width, value_width, length=150, scale=0.1):
+    shapes = (length, 2, 4, key_width), (length, 2, groups, key_width), (length, 2, groups, value_width)
+    with sdpa_kernel(FUSED):  # falling back to the whole score matrix is an error
+        assert_same_function(
+            partial(attention.causal_attention, scale=scale),
+            partial(plain_attention, scale=scale),
+            random_tensors(like, *shapes),
+        )
+
+
+@on_every_device
+@HEADS
+def test_matches_plain_attention(like, groups, key_width, value_width):
+    check(like, groups, key_width, value_width)
+
+
+@HEADS
+def test_long_sequences_stay_in_the_fused_cpu_kernel(monkeypatch, groups, key_width, value_width):
+    monkeypatch.setattr(attention, "_LONGEST_TILED", 100)
+    check({}, groups, key_width, value_width)
+
+
+@pytest.mark.parametrize("length", [2, 64, 65])
+def test_tiles_of_one_head_and_the_default_scale(monkeypatch, length):
+    monkeypatch.setattr(tiled_attention, "_TILE_SCORES", 1)
+    check({}, 2, 16, 8, length, scale=None)

@@ -1,0 +1,85 @@
+"""The Hugging Face Transformers model that has the same architecture as one of our configs, MTP aside."""
+
+import transformers
+
+from perf_recipes.config import padded_vocab_size
+
+
+def transformers_model(cfg, **implementations):
+    """A randomly initialised model in training mode; `implementations` are e.g. `attn_implementation="sdpa"`."""
+    return transformers.AutoModelForCausalLM.from_config(transformers_config(cfg), **implementations).train()
+
+
+def transformers_config(cfg):
+    model = cfg.model
+    common = {
+        "vocab_size": padded_vocab_size(cfg),
+        "hidden_size": model.hidden_size,
+        "intermediate_size": model.ffn_hidden_size,
+        "num_attention_heads": model.num_attention_heads,
+        "num_key_value_heads": model.num_query_groups,
+        "initializer_range": model.init_method_std,
+        "tie_word_embeddings": model.share_embeddings_and_output_weights,
+        "pad_token_id": None,
+        "use_cache": False,
+    }
+    if model.hybrid_layer_pattern is not None:
+        return _nemotron_h(model, common)
+    common.update(num_hidden_layers=model.num_layers, rms_norm_eps=model.layernorm_epsilon)
+    return _deepseek_v3(model, common) if model.multi_latent_attention else _llama(model, common)
+
+
+def _routing(model):
+    return {
+        "n_routed_experts": model.num_moe_experts,
+        "moe_intermediate_size": model.moe_ffn_hidden_size,
+        "num_experts_per_tok": model.moe_router_topk,
+        "n_group": model.moe_router_num_groups,
+        "topk_group": model.moe_router_group_topk,
+        "routed_scaling_factor": model.moe_router_topk_scaling_factor,
+    }
+
+
+def _llama(model, common):
+    return transformers.LlamaConfig(
+        **common,
+        head_dim=model.kv_channels,
+        max_position_embeddings=model.seq_length,
+        rope_parameters={"rope_type": "default", "rope_theta": model.rotary_base},
+    )
+
+
+def _deepseek_v3(model, common):
+    # As in DeepSeek-V3's published config.json, so that our recipe's own YaRN settings are under test.
+    yarn = {"factor": 40.0, "original_max_position_embeddings": 4096, "beta_fast": 32.0, "beta_slow": 1.0}
+    return transformers.DeepseekV3Config(
+        **common,
+        **_routing(model),
+        first_k_dense_replace=model.moe_layer_freq.index(1),
+        n_shared_experts=model.moe_shared_expert_intermediate_size // model.moe_ffn_hidden_size,
+        q_lora_rank=model.q_lora_rank,
+        kv_lora_rank=model.kv_lora_rank,
+        qk_nope_head_dim=model.qk_head_dim,
+        qk_rope_head_dim=model.qk_pos_emb_head_dim,
+        v_head_dim=model.v_head_dim,
+        max_position_embeddings=163840,
+        rope_parameters={"rope_type": "yarn", "rope_theta": 10000.0, "mscale": 1.0, "mscale_all_dim": 1.0, **yarn},
+    )
+
+
+def _nemotron_h(model, common):
+    if model.num_moe_experts:
+        common |= _routing(model) | {
+            "moe_shared_expert_intermediate_size": model.moe_shared_expert_intermediate_size,
+            "moe_latent_size": model.moe_latent_size,
+        }
+    return transformers.NemotronHConfig(
+        **common,
+        hybrid_override_pattern=model.hybrid_layer_pattern,
+        head_dim=model.kv_channels,
+        layer_norm_epsilon=model.layernorm_epsilon,
+        mamba_num_heads=model.mamba_num_heads,
+        mamba_head_dim=model.mamba_head_dim,
+        ssm_state_size=model.mamba_state_dim,
+        n_groups=model.mamba_num_groups,
+    )

@@ -1,0 +1,74 @@
+"""From the portable backend's tensors on one rank to Transformers' names and layouts.
+
+The conversion only renames and slices, so it carries gradients as well as weights.
+"""
+
+import re
+
+# Within a layer: our prefix, and theirs in a transformer. In a hybrid, each layer has one `norm` and one `mixer`.
+_RENAMES = {
+    "pre_mlp_layernorm.": "post_attention_layernorm.",
+    "self_attention.linear_proj.": "self_attn.o_proj.",
+    "self_attention.linear_q_down_proj.": "self_attn.q_a_proj.",
+    "self_attention.q_layernorm.": "self_attn.q_a_layernorm.",
+    "self_attention.linear_q_up_proj.": "self_attn.q_b_proj.",
+    "self_attention.linear_kv_down_proj.": "self_attn.kv_a_proj_with_mqa.",
+    "self_attention.kv_layernorm.": "self_attn.kv_a_layernorm.",
+    "self_attention.linear_kv_up_proj.": "self_attn.kv_b_proj.",
+    "mlp.router.weight": "mlp.gate.weight",
+    "mlp.router.expert_bias": "mlp.gate.e_score_correction_bias",
+    "mlp.experts.linear_fc2.weight": "mlp.experts.down_proj",
+    "mlp.shared_experts.linear_fc2.": "mlp.shared_experts.down_proj.",
+    "mlp.linear_fc2.": "mlp.down_proj.",
+    "mixer.conv1d_": "mixer.conv1d.",
+}
+
+
+def to_transformers(tensors, model):
+    """`tensors` by their names in a `GPTModel` or `HybridModel` whose config section is `model`. MTP is left out."""
+    hybrid = model.hybrid_layer_pattern is not None
+    converted = {}
+    for name, tensor in tensors.items():
+        if layer := re.fullmatch(r"decoder\.layers\.(\d+)\.(.*)", name):
+            for inner, piece in layer_to_transformers({layer[2]: tensor}, model).items():
+                converted[f"model.layers.{layer[1]}.{inner}"] = piece
+        elif not name.startswith("mtp."):
+            outer = {
+                "embedding.word_embeddings.weight": f"model.{'embeddings' if hybrid else 'embed_tokens'}.weight",
+                "decoder.final_layernorm.weight": "model.norm.weight",
+                "decoder.final_norm.weight": "model.norm_f.weight",
+                "output_layer.weight": "lm_head.weight",
+            }
+            converted[outer[name]] = tensor
+    return converted
+
+
+def layer_to_transformers(tensors, model):
+    """The same for one layer, with names relative to it."""
+    converted = {theirs: piece for name, tensor in tensors.items() for theirs, piece in _pieces(name, tensor, model)}
+    if model.hybrid_layer_pattern is None:
+        return converted
+    return {_hybrid_name(name): tensor for name, tensor in converted.items()}
+
+
+def _pieces(name, tensor, model):
+    if name == "self_attention.linear_qkv.weight":
+        # Megatron-Core stores one group after another: its query heads, then its key, then its value.
+        groups = tensor.view(model.num_query_groups, -1, model.kv_channels, model.hidden_size)
+        parts = groups.split([groups.shape[1] - 2, 1, 1], dim=1)
+        return [(f"self_attn.{kind}_proj.weight", part.flatten(0, 2)) for kind, part in zip("qkv", parts, strict=True)]
+    if name == "mlp.experts.linear_fc1.weight":
+        return [("mlp.experts.gate_up_proj" if model.gated_linear_unit else "mlp.experts.up_proj", tensor)]
+    if name.endswith("linear_fc1.weight"):
+        kinds = ["gate_proj", "up_proj"] if model.gated_linear_unit else ["up_proj"]
+        parts = tensor.chunk(len(kinds))
+        return [(name.replace("linear_fc1", kind), part) for kind, part in zip(kinds, parts, strict=True)]
+    for ours, theirs in _RENAMES.items():
+        if name.startswith(ours):
+            return [(theirs + name.removeprefix(ours), tensor)]
+    return [(name, tensor)]
+
+
+def _hybrid_name(name):
+    module, rest = name.split(".", 1)
+    return f"{'norm' if module.endswith('norm') else 'mixer'}.{rest}"
