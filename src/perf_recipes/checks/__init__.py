@@ -2,7 +2,19 @@
 
 from typing import Any
 
-from perf_recipes.checks import batch, conflicts, data, experts, grids, heads, launch, pipeline, schedule
+from perf_recipes.checks import (
+    batch,
+    conflicts,
+    data,
+    environment,
+    experts,
+    grids,
+    heads,
+    launch,
+    pipeline,
+    schedule,
+    unused,
+)
 from perf_recipes.checks.findings import Findings, Problem
 from perf_recipes.config import flops_per_token, parameter_count
 from perf_recipes.errors import ConfigError
@@ -10,7 +22,7 @@ from perf_recipes.resolve import Resolution
 
 __all__ = ["Findings", "Problem", "check", "failure_summary", "summary"]
 
-_TOPICS = (grids, batch, pipeline, heads, experts, schedule)
+_TOPICS = (grids, batch, pipeline, heads, experts, schedule, environment)
 
 
 def check(resolution: Resolution, *, running: bool = False, world_size: int | None = None) -> Findings:
@@ -27,6 +39,7 @@ def check(resolution: Resolution, *, running: bool = False, world_size: int | No
         *(problem for topic in _TOPICS for problem in topic.problems(cfg)),
         *conflicts.problems(cfg),
         *data.problems(cfg, running),
+        *unused.problems(resolution),
     ]
     return Findings(
         errors=[problem for problem in problems if not problem.is_warning],

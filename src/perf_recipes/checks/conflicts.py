@@ -10,8 +10,12 @@ from perf_recipes.resolve.conflicts import find_conflicts
 
 def problems(cfg: ConfigContainer) -> Iterator[Problem]:
     """The conflicts that resolving could not settle without replacing something typed."""
+    blamed: set[str] = set()
     for conflict in find_conflicts(cfg):
         first, *others = keys = (*conflict.remedies, *conflict.causes)
+        if blamed.intersection(keys):  # It stems from a setting that has been refused already.
+            continue
+        blamed.add(first)
         context = f" with {' and '.join(setting(cfg, key) for key in others)}" if others else ""
         fix = f"{first}={show(conflict.remedies[first])}"
         yield Problem(keys, f"{setting(cfg, first)} cannot be used{context}: {conflict.why}. Try {fix}.")

@@ -6,6 +6,7 @@ from typing import Any
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.values import show
+from perf_recipes.errors import ConfigError
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,12 @@ class Findings:
     def ok(self) -> bool:
         """Whether there are no errors."""
         return not self.errors
+
+    def raise_errors(self) -> None:
+        """Raise the errors, if there are any, as one `ConfigError` with a line for each."""
+        if self.errors:
+            keys = [key for error in self.errors for key in error.keys]
+            raise ConfigError("\n".join(error.message for error in self.errors), keys)
 
 
 def setting(cfg: ConfigContainer, key: str) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from perf_recipes.checks.findings import Problem
 from perf_recipes.config.container import ENV_PREFIX
+from perf_recipes.config.values import show
 from perf_recipes.resolve import Resolution
 
 
@@ -23,7 +24,7 @@ def problems(resolution: Resolution, world_size: int | None) -> Iterator[Problem
             f"-ng {target.num_gpus} is not a whole number of nodes of -gn {target.gpus_per_node}. Change either.",
         )
     for name, exported in resolution.exported.items():
-        if exported != str(typed := resolution.config.env_vars[name]):
+        if exported != (typed := show(resolution.config.env_vars.get(name))):
             yield Problem(
                 (ENV_PREFIX + name,),
                 f"{ENV_PREFIX}{name}={typed} was typed, but the shell exports {name}={exported}. Keep one.",

@@ -78,6 +78,7 @@ _REFUSED: dict[str, tuple[str, ...]] = {
     ),
     "tensor-parallel overlap uses Transformer Engine's own buffer settings": ("comm_overlap.tp_comm_overlap_cfg",),
     "Megatron-Core reads it from the DDP config; set ddp.average_in_collective": ("model.average_in_collective",),
+    "Megatron-Core reads it only for inference": ("model.moe_pad_experts_for_cuda_graph_inference",),
     "the backend chooses the layers; use --backend": ("model.transformer_impl",),
     "training is in BF16, or in FP32 with mixed_precision.bf16=false": (
         "mixed_precision.fp16",

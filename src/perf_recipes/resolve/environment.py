@@ -1,5 +1,6 @@
 """The environment variables that follow from the GPU, the layout and the features in use."""
 
+import re
 from collections.abc import Mapping
 
 from perf_recipes.config import GPUS, ConfigContainer
@@ -18,20 +19,19 @@ def derive_environment(resolution: Resolution, environ: Mapping[str, str]) -> No
         key = ENV_PREFIX + name
         if not resolution.is_typed(key):
             cfg.set(key, inherited.get(name))
-            if before.get(name) != after.get(name):
-                resolution.adapt(key, after.get(name), "the environment follows the layout and the features in use")
-            if reason := _reason_unused(cfg, name):
+            if (reason := _reason_unused(cfg, name)) and not _reason_unused(resolution.original, name):
                 resolution.adapt(key, None, reason)
-        if name in cfg.env_vars and name in environ:
+            elif before.get(name) != after.get(name):
+                resolution.adapt(key, after.get(name), "the environment follows the layout and the features in use")
+        if name in environ and (name in cfg.env_vars or resolution.is_typed(key)):
             resolution.exported[name] = environ[name]
-            if environ[name] != str(cfg.env_vars[name]):
-                resolution.adapt(
-                    key, int(environ[name]) if _is_number(environ[name]) else environ[name], "it is exported"
-                )
+            if environ[name] != str(cfg.get(key)):
+                resolution.adapt(key, variable_value(environ[name]), "it is exported")
 
 
-def _is_number(text: str) -> bool:
-    return text.isdecimal() and str(int(text)) == text
+def variable_value(text: str) -> int | str:
+    """A variable's text as the config holds it: a number only if that writes back the same, unlike 010."""
+    return int(text) if re.fullmatch(r"0|[1-9][0-9]{0,17}", text) else text
 
 
 def _reason_unused(cfg: ConfigContainer, name: str) -> str | None:
@@ -50,7 +50,7 @@ def environment_rules(cfg: ConfigContainer) -> Environment:
         env = _collectives(cfg) | _allocator(cfg) | _dispatcher(cfg) | _kernels(cfg)
     if cfg.get("model.deterministic_mode"):
         env |= {"NCCL_ALGO": "Ring", "CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NVTE_ALLOW_NONDETERMINISTIC_ALGO": 0}
-    return env
+    return {name: value for name, value in env.items() if not _reason_unused(cfg, name)}
 
 
 def _collectives(cfg: ConfigContainer) -> Environment:

@@ -76,6 +76,8 @@ def _follow_graphs(resolution: Resolution) -> None:
         resolution.adapt(impl, "full_iteration", "follows model.cuda_graph_modules")
         if model.cuda_graph_impl in ("local", "full_iteration"):
             model.update(cuda_graph_impl="full_iteration", cuda_graph_modules=[])
+            if scope := resolution.typed.get("model.cuda_graph_modules"):
+                resolution.typed.setdefault(impl, scope)
             resolution.notes.append(f"The full_iteration scope is {impl}=full_iteration in Megatron-Core 0.21.")
     if resolution.changed(impl):
         resolution.adapt("model.use_te_rng_tracker", model.cuda_graph_impl != "none", f"follows {impl}")

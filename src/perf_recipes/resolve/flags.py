@@ -110,7 +110,7 @@ _UNSUPPORTED = {
     "the run folder's config.yaml holds the final config and environment": "--save_config_filepath --dump_env",
     "only the performance recipes are here, with their own optimizer": "--use_recipes --optimizer_type",
 }
-_OVERRIDE = re.compile(r"~|\+{0,2}\w+\.[\w.]+=")
+_OVERRIDE = re.compile(r"~\w+\.|\+{0,2}\w+\.[\w.]+=")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

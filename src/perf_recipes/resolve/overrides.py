@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from perf_recipes.config.container import ENV_PREFIX, canonical_key
 from perf_recipes.errors import ConfigError
+from perf_recipes.resolve.environment import variable_value
 from perf_recipes.resolve.resolution import Resolution
 
 # Their values are full of characters that mean something to Hydra, so they are taken as typed unless quoted.
@@ -31,8 +32,8 @@ def parse_override(override: str) -> tuple[str, object]:
     if not text.startswith(("'", '"')):
         if home in _NOTATIONS:
             return key, None if text == "None" else text.replace("\\", "")
-        if home.startswith(ENV_PREFIX):  # A variable is text: true must not become True, nor 010 become 10.
-            return key, int(text) if text.isdecimal() and str(int(text)) == text else text
+        if home.startswith(ENV_PREFIX):  # A variable is text: true must not become True.
+            return key, variable_value(text)
     return key, _hydra_value(override, key)
 
 

@@ -5,7 +5,6 @@ import os
 from collections.abc import Mapping, Sequence
 
 from perf_recipes import catalog
-from perf_recipes.config import GPUS
 from perf_recipes.errors import ConfigError
 from perf_recipes.resolve import features, shape, training
 from perf_recipes.resolve.conflicts import settle_conflicts
@@ -47,13 +46,14 @@ def select_recipe(args: argparse.Namespace) -> Resolution:
     if args.model_name or args.model_size or args.model_recipe_name or args.config_variant:
         raise ConfigError(f"{args.recipe} and -m, -s, -mr or -cv both choose a recipe. Keep one.", ["--recipe", "-m"])
     cfg = catalog.load_recipe(args.recipe)
+    resolution = Resolution(cfg, saved=catalog.is_saved_config(args.recipe))
     if gpu and cfg.target.gpu is None:
-        cfg.set("target.gpu", gpu)
-        cfg.target.gpus_per_node = next(facts.gpus_per_node for name, facts in GPUS.items() if name == gpu)
+        resolution.set_typed("target.gpu", gpu, "-g")
     for flag, typed, actual in (("-g", gpu, cfg.target.gpu), ("-c", precision, precision_of(cfg))):
         if typed and typed != actual:
             raise ConfigError(f"{args.recipe} is for {actual}, not {flag} {typed}. Choose another recipe.", [flag])
-    return Resolution(cfg, saved=catalog.is_saved_config(args.recipe))
+    resolution.mark()
+    return resolution
 
 
 def _recipe_for_model(args: argparse.Namespace, gpu: str | None, precision: str) -> str:

@@ -1,6 +1,6 @@
 """What follows from the GPU count and the length of the run: the batch and the schedules."""
 
-from perf_recipes.config import data_parallel_size
+from perf_recipes.config import GPUS, data_parallel_size
 from perf_recipes.config.arithmetic import is_interleaved
 from perf_recipes.resolve.resolution import Resolution
 
@@ -9,6 +9,8 @@ def follow_gpu_count(resolution: Resolution) -> None:
     """Scale the global batch with the GPU count, so that each GPU does the work that the recipe was tuned for."""
     cfg, original = resolution.config, resolution.original
     gpus, tuned_for = cfg.target.num_gpus, original.target.num_gpus
+    if cfg.target.gpu and resolution.changed("target.gpu"):
+        resolution.adapt("target.gpus_per_node", GPUS[cfg.target.gpu].gpus_per_node, "follows target.gpu")
     if gpus < cfg.target.gpus_per_node:
         resolution.adapt("target.gpus_per_node", gpus, "the job is smaller than a node")
     if gpus == tuned_for or resolution.changed("train.global_batch_size"):

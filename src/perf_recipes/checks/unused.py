@@ -1,0 +1,35 @@
+"""Typed settings that this model has no use for, or that the parameter and FLOP counts do not know about."""
+
+from collections.abc import Iterator
+
+from perf_recipes.checks.findings import Problem, setting
+from perf_recipes.config.layers import decoder_symbols, mtp_symbols
+from perf_recipes.resolve import Resolution
+
+_UNCOUNTED = (
+    "model.window_size",
+    "model.attention_output_gate",
+    "model.experimental_attention_variant",
+    "model.enable_mhc_connections",
+)
+
+
+def problems(resolution: Resolution) -> Iterator[Problem]:
+    """These are warnings, since one set of overrides is often given to several models."""
+    from perf_recipes.config.megatron_fields import LATENT_ATTENTION_ONLY
+
+    cfg = resolution.config
+    kinds = decoder_symbols(cfg) + mtp_symbols(cfg)
+    for key in filter(resolution.changed, resolution.typed):
+        latent = key in LATENT_ATTENTION_ONLY and key not in ("model.rotary_base", "model.rotary_percent")
+        missing = {
+            "latent attention": latent and not cfg.model.multi_latent_attention,
+            "MoE layers": key.startswith("model.moe_") and key != "model.moe_layer_freq" and "E" not in kinds,
+            "Mamba layers": key.startswith("model.mamba_") and "M" not in kinds,
+        }
+        for part in filter(missing.get, missing):
+            message = f"{setting(cfg, key)} has no effect, because the model has no {part}. Leave it out."
+            yield Problem((key,), message, is_warning=True)
+    for key in filter(cfg.get, _UNCOUNTED):
+        message = f"The parameter and FLOP counts do not allow for {setting(cfg, key)}. Compare runs by step time."
+        yield Problem((key,), message, is_warning=True)
