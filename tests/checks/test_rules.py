@@ -1,3 +1,5 @@
+import gzip
+
 import pytest
 from support.command_lines import DEEPSEEK, LLAMA, LLAMA_FSDP, LLAMA_PIPELINE, NANO, SUPER, resolved
 
@@ -36,6 +38,10 @@ CASES = {
     f"{DEEPSEEK} model.moe_router_num_groups=2": ("needs at least as many groups", "model.moe_router_group_topk=2"),
     f"{DEEPSEEK} -tp 2 model.sequence_parallel=false": (
         "Try model.sequence_parallel=true",
+        "model.sequence_parallel=true",
+    ),
+    f"{DEEPSEEK} --backend portable -tp 2 -ep 1 model.num_moe_experts=null model.sequence_parallel=false": (
+        "latent attention",
         "model.sequence_parallel=true",
     ),
     f"{SUPER} --num_moe_experts 16": ("model.moe_router_topk=22 is more than", "model.moe_router_topk=4"),
@@ -79,10 +85,35 @@ def test_every_problem_is_reported_at_once_and_nothing_is_edited():
     assert resolution.config == before
 
 
-@pytest.mark.parametrize(("name", "fault"), [("absent", "does not exist"), ("empty", "is empty"), ("", "is a folder")])
+FILES = {
+    "good": ("€" * 30000).encode(),  # The 64 KiB that are inspected end inside a character.
+    "empty": b"",
+    "archive": gzip.compress(b"text"),
+    "wide": "text".encode("utf-16-le"),
+}
+
+
+def test_text_must_fill_one_sample(tmp_path):
+    (tmp_path / "a").write_text("x" * 8)
+    line = f"{LLAMA} --dataset_paths {tmp_path / 'a'}"
+    assert check(resolved(f"{line} -sl 7"), running=True).ok
+    (error,) = check(resolved(f"{line} -sl 8"), running=True).errors
+    assert "has 8 bytes" in error.message
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("absent", "does not exist"),
+        ("empty", "is empty"),
+        ("", "is a folder"),
+        ("archive", "not UTF-8"),
+        ("wide", "not UTF-8"),
+    ],
+)
 def test_an_unusable_data_file_stops_only_a_run(tmp_path, name, fault):
-    (tmp_path / "empty").touch()
-    (tmp_path / "good").write_text("text")
+    for file, content in FILES.items():
+        (tmp_path / file).write_bytes(content)
     resolution = resolved(f"{LLAMA} --data text --dataset_paths {tmp_path / 'good'} {tmp_path / name}")
     (warning,), (error,) = check(resolution).warnings, check(resolution, running=True).errors
     assert check(resolution).ok
@@ -93,7 +124,7 @@ def test_an_unusable_data_file_stops_only_a_run(tmp_path, name, fault):
 @pytest.mark.parametrize(
     ("line", "key"),
     [
-        (f"{DEEPSEEK} --dataset_paths {__file__}", "model.moe_router_force_load_balancing"),
+        (f"{DEEPSEEK} -sl 128 --dataset_paths {__file__}", "model.moe_router_force_load_balancing"),
         (f"{LLAMA} model.q_lora_rank=8", "model.q_lora_rank"),
         (f"{LLAMA} model.moe_router_topk=4", "model.moe_router_topk"),
         (f"{LLAMA} model.window_size=[127,0]", "model.window_size"),

@@ -1,6 +1,7 @@
 """The training data, and the benchmark settings that do not suit real data."""
 
-import os
+import codecs
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from perf_recipes.config import ConfigContainer
 
 _PATHS = "dataset.paths"
 _BYTE_VALUES = 256
+_SNIFFED_BYTES = 64 * 1024
+_NOT_TEXT = "is not UTF-8 text (it may be compressed, binary or in another encoding)"
 
 
 def problems(cfg: ConfigContainer, running: bool) -> Iterator[Problem]:
@@ -20,10 +23,16 @@ def problems(cfg: ConfigContainer, running: bool) -> Iterator[Problem]:
         return
     if not dataset.paths:
         yield Problem((_PATHS, "dataset.kind"), "--data text needs files. Add --dataset_paths FILE.")
-    for path in dataset.paths:
-        if fault := _fault(Path(path)):
-            fix = "Give --dataset_paths a UTF-8 text file." if running else "It must be there when the job runs."
-            yield Problem((_PATHS,), f"The data file {path} {fault}. {fix}", is_warning=not running)
+    faults = {path: fault for path in dataset.paths if (fault := _fault(Path(path)))}
+    for path, fault in faults.items():
+        fix = "Give --dataset_paths a UTF-8 text file." if running else "The job will need UTF-8 text at that path."
+        yield Problem((_PATHS,), f"The data file {path} {fault}. {fix}", is_warning=not running)
+    if dataset.paths and not faults:
+        size, length = sum(Path(path).stat().st_size for path in dataset.paths), cfg.model.seq_length
+        if size <= length:
+            message = f"The data has {size} bytes, and one sample of model.seq_length={length} needs {length + 1}."
+            fix = "Add text, or shorten the sequence."
+            yield Problem((_PATHS, "model.seq_length"), f"{message} {fix}", is_warning=not running)
     if cfg.model.vocab_size < _BYTE_VALUES:
         message = f"model.vocab_size={cfg.model.vocab_size} is too small for text read as bytes. Try {_BYTE_VALUES}."
         yield Problem(("model.vocab_size", "dataset.kind"), message)
@@ -34,14 +43,19 @@ def problems(cfg: ConfigContainer, running: bool) -> Iterator[Problem]:
 
 
 def _fault(path: Path) -> str | None:
+    """Only the start of the file is read, which is enough to tell text from an archive or from UTF-16."""
     try:
-        size = path.stat().st_size
+        if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would block.
+            return "is a folder" if path.is_dir() else "is not a regular file"
+        with path.open("rb") as file:
+            start = file.read(_SNIFFED_BYTES)
+        codecs.getincrementaldecoder("utf-8")().decode(start)  # The last character may be cut in two.
     except FileNotFoundError:
         return "does not exist"
     except OSError as error:
-        return f"cannot be reached ({error.strerror})"
-    if not path.is_file():
-        return "is a folder" if path.is_dir() else "is not a regular file"
-    if not os.access(path, os.R_OK):
-        return "cannot be read"
-    return None if size else "is empty"
+        return f"cannot be read ({error.strerror})"
+    except UnicodeDecodeError:
+        return _NOT_TEXT
+    if b"\0" in start:
+        return _NOT_TEXT
+    return None if start else "is empty"

@@ -118,6 +118,9 @@ def _tensor_parallel(cfg: ConfigContainer) -> Iterator[Conflict]:
     yield from _needs(cfg, _SP, split, "sequence parallelism needs tensor parallelism", TP)
     if split and model.num_moe_experts and not model.sequence_parallel:
         yield Conflict("MoE layers under tensor parallelism need sequence parallelism", {_SP: True}, (TP,))
+    if split and model.multi_latent_attention and cfg.target.backend == "portable" and not model.sequence_parallel:
+        why = "the portable backend's latent attention under tensor parallelism needs sequence parallelism"
+        yield Conflict(why, {_SP: True}, (TP,))
     yield from _needs(cfg, _TP_OVERLAP, model.sequence_parallel, "it overlaps sequence parallelism's collectives", _SP)
     met = not (model.hybrid_layer_pattern and model.mtp_num_layers)
     yield from _needs(cfg, _TP_OVERLAP, met, "a hybrid's MTP layers do not support it", "model.mtp_num_layers")
