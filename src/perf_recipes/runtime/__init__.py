@@ -1,1 +1,7 @@
-"""Training on Megatron-Core. Importing this package loads nothing heavy; its modules need torch."""
+"""Training on Megatron-Core. Importing this package does not load torch; `train` does, once all is checked."""
+
+from perf_recipes.runtime.preflight import choose_backend
+from perf_recipes.runtime.record import StepRecord
+from perf_recipes.runtime.run import train
+
+__all__ = ["StepRecord", "choose_backend", "train"]

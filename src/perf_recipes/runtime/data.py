@@ -17,7 +17,7 @@ Batch = dict[str, torch.Tensor]
 
 
 class Samples(Protocol):
-    """An endless numbered series of ``seq_length + 1`` token ids: the inputs, and one more for the last label."""
+    """An endless numbered series of `seq_length + 1` token ids: the inputs, and one more for the last label."""
 
     def __getitem__(self, number: int) -> npt.NDArray[np.integer[Any]]: ...
 
@@ -82,7 +82,7 @@ class StepData:
         return len(self._places)
 
     def load(self, step: int) -> list[Batch]:
-        """The microbatches of ``step``, which counts from 1."""
+        """The microbatches of `step`, which counts from 1."""
         first = (step - 1) * self._global_batch
         ids = np.array([[self._samples[first + int(place)] for place in row] for row in self._places], dtype=np.int64)
         host = torch.from_numpy(np.ascontiguousarray([ids[..., self._columns], ids[..., self._columns + 1]]))

@@ -3,7 +3,7 @@
 import contextlib
 import datetime
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -36,8 +36,8 @@ def joined(cfg: ConfigContainer, ranks: Ranks, device: torch.device) -> Iterator
         store=store,
         timeout=datetime.timedelta(minutes=cfg.dist.distributed_timeout_minutes),
     )
-    yield
-    dist.destroy_process_group()  # not after an error: it would wait for ranks that may never come
+    with _undone_after(dist.destroy_process_group):
+        yield
 
 
 @contextlib.contextmanager
@@ -62,5 +62,17 @@ def parallel_groups(cfg: ConfigContainer) -> Iterator[Any]:
     tensor_parallel.model_parallel_cuda_manual_seed(
         seed, te_rng_tracker=cfg.model.use_te_rng_tracker, force_reset_rng=True
     )
-    yield groups
-    parallel_state.destroy_model_parallel()
+    with _undone_after(parallel_state.destroy_model_parallel):
+        yield groups
+
+
+@contextlib.contextmanager
+def _undone_after(undo: Callable[[], None]) -> Iterator[None]:
+    """After an error only a lone process tidies up. Among several, that would wait for ranks that may never come."""
+    try:
+        yield
+    except BaseException:
+        if dist.get_world_size() == 1:
+            undo()
+        raise
+    undo()

@@ -33,7 +33,7 @@ def forward_step(
 
 def _loss(mask: torch.Tensor, token_losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]:
     total, tokens = (token_losses.float() * mask).sum(), mask.sum()
-    # The schedule divides ``total`` in place, so the report is a tensor of its own.
+    # The schedule divides `total` in place, so the report is a tensor of its own.
     return total, tokens.int(), {LM_LOSS: total.detach() / tokens}
 
 
@@ -52,7 +52,7 @@ class LossMeter:
         self.names = [LM_LOSS, *(f"mtp_{depth + 1} loss" for depth in range(self._mtp_depth)), *self._router]
 
     def collect(self, reports: list[dict[str, torch.Tensor]], num_microbatches: int) -> torch.Tensor:
-        """The mean of each loss in ``names`` over the global batch, equal on all ranks."""
+        """The mean of each loss in `names` over the global batch, equal on all ranks."""
         totals = torch.zeros(len(self.names), device=self._device)
         if reports:  # only the last pipeline stage has any
             totals[0] = torch.stack([report[LM_LOSS] for report in reports]).sum()

@@ -42,6 +42,27 @@ def usable_cores() -> int:
     return cores
 
 
+def threads_for_each(ranks: int) -> int:
+    """CPU threads for one of this machine's `ranks`: an exported `OMP_NUM_THREADS`, or an equal share of the cores."""
+    exported = os.environ.get("OMP_NUM_THREADS", "")
+    if exported.isdecimal() and int(exported) > 0 and not _set_by_torchrun():
+        return int(exported)
+    return max(usable_cores() // ranks, 1)
+
+
+def _set_by_torchrun() -> bool:
+    """torchrun gives its workers one thread each, unless it was itself started with the variable."""
+    try:
+        launcher = Path(f"/proc/{os.getppid()}/environ").read_bytes()
+    except OSError:
+        return False
+    return (
+        b"TORCHELASTIC_RUN_ID=" not in launcher
+        and b"OMP_NUM_THREADS=" not in launcher
+        and "TORCHELASTIC_RUN_ID" in os.environ
+    )
+
+
 def memory_bytes() -> int:
     """Main memory, or the container's limit where that is lower."""
     total, limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), _cgroup("memory.max")

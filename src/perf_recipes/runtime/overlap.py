@@ -44,7 +44,7 @@ class ParameterGather:
             self.on = True
 
     def switch_off(self, *, gather_now: bool) -> None:
-        """With ``gather_now``, every rank holds the updated parameters afterwards."""
+        """With `gather_now`, every rank holds the updated parameters afterwards."""
         if not self.on:
             return
         if gather_now:

@@ -10,13 +10,18 @@ from perf_recipes.errors import ConfigError
 
 @dataclass(frozen=True, slots=True)
 class Ranks:
-    """One process's place in a job. ``rendezvous`` is ``None`` when no launcher started it."""
+    """One process's place in a job. `rendezvous` is `None` when no launcher started it."""
 
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
     local_world_size: int = 1
     rendezvous: tuple[str, int] | None = None
+
+    @property
+    def has_own_gpu(self) -> bool:
+        """Whether Slurm may have shown this task its own GPU alone, as `--gpus-per-task=1` does."""
+        return "SLURM_GPUS_PER_TASK" in os.environ or "SLURM_GPU_BIND" in os.environ
 
     @property
     def is_first(self) -> bool:
@@ -51,7 +56,7 @@ class Ranks:
 
 
 def first_host(nodelist: str) -> str:
-    """The first name in a Slurm host list such as ``gpu[03-05,09],login1``; containers seldom have ``scontrol``."""
+    """The first name in a Slurm host list such as `gpu[03-05,09],login1`; containers seldom have `scontrol`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodelist).split(",")[0]
 
 

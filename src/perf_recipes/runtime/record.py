@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class StepRecord:
-    """The same on every rank, but for ``step_s``.
+    """The same on every rank, but for `step_s`.
 
     Attributes:
         step: Counts from 1.

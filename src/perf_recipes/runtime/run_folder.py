@@ -1,4 +1,4 @@
-"""The folder that a run leaves: ``config.yaml``, ``train.log`` and ``metrics.jsonl``."""
+"""The folder that a run leaves: `config.yaml`, `train.log` and `metrics.jsonl`."""
 
 import datetime
 import itertools
@@ -8,30 +8,28 @@ import os
 from pathlib import Path
 from typing import Any
 
-from perf_recipes.errors import ConfigError
+from perf_recipes.config import ConfigContainer
 from perf_recipes.runtime.record import StepRecord
 
 CONFIG, LOG, METRICS = "config.yaml", "train.log", "metrics.jsonl"
 METRICS_VERSION = 1
 
 
-def default_folder(recipe: str) -> Path:
-    """A new folder under ``runs/``, named for the recipe and the time."""
-    name = Path(recipe).name.removesuffix("_config")
-    return Path("runs", f"{name}-{datetime.datetime.now(datetime.UTC):%Y%m%d-%H%M%S}")
+def default_folder(cfg: ConfigContainer) -> Path:
+    """A new folder under `runs/`, named for the recipe and the time."""
+    return Path("runs", f"{Path(cfg.target.recipe or 'run').name}-{datetime.datetime.now(datetime.UTC):%Y%m%d-%H%M%S}")
 
 
-def require_writable(folder: Path) -> None:
-    """Refuse a folder that could not be made or written, without making it."""
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+def fault(folder: Path) -> str | None:
+    """Why the folder could not be made or written, found without making it."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not nearest.is_dir():
-        raise ConfigError(f"The run folder {folder} cannot be made, because {nearest} is a file. Choose another --out.")
-    if not os.access(nearest, os.W_OK | os.X_OK):
-        raise ConfigError(f"The run folder {folder} cannot be written: {nearest} is read-only. Choose another --out.")
+        return f"{nearest} is not a folder"
+    return None if os.access(nearest, os.W_OK | os.X_OK) else f"{nearest} is read-only"
 
 
 def make_room(folder: Path) -> Path | None:
-    """Make the folder. The files of an earlier run in it move to ``earlier/N``, which is returned."""
+    """Make the folder. The files of an earlier run in it move to `earlier/N`, which is returned."""
     folder.mkdir(parents=True, exist_ok=True)
     earlier = [folder / name for name in (CONFIG, LOG, METRICS) if (folder / name).exists()]
     if not earlier:
@@ -44,7 +42,7 @@ def make_room(folder: Path) -> Path | None:
 
 
 def metrics_line(record: StepRecord) -> str:
-    """One line of ``metrics.jsonl``. JSON has no NaN, so a value that is not finite is ``null``."""
+    """One line of `metrics.jsonl`. JSON has no NaN, so a value that is not finite is `null`."""
     row: dict[str, Any] = {
         "step": record.step,
         "loss": _finite(record.loss),

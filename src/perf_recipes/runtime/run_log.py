@@ -35,7 +35,7 @@ def start_line(cfg: ConfigContainer) -> str:
 
 
 def step_line(cfg: ConfigContainer, records: Sequence[StepRecord]) -> str:
-    """The line for the last of ``records``, with time and losses averaged over them."""
+    """The line for the last of `records`, with time and losses averaged over them."""
     last, batch = records[-1], cfg.train.global_batch_size
     seconds = statistics.fmean(record.step_s for record in records)
     fields = [
@@ -63,14 +63,20 @@ def _mean(losses: list[float]) -> str:
 
 
 class RunLog:
-    """One rank's share of printing and storing. Get one from ``opened``."""
+    """One rank's share of printing and storing. Get one from `opened`."""
 
     def __init__(self, cfg: ConfigContainer, ranks: Ranks, log: TextIO | None, metrics: TextIO | None) -> None:
         self._cfg, self._ranks, self._log, self._metrics = cfg, ranks, log, metrics
         self._unlogged: list[StepRecord] = []
 
     def event(self, text: str) -> None:
-        self._line(text, show=self._ranks.is_first)
+        """One line with the time."""
+        self._write(_stamped(text), show=self._ranks.is_first)
+
+    def text(self, lines: Sequence[str]) -> None:
+        """Lines as they are."""
+        for line in lines:
+            self._write(line, show=self._ranks.is_first)
 
     def step(self, record: StepRecord) -> None:
         if self._metrics:
@@ -78,11 +84,11 @@ class RunLog:
         self._unlogged.append(record)
         if record.step % self._cfg.logger.log_interval == 0 or record.step == self._cfg.train.train_iters:
             if self._ranks.is_last or self._log:
-                self._line(step_line(self._cfg, self._unlogged), show=self._ranks.is_last)
+                self._write(_stamped(step_line(self._cfg, self._unlogged)), show=self._ranks.is_last)
             self._unlogged.clear()
 
-    def _line(self, text: str, *, show: bool) -> None:
-        line = _stamped(text) + "\n"  # one write, so that ranks which share a terminal do not cut each other's lines
+    def _write(self, text: str, *, show: bool) -> None:
+        line = text + "\n"  # one write, so that ranks which share a terminal do not cut each other's lines
         if show:
             print(line, end="", flush=True)
         if self._log:

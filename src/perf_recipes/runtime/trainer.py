@@ -23,7 +23,7 @@ from perf_recipes.runtime.record import StepRecord
 
 
 class Trainer:
-    """One rank's model, optimizer and data. Get one from ``training``."""
+    """One rank's model, optimizer and data. Get one from `training`."""
 
     def __init__(self, cfg: ConfigContainer, backend: Backend, groups: Any) -> None:
         self.cfg, self.backend, self.groups = cfg, backend, groups
@@ -49,7 +49,7 @@ class Trainer:
             yield record
 
     def step(self, since: float | None = None) -> StepRecord:
-        """One optimizer step, timed from ``since`` on the performance counter, or from now."""
+        """One optimizer step, timed from `since` on the performance counter, or from now."""
         began = time.perf_counter() if since is None else since
         losses = self._compute_gradients()
         if self.cfg.rerun_state_machine.check_for_nan_in_loss and not losses.isfinite().all():

@@ -12,10 +12,18 @@ from perf_recipes.runtime.ranks import Ranks
 
 
 class Backend(abc.ABC):
-    """Supplies kernels and start-up duties. Megatron-Core objects are typed ``Any``: it ships no types."""
+    """Supplies kernels and start-up duties. Megatron-Core objects are typed `Any`: it ships no types."""
 
     def __init__(self, cfg: ConfigContainer, ranks: Ranks, device: torch.device) -> None:
         self.cfg, self.ranks, self.device = cfg, ranks, device
+
+    def describe(self) -> str:
+        """The backend and the device, for the log."""
+        if self.device.type == "cpu":
+            device = f"CPU, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)} for each rank"
+        else:
+            device = torch.cuda.get_device_name(self.device)
+        return f"{self.cfg.target.backend} backend on {device}; torch {torch.__version__}"
 
     @abc.abstractmethod
     def active(self) -> contextlib.AbstractContextManager[None]:
@@ -27,7 +35,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def gpt_specs(self, config: Any, vp_stage: int | None) -> tuple[Any, Any]:
-        """The decoder's spec, and the MTP block's or ``None``, for one chunk of a transformer."""
+        """The decoder's spec, and the MTP block's or `None`, for one chunk of a transformer."""
 
     @abc.abstractmethod
     def hybrid_spec(self, config: Any) -> Any:
@@ -37,5 +45,5 @@ class Backend(abc.ABC):
         """Duties that fall after process groups and seeds, and before the first layer is built."""
 
     def build_optimizer(self, build: Callable[[], Any]) -> Any:
-        """Call ``build``, which makes Megatron-Core's optimizer, and adjust the result to the backend's kernels."""
+        """Call `build`, which makes Megatron-Core's optimizer, and adjust the result to the backend's kernels."""
         return build()

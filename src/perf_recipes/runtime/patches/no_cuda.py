@@ -1,6 +1,6 @@
 """Let Megatron-Core run where there is no CUDA device.
 
-Megatron-Core names ``"cuda"`` in some hundred places. Rather than alter torch for the whole process, each of its
+Megatron-Core names `"cuda"` in some hundred places. Rather than alter torch for the whole process, each of its
 modules gets a view of torch in which "the current CUDA device" is the CPU. Only tensor methods, which no view can
 reach, are patched on torch itself, and like every patch only while training runs.
 """
@@ -57,7 +57,7 @@ def _is_cuda(device: object) -> bool:
 
 
 class _DeviceType(type):
-    """Makes ``device("cuda", i)`` the CPU and leaves ``isinstance(x, device)`` true of real devices."""
+    """Makes `device("cuda", i)` the CPU and leaves `isinstance(x, device)` true of real devices."""
 
     def __call__(cls, kind: Any, *index: Any) -> torch.device:
         return _CPU if _is_cuda(kind) else torch.device(kind, *index)

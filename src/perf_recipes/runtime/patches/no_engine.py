@@ -8,7 +8,7 @@ from perf_recipes.runtime.patches.patch import Patch
 
 
 class _NeverAnInstance:
-    """Takes the place of a Transformer Engine class in ``isinstance``."""
+    """Takes the place of a Transformer Engine class in `isinstance`."""
 
 
 def _gradient_norm(tensors: list[torch.Tensor]) -> torch.Tensor:

@@ -14,8 +14,8 @@ class Patch:
     """Replace one attribute of a module or class while training runs.
 
     Attributes:
-        target: ``"package.module:name"`` or ``"package.module:Class.name"``.
-        replace: Takes the present value (``None`` if there is none) and returns the new one.
+        target: `"package.module:name"` or `"package.module:Class.name"`.
+        replace: Takes the present value (`None` if there is none) and returns the new one.
         why: What goes wrong without it.
     """
 
@@ -35,7 +35,7 @@ class Patch:
 
 @contextlib.contextmanager
 def applied(patches: Iterable[Patch]) -> Iterator[None]:
-    """Apply ``patches`` in order, and undo them all on the way out."""
+    """Apply `patches` in order, and undo them all on the way out."""
     with contextlib.ExitStack() as undo:
         for patch in patches:
             owner, name = patch.locate()

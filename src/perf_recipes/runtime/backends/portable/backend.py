@@ -8,6 +8,7 @@ import torch
 
 from perf_recipes.runtime.backends.base import Backend
 from perf_recipes.runtime.backends.portable import specs
+from perf_recipes.runtime.backends.portable.allocator import keep_freed_memory
 from perf_recipes.runtime.backends.portable.fusion import can_compile
 from perf_recipes.runtime.patches import kernels, no_cuda, no_engine
 from perf_recipes.runtime.patches.patch import applied
@@ -21,6 +22,7 @@ class PortableBackend(Backend):
         with contextlib.ExitStack() as stack:
             stack.enter_context(applied([*no_engine.PATCHES, *kernels.PATCHES]))
             if self.device.type == "cpu":
+                keep_freed_memory()
                 stack.enter_context(applied([*no_cuda.torch_views(), *no_cuda.PATCHES]))
             if not self._compiles():
                 stack.enter_context(torch.compiler.set_stance("force_eager"))

@@ -1,0 +1,40 @@
+# Needs Python 3.12 (or uv, which fetches it) and make. Everything is installed into .venv.
+PYTHON ?= $(firstword $(shell for p in python3.12 python3; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $$p; done))
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: setup demo test test-gpu lint bench
+
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	@if [ -x $(BIN)/python ]; then :; \
+	elif [ -n "$(PYTHON)" ]; then $(PYTHON) -m venv $(VENV); \
+	elif command -v uv >/dev/null; then uv venv --seed --python 3.12 $(VENV); \
+	else echo "Python 3.12 was not found. Install it or uv, or name it: make PYTHON=/path/to/python3.12"; exit 2; fi
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+demo: setup
+	@mkdir -p runs
+	@$(BIN)/python -c 'from pydoc_data.topics import topics; \
+		open("runs/python-docs.txt", "w", encoding="utf-8").write("\n".join(topics.values()))'
+	$(BIN)/perf-recipes run deepseek_v3_pretrain_256gpu_gb300_bf16 --proxy local --nproc 2 \
+		--data text --dataset_paths runs/python-docs.txt --max_steps 180 --out runs/demo \
+		mixed_precision.bf16=false logger.log_interval=20
+
+test: setup
+	$(BIN)/python -m pytest -q
+
+test-gpu: setup
+	$(BIN)/python -m pytest -q -m device --require-gpu
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: setup
+	$(BIN)/python benchmarks/train_speed.py

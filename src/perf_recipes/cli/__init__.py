@@ -1,0 +1,35 @@
+"""The `perf-recipes` command. Each subcommand is a module with `add_arguments` and `main`, imported when named."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from perf_recipes.cli.status import exit_status
+from perf_recipes.resolve.flags import Parser, parse_args
+
+_COMMANDS = {
+    "run": "train a recipe on this machine, starting torchrun for you",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line. The result is 0 for success, 1 for a failed run and 2 for bad input."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    return exit_status(lambda: _dispatch(words), as_json="--json" in words)
+
+
+def _dispatch(words: list[str]) -> int:
+    if not words or words[0] not in _COMMANDS:
+        parser = Parser(prog="perf-recipes", description="Performance recipes for LLM pretraining on Megatron-Core.")
+        commands = parser.add_subparsers(metavar="COMMAND", required=True)
+        for name, summary in _COMMANDS.items():
+            commands.add_parser(name, help=summary)
+        parser.parse_args(words[:1] or ["--help"])  # prints the help, or names the unknown command
+    name, *rest = words
+    command = importlib.import_module(f"{__name__}.{name}")
+    parser = Parser(prog=f"perf-recipes {name}", description=_COMMANDS[name].capitalize() + ".")
+    command.add_arguments(parser)
+    args = parse_args(parser, rest)
+    args.words = rest
+    status: int = command.main(args)
+    return status

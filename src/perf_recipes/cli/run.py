@@ -1,0 +1,56 @@
+"""`perf-recipes run`: check a config, then train it here under torchrun."""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from perf_recipes.cli import run_script
+from perf_recipes.cli.progress import follow
+from perf_recipes.cli.run_script import add_arguments
+from perf_recipes.cli.status import FAILED
+from perf_recipes.errors import ConfigError
+from perf_recipes.runtime import machine, run_folder
+from perf_recipes.runtime.preflight import check_run
+from perf_recipes.runtime.ranks import Ranks
+
+__all__ = ["add_arguments", "main"]
+
+_MAX_CPU_RANKS = 8  # a larger -ng was meant for a cluster
+
+
+def main(args: argparse.Namespace) -> int:
+    """Bad input is found here, in a moment, and not by ranks that have each loaded torch."""
+    if args.dryrun or args.json:
+        return run_script.dry_run(args)
+    resolution = run_script.resolve_for_run(args, None)
+    cfg, count = resolution.config, resolution.config.target.num_gpus
+    gpus = machine.visible_gpus()
+    on_cpu_by_choice = not gpus and resolution.is_typed("target.num_gpus") and count <= _MAX_CPU_RANKS
+    if count > gpus and cfg.target.proxy != "local" and not on_cpu_by_choice:
+        raise ConfigError(
+            f"The recipe is for {count} GPUs, and this machine has {gpus or 'none'}. Add --proxy local to shrink it to "
+            "this machine, or start run_script.py under torchrun on a cluster.",
+            ["target.num_gpus", "target.proxy"],
+        )
+    folder = Path(args.out) if args.out else run_folder.default_folder(cfg)
+    check_run(resolution, Ranks(0, count, 0, count), folder).raise_errors()
+
+    torchrun = [sys.executable, "-m", "perf_recipes.cli.torchrun", "--standalone", "--local-addr=127.0.0.1"]
+    command = [*torchrun, f"--nproc-per-node={count}", "--module", "--", run_script.__name__, *args.words]
+    environment = {"OMP_NUM_THREADS": str(machine.threads_for_each(count)), **os.environ}
+    with subprocess.Popen(
+        command if args.out else [*command, f"--out={folder}"],
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT if sys.stdout.isatty() and sys.stderr.isatty() else None,  # to print above the bar
+        text=True,
+        errors="replace",
+    ) as job:
+        for stop in (signal.SIGINT, signal.SIGTERM):  # torchrun then ends its ranks, and so the output
+            signal.signal(stop, lambda number, _: job.send_signal(number))
+        assert job.stdout is not None
+        follow(job.stdout, folder / run_folder.METRICS, cfg.train.train_iters)
+    return FAILED if job.returncode else 0

@@ -1,0 +1,77 @@
+"""What `scripts/performance/run_script.py` does: one rank of a job that torchrun or Slurm started."""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Sequence
+
+from perf_recipes.checks import check, summary
+from perf_recipes.cli.status import BAD_INPUT, exit_status
+from perf_recipes.config import to_yaml
+from perf_recipes.errors import ConfigError
+from perf_recipes.resolve import Resolution, add_flags, apply_flags, apply_overrides, derive, parse_args, select_recipe
+from perf_recipes.resolve.explain import explain
+from perf_recipes.resolve.flags import Parser
+from perf_recipes.runtime import choose_backend, train
+from perf_recipes.runtime.ranks import Ranks
+
+Hook = Callable[[Resolution, argparse.Namespace], Resolution]
+"""Takes the recipe and the parsed command line, and sets what the user asks for."""
+
+
+def set_what_was_typed(resolution: Resolution, args: argparse.Namespace) -> Resolution:
+    """The hook of a run that has no `utils/overrides.py`."""
+    return apply_overrides(apply_flags(resolution, args), args.overrides)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The flags of `run_script.py`, which `perf-recipes run` shares."""
+    add_flags(parser)
+    add = parser.add_argument_group("output").add_argument
+    add("--out", metavar="DIR", help="the run folder (default: a new one under runs/)")
+    add("-d", "--dryrun", action="store_true", help="resolve and check, print the config, and stop; needs no torch")
+    add("--json", action="store_true", help="with --dryrun, print one JSON object")
+
+
+def main(argv: Sequence[str] | None = None, hook: Hook = set_what_was_typed) -> int:
+    """Train, or with `--dryrun` only check. The result is the exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    return exit_status(lambda: _run(words, hook), as_json="--json" in words)
+
+
+def _run(words: list[str], hook: Hook) -> int:
+    parser = Parser(prog="run_script.py", description="Train a recipe, as one rank of a job under torchrun or srun.")
+    add_arguments(parser)
+    args = parse_args(parser, words)
+    if args.dryrun or args.json:
+        return dry_run(args, hook)
+    train(resolve_for_run(args, Ranks.from_environment().world_size, hook), args.out)
+    return 0
+
+
+def resolve_for_run(args: argparse.Namespace, world_size: int | None, hook: Hook = set_what_was_typed) -> Resolution:
+    """Resolve for this machine, whose GPUs decide the backend."""
+    return derive(choose_backend(hook(select_recipe(args), args)), world_size=world_size)
+
+
+def dry_run(args: argparse.Namespace, hook: Hook = set_what_was_typed) -> int:
+    """Resolve for the cluster, whatever machine this is. The config goes to standard output, and words to errors."""
+    if not args.dryrun:
+        raise ConfigError("--json goes with --dryrun. A run's figures are in its folder's metrics.jsonl.", ["--json"])
+    ranks = Ranks.from_environment()
+    resolution = derive(hook(select_recipe(args), args), world_size=ranks.world_size if ranks.rendezvous else None)
+    findings = check(resolution)
+    if ranks.is_first:
+        if args.json:
+            print(json.dumps(summary(resolution, findings), indent=2))
+        else:
+            print(to_yaml(resolution.config) if findings.ok else "", end="")
+            for line in [*explain(resolution), *(f"warning: {warning.message}" for warning in findings.warnings)]:
+                print(line, file=sys.stderr)
+        for error in findings.errors:
+            print(f"error: {error.message}", file=sys.stderr)
+    return 0 if findings.ok else BAD_INPUT
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

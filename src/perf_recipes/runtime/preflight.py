@@ -1,0 +1,69 @@
+"""A config against the machine that is about to run it, before torch loads."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from perf_recipes.checks import Findings, Problem, check
+from perf_recipes.config import ConfigContainer, parameter_count
+from perf_recipes.resolve import Resolution
+from perf_recipes.runtime import machine, run_folder
+from perf_recipes.runtime.ranks import Ranks
+
+_BACKEND = "target.backend"
+_STATE_BYTES = 16  # for each parameter, at the least: weight, gradient, FP32 copy and Adam's two moments
+
+
+def choose_backend(resolution: Resolution) -> Resolution:
+    """Before `derive`: unless the user chose, take the portable backend where there is no GPU, else NVIDIA's."""
+    resolution.absorb_assignments()
+    target = resolution.config.target
+    if target.backend is None and target.proxy != "local":
+        if machine.visible_gpus():
+            resolution.adapt(_BACKEND, "nvidia", "this machine has a CUDA GPU")
+        else:
+            resolution.adapt(_BACKEND, "portable", "this machine has no CUDA GPU, so the run is on its CPU")
+    resolution.mark()
+    return resolution
+
+
+def device_kind(cfg: ConfigContainer, ranks: Ranks) -> Literal["cpu", "cuda"]:
+    """A local proxy with more ranks than there are GPUs takes the CPU: NCCL allows one rank on a GPU."""
+    gpus = machine.visible_gpus()
+    if cfg.target.backend == "portable" and (
+        gpus == 0 or (cfg.target.proxy == "local" and gpus < ranks.local_world_size)
+    ):
+        return "cpu"
+    return "cuda"
+
+
+def check_run(resolution: Resolution, ranks: Ranks, folder: Path) -> Findings:
+    """Everything that `check` finds, and everything that this machine lacks for the run."""
+    findings = check(resolution, running=True, world_size=ranks.world_size)
+    errors = [*findings.errors, *_machine_problems(resolution.config, ranks)]
+    if ranks.is_first and (fault := run_folder.fault(folder)):
+        errors.append(Problem(("--out",), f"The run folder {folder} cannot be written: {fault}. Choose another --out."))
+    return Findings(errors, findings.warnings)
+
+
+def _machine_problems(cfg: ConfigContainer, ranks: Ranks) -> Iterator[Problem]:
+    if not (machine.installed("torch") and machine.installed("megatron")):
+        yield Problem((), "Training needs torch and Megatron-Core. Install this package with its [train] extra.")
+    if cfg.target.backend != "portable":
+        yield Problem((_BACKEND,), "The NVIDIA backend is not available. Use --backend portable or --proxy local.")
+    if ranks.world_size != cfg.target.num_gpus:
+        return  # already reported, and what follows would only repeat it
+    if device_kind(cfg, ranks) == "cpu":
+        needed = parameter_count(cfg) * _STATE_BYTES * ranks.local_world_size / ranks.world_size
+        if needed > (present := machine.memory_bytes()):
+            yield Problem(
+                ("target.proxy",),
+                f"This machine has no GPU for the run, and {present / 2**30:.0f} GiB of memory; the model's weights and "
+                f"optimizer state alone need {needed / 2**30:,.0f} GiB of it. Add --proxy local to shrink the model.",
+            )
+    elif 0 < (gpus := machine.visible_gpus()) < ranks.local_world_size and not ranks.has_own_gpu:
+        yield Problem(
+            ("target.gpus_per_node",),
+            f"{ranks.local_world_size} ranks were started on a machine that shows {gpus} GPU{'s' * (gpus > 1)}. "
+            "Start one rank for each GPU.",
+        )

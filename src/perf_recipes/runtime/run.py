@@ -1,0 +1,116 @@
+"""One rank of a run, from a resolved config to a finished run folder."""
+
+import contextlib
+import logging
+import os
+import statistics
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from perf_recipes.config import ConfigContainer, parameter_count
+from perf_recipes.errors import ConfigError, TrainingError
+from perf_recipes.resolve import Resolution
+from perf_recipes.resolve.explain import explain
+from perf_recipes.runtime import machine, run_folder, run_log
+from perf_recipes.runtime.preflight import check_run, device_kind
+from perf_recipes.runtime.ranks import Ranks
+from perf_recipes.runtime.record import StepRecord
+
+if TYPE_CHECKING:
+    from perf_recipes.runtime.backends.base import Backend
+
+
+def train(resolution: Resolution, out: str | os.PathLike[str] | None = None) -> list[StepRecord]:
+    """Check the config, then train as this process's rank of the job that torchrun or Slurm started, or alone.
+
+    Args:
+        resolution: What `perf_recipes.resolve.resolve` returned.
+        out: The run folder; by default a new one under `runs/`.
+
+    Raises:
+        ConfigError: The config cannot run here. Torch has not been loaded, and nothing was written.
+        TrainingError: A loss or a gradient was not finite.
+    """
+    cfg, ranks = resolution.config, Ranks.from_environment()
+    folder = run_folder.default_folder(cfg) if out is None else Path(out)
+    findings = check_run(resolution, ranks, folder)
+    findings.raise_errors()
+    os.environ.update({name: str(value) for name, value in cfg.env_vars.items()})
+
+    with run_log.opened(cfg, ranks, folder) as log, _without_known_noise(cfg):
+        log.text(explain(resolution))
+        for warning in findings.warnings:
+            log.event(f"warning: {warning.message}")
+        log.event(run_log.start_line(cfg))
+
+        from perf_recipes.runtime.trainer import training  # torch reads its environment as it loads
+
+        backend = _start_backend(cfg, ranks)
+        log.event(f"{parameter_count(cfg):,} parameters; {backend.describe()}")
+        records = []
+        with training(cfg, backend) as trainer:
+            for record in trainer.steps():
+                log.step(record)
+                records.append(record)
+        if bad := [record.step for record in records if not record.finite]:
+            raise TrainingError(
+                f"The loss or gradient norm was not finite on {len(bad)} of {len(records)} steps, first on step "
+                f"{bad[0]}. Lower optimizer.lr or lengthen scheduler.lr_warmup_iters; if it recurs, suspect the hardware."
+            )
+        log.event(_closing_line(cfg, records))
+    return records
+
+
+def _start_backend(cfg: ConfigContainer, ranks: Ranks) -> "Backend":
+    import torch
+
+    from perf_recipes.runtime.backends.portable.backend import PortableBackend
+
+    if device_kind(cfg, ranks) == "cpu":
+        torch.set_num_threads(machine.threads_for_each(ranks.local_world_size))
+        return PortableBackend(cfg, ranks, torch.device("cpu"))
+    if not torch.cuda.is_available():
+        raise ConfigError(
+            f"This machine has a GPU, but torch {torch.__version__} cannot use it. Install a CUDA build of torch that "
+            "suits the driver, or export CUDA_VISIBLE_DEVICES= to train on the CPU."
+        )
+    return PortableBackend(cfg, ranks, torch.device("cuda", ranks.local_rank % torch.cuda.device_count()))
+
+
+def _closing_line(cfg: ConfigContainer, records: list[StepRecord]) -> str:
+    step_s = statistics.median(record.step_s for record in records)
+    tokens_per_s = cfg.train.global_batch_size * cfg.model.seq_length / step_s
+    return (
+        f"finished {len(records)} steps: loss {records[0].loss:.3f} -> {records[-1].loss:.3f}, "
+        f"median step {step_s:.3f} s, {tokens_per_s:,.0f} tokens/s"
+    )
+
+
+@contextlib.contextmanager
+def _without_known_noise(cfg: ConfigContainer) -> Iterator[None]:
+    """Hide what every rank would print at every start, and no user can act on. Other warnings still show."""
+    known = [
+        r"`torch\.distributed\.\w+` is deprecated",
+        r"absl\.logging is not installed",
+        "MimoModelConfig is experimental",
+    ]
+    if cfg.target.backend == "portable":
+        known += ["Transformer Engine and Apex are not installed", "Only transformer-engine>=", "Apex is not installed"]
+    hidden = ("GPTModel IS DEPRECATED", "No CUDA runtime is found")
+    loggers = [logging.getLogger(name) for name in ("megatron.core.models.gpt.gpt_model", "torch.utils.cpp_extension")]
+
+    def shown(record: logging.LogRecord) -> bool:
+        return not record.getMessage().startswith(hidden)
+
+    with warnings.catch_warnings(), contextlib.ExitStack() as undo:
+        for message in known:
+            warnings.filterwarnings("ignore", message)
+        if not logging.root.handlers:  # importing megatron.training would otherwise turn on every library's INFO lines
+            logging.root.addHandler(handler := logging.StreamHandler())
+            undo.callback(logging.root.removeHandler, handler)
+        for logger in loggers:
+            logger.addFilter(shown)
+            undo.callback(logger.removeFilter, shown)
+        yield
