@@ -46,7 +46,8 @@ def contenders(cfg: ConfigContainer) -> dict[str, Contender]:
             )
         else:
             found[f"Transformers ({attention})"] = functools.partial(_transformers, attn_implementation=attention)
-    if cfg.model.hybrid_layer_pattern is None:  # its Mamba layers need Transformer Engine and mamba_ssm
+    # Its Mamba layers need mamba_ssm, and its own attention kernel does not take latent attention's arguments.
+    if cfg.model.hybrid_layer_pattern is None and not cfg.model.multi_latent_attention:
         found["Megatron-Core (local specs)"] = _stock_megatron
     return found
 

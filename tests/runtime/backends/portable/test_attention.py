@@ -44,7 +44,18 @@ def test_long_sequences_stay_in_the_fused_cpu_kernel(monkeypatch, groups, key_wi
     check({}, groups, key_width, value_width)
 
 
-@pytest.mark.parametrize("length", [2, 64, 65])
+@pytest.mark.parametrize("length", [2, 64, 65, 200])
 def test_tiles_of_one_head_and_the_default_scale(monkeypatch, length):
     monkeypatch.setattr(tiled_attention, "_TILE_SCORES", 1)
     check({}, 2, 16, 8, length, scale=None)
+
+
+def test_memory_kept_for_the_backward_pass_is_linear_in_the_length():
+    def kept(length):
+        sizes = []
+        inputs = [tensor.requires_grad_() for tensor in random_tensors({}, *[(length, 1, 2, 16)] * 3)]
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: sizes.append(tensor.numel()), lambda _: None):
+            attention.causal_attention(*inputs, scale=None)
+        return sum(sizes)
+
+    assert kept(1024) == 4 * kept(256)

@@ -119,6 +119,11 @@ def _attention(config: TransformerConfig) -> _Half:
 
 
 def _latent_attention(config: TransformerConfig) -> _Half:
+    if config.qk_layernorm and config.q_lora_rank is None:
+        raise NotImplementedError(
+            "Without model.q_lora_rank, Megatron-Core takes model.qk_layernorm only from Transformer Engine. "
+            "Set the first or switch off the second, or use the nvidia backend."
+        )
     provider = PortableSpecProvider(config)
     latent_norm = provider.layer_norm() if config.qk_layernorm else IdentityOp
     # The down projections are replicated: were they sharded, the rotary key that all heads share would get

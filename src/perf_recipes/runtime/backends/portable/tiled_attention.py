@@ -1,11 +1,12 @@
 """Causal attention for CPUs, one cache-sized tile of scores at a time.
 
-PyTorch's fused CPU kernel skips masked keys only in blocks of 512, and wants values as wide as keys. This does
-neither, and like that kernel it keeps no scores: the backward pass computes each tile again.
+PyTorch's fused CPU kernel skips masked keys only in blocks of 512, and wants values as wide as keys. This has
+neither limit. Its memory is linear in the length too: the backward pass computes each tile again, unless the
+sequence is so short that the tiles are smaller than the inputs.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,33 @@ from perf_recipes.runtime.backends.portable.matmul import widened
 
 _TILE_ROWS = 128  # queries: enough for an efficient matmul, few enough that little of a tile is masked
 _TILE_SCORES = 2**18  # a megabyte per thread
+
+
+class _Tile(NamedTuple):
+    """Some heads' queries, and the keys that they can see."""
+
+    queries: tuple[slice, slice]
+    keys: tuple[slice, slice]
+    mask: Tensor  # of the last keys; all others are visible
+
+    def probabilities(self, q: Tensor, k: Tensor, scale: float) -> Tensor:
+        scores = torch.baddbmm(self.mask[0, 0], q[self.queries], k[self.keys].mT, beta=0, alpha=scale)
+        scores[..., -self.mask.shape[1] :].add_(self.mask)
+        return torch.softmax(scores, -1, out=scores)
+
+
+def _tiles(q: Tensor, k: Tensor) -> Iterator[_Tile]:
+    groups, length, _ = k.shape
+    sharing = q.shape[1] // length
+    step = min(length, max(_TILE_ROWS // sharing, 16))
+    mask = q.new_full((step, step), -torch.inf).triu_(1).repeat_interleave(sharing, 0)
+    together = max(1, _TILE_SCORES // (len(mask) * length)) * torch.get_num_threads()
+    for first in range(0, groups, together):
+        heads = slice(first, first + together)
+        for start in range(0, length, step):
+            size = min(step, length - start)
+            rows = slice(start * sharing, (start + size) * sharing)
+            yield _Tile((heads, rows), (heads, slice(start + size)), mask[: size * sharing, :size])
 
 
 def _by_group(tensor: Tensor, groups: int) -> Tensor:
@@ -30,42 +58,32 @@ def _by_position(tensor: Tensor, length: int, batch: int) -> Tensor:
     return tensor.reshape(len(tensor), length, -1).transpose(0, 1).reshape(length, batch, -1, tensor.shape[-1])
 
 
-def _tiles(q: Tensor, k: Tensor, scale: float) -> Iterator[tuple[tuple[slice, slice], tuple[slice, slice], Tensor]]:
-    """For each tile: its queries, the keys that they can see, and the attention probabilities."""
-    groups, length, _ = k.shape
-    sharing = q.shape[1] // length
-    step = min(length, max(_TILE_ROWS // max(sharing, 2), 16))
-    mask = q.new_full((step, step), -torch.inf).triu_(1).repeat_interleave(sharing, 0)
-    for start in range(0, length, step):
-        end = min(start + step, length)
-        rows = (end - start) * sharing
-        together = max(1, _TILE_SCORES // (rows * end)) * torch.get_num_threads()
-        for first in range(0, groups, together):
-            heads = slice(first, first + together)
-            queries, keys = (heads, slice(start * sharing, end * sharing)), (heads, slice(end))
-            scores = torch.baddbmm(mask[0, 0], q[queries], k[keys].mT, beta=0, alpha=scale)
-            scores[..., start:].add_(mask[:rows, : end - start])
-            yield queries, keys, torch.softmax(scores, -1, out=scores)
-
-
 class _TiledAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        ctx.save_for_backward(query, key, value)
-        ctx.scale = scale
         length, batch, groups, _ = key.shape
         q, k, v = (_by_group(widened(t), groups) for t in (query, key, value))
         y = q.new_empty(*q.shape[:2], v.shape[2])
-        for queries, keys, probs in _tiles(q, k, scale):
-            y[queries] = torch.bmm(probs, v[keys])
+        keep = len(q) * q.shape[1] * length // 2 <= q.numel() + k.numel() + v.numel()
+        tiles, kept = list(_tiles(q, k)), []
+        for tile in tiles:
+            probs = tile.probabilities(q, k, scale)
+            y[tile.queries] = torch.bmm(probs, v[tile.keys])
+            if keep:
+                kept.append(probs)
+        ctx.save_for_backward(query, key, value, *kept)
+        ctx.scale, ctx.tiles = scale, tiles
         return _by_position(y, length, batch).to(query.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        length, batch, groups, _ = ctx.saved_tensors[1].shape
-        q, k, v, grad_y = (_by_group(widened(t), groups) for t in (*ctx.saved_tensors, grad_output))
+        query, key, value, *kept = ctx.saved_tensors
+        length, batch, groups, _ = key.shape
+        q, k, v, grad_y = (_by_group(widened(t), groups) for t in (query, key, value, grad_output))
         grad_q, grad_k, grad_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
-        for queries, keys, probs in _tiles(q, k, ctx.scale):
+        for index, tile in enumerate(ctx.tiles):
+            queries, keys = tile.queries, tile.keys
+            probs = kept[index] if kept else tile.probabilities(q, k, ctx.scale)
             grad_v[keys].baddbmm_(probs.mT, grad_y[queries])
             grad_scores = torch._softmax_backward_data(torch.bmm(grad_y[queries], v[keys].mT), probs, -1, probs.dtype)
             grad_q[queries].baddbmm_(grad_scores, k[keys], beta=0, alpha=ctx.scale)
