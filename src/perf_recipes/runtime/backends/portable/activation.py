@@ -18,6 +18,7 @@ def has_tuned_activation(config: TransformerConfig) -> bool:
         config.glu_linear_offset,
         config.activation_func_clamp_value,
         config.activation_func_tanh_clamp_scale,
+        config.activation_func_fp8_input_store,
         config.moe_apply_probs_on_input,
     )
     return config.activation_func is (F.silu if config.gated_linear_unit else squared_relu) and not any(variants)

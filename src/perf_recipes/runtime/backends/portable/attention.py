@@ -42,6 +42,9 @@ class CausalAttention(nn.Module):
             "context_parallel_size": config.context_parallel_size > 1,
             "window_size": config.window_size is not None,
             "softmax_type": config.softmax_type != "vanilla",
+            "attn_logit_softcapping": config.attn_logit_softcapping is not None,
+            "qk_clip": config.qk_clip,
+            "log_max_attention_logit": config.log_max_attention_logit,
         }
         for name, is_set in lacking.items():
             if is_set:

@@ -1,6 +1,7 @@
 """What a Mamba-2 mixer does between its projections: convolution, scan, skip connection and gate."""
 
 import torch.nn.functional as F
+from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from perf_recipes.runtime.backends.portable.convolution import causal_conv_silu
@@ -14,8 +15,12 @@ _CPU_CHUNK = 64  # the work within a chunk grows with its length, and a CPU gain
 class ConvScan(nn.Module):
     """Megatron-Core's ``split_conv1d_scan`` slot."""
 
-    def __init__(self, *, headdim: int, d_state: int, chunk_size: int, **_: object) -> None:
+    def __init__(self, *, config: TransformerConfig, headdim: int, d_state: int, chunk_size: int, **_: object) -> None:
         super().__init__()
+        if not config.use_mamba_mem_eff_path:
+            raise NotImplementedError(
+                "model.use_mamba_mem_eff_path=False needs mamba_ssm's kernels. Unset it, or use the nvidia backend."
+            )
         self.head_width, self.state_size, self.chunk_size = headdim, d_state, chunk_size
 
     def forward(

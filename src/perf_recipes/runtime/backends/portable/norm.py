@@ -64,6 +64,7 @@ class Norm(nn.Module):
         self.bias = replicated(zeros, config) if config.normalization == "LayerNorm" else None
 
     def forward(self, x: Tensor) -> Tensor:
+        x = x.to(self.weight.dtype)  # the residual stream may be FP32 when the layers are not
         weight = self.weight + 1 if self.zero_centered else self.weight
         if self.bias is None:
             return rms_norm(x, weight, self.eps)
