@@ -144,6 +144,8 @@ class CommOverlapConfig(Section):
     overlap_param_gather: bool = True
     tp_comm_overlap: bool = False
     """Sequence parallelism's collectives, inside Transformer Engine's matmuls."""
+    tp_comm_overlap_cfg: dict[str, dict[str, bool | int | str]] | None = None
+    """Changes to Transformer Engine's settings for each overlap: {"proj_fprop": {"method": "pipeline"}}."""
     overlap_moe_expert_parallel_comm: bool = False
     """Combined 1F1B: one microbatch's token exchange runs during another's computation."""
     delay_wgrad_compute: bool = False

@@ -76,7 +76,6 @@ _REFUSED: dict[str, tuple[str, ...]] = {
         "checkpoint.load",
         "checkpoint.save_interval",
     ),
-    "tensor-parallel overlap uses Transformer Engine's own buffer settings": ("comm_overlap.tp_comm_overlap_cfg",),
     "Megatron-Core reads it from the DDP config; set ddp.average_in_collective": ("model.average_in_collective",),
     "Megatron-Core reads it only for inference": ("model.moe_pad_experts_for_cuda_graph_inference",),
     "the backend chooses the layers; use --backend": ("model.transformer_impl",),

@@ -53,7 +53,7 @@ def _next_remedy(resolution: Resolution, settled: set[str]) -> tuple[str, object
 
 def find_conflicts(cfg: ConfigContainer) -> Iterator[Conflict]:
     """Every conflict in the config. The backend's come first, so that theirs is the reason given."""
-    for topic in (_backend, _precision, _optimizer, _tensor_parallel, _pipeline, _experts, _memory, _graphs):
+    for topic in (_backend, _precision, _fsdp, _optimizer, _tensor_parallel, _pipeline, _experts, _memory, _graphs):
         yield from topic(cfg)
 
 
@@ -88,6 +88,28 @@ def _precision(cfg: ConfigContainer) -> Iterator[Conflict]:
     yield from _needs(cfg, "model.fp8_output_proj", mxfp8, "it needs MXFP8", _FP8, f"{_FP8}_recipe")
     reuse, met = "mixed_precision.reuse_grad_buf_for_mxfp8_param_ag", mxfp8 and precision.fp8_param_gather
     yield from _needs(cfg, reuse, met, "it is for gathering MXFP8 weights", f"{_FP8}_recipe", f"{_FP8}_param_gather")
+
+
+def _fsdp(cfg: ConfigContainer) -> Iterator[Conflict]:
+    """What Megatron-LM's own entry point sets, without a word, once Megatron-FSDP is on."""
+    if not cfg.ddp.use_megatron_fsdp:
+        return
+    graphs = cfg.model.cuda_graph_impl
+    required: dict[str, object] = {
+        "mixed_precision.reuse_grad_buf_for_mxfp8_param_ag": False,
+        "ddp.megatron_fsdp_cuda_graph_mode": graphs != "none",
+    }
+    if cfg.get("ddp.megatron_fsdp_version") == 1:
+        required |= {_DISTRIBUTED: True, "ddp.megatron_fsdp_use_decoupled_grad": cfg.get(_PRECISION_AWARE)}
+        if graphs == "full_iteration":
+            required["ddp.fsdp_all_gather_in_start_param_sync"] = False
+    else:
+        off = ("comm_overlap.overlap_grad_reduce", "comm_overlap.overlap_param_gather", _DISTRIBUTED)
+        off_too = ("model.gradient_accumulation_fusion", "model.deallocate_pipeline_outputs")
+        required |= dict.fromkeys((*off, *off_too, "ddp.fsdp_all_gather_in_start_param_sync"), False)
+    for key, value in required.items():
+        if cfg.get(key) != value:
+            yield Conflict("Megatron-FSDP needs it with these settings", {key: value}, ("ddp.use_megatron_fsdp",))
 
 
 def _optimizer(cfg: ConfigContainer) -> Iterator[Conflict]:

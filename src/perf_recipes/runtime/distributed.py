@@ -26,7 +26,7 @@ def joined(cfg: ConfigContainer, ranks: Ranks, device: torch.device) -> Iterator
         return
     store = None
     if ranks.rendezvous is None:
-        store = dist.HashStore()
+        store = dist.HashStore()  # type: ignore[attr-defined]
     else:
         os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"] = map(str, ranks.rendezvous)
     dist.init_process_group(
@@ -54,13 +54,18 @@ def parallel_groups(cfg: ConfigContainer) -> Iterator[Any]:
         expert_tensor_parallel_size=model.expert_tensor_parallel_size,
         num_distributed_optimizer_instances=cfg.get("ddp.num_distributed_optimizer_instances"),
         distributed_timeout_minutes=cfg.dist.distributed_timeout_minutes,
+        pipeline_model_parallel_comm_backend=cfg.get("model.pipeline_model_parallel_comm_backend"),
+        hierarchical_context_parallel_sizes=cfg.get("model.hierarchical_context_parallel_sizes"),
         create_gloo_process_groups=False,  # only the legacy checkpoint format uses them
     )
     groups = ProcessGroupCollection.use_mpu_process_groups()
     seed = cfg.rng.seed + 100 * groups.pp.rank()  # or every stage would start from the same weights
     torch.manual_seed(seed)
     tensor_parallel.model_parallel_cuda_manual_seed(
-        seed, te_rng_tracker=cfg.model.use_te_rng_tracker, force_reset_rng=True
+        seed,
+        te_rng_tracker=model.use_te_rng_tracker,
+        use_cudagraphable_rng=model.cuda_graph_impl != "none",
+        force_reset_rng=True,
     )
     with _undone_after(parallel_state.destroy_model_parallel):
         yield groups

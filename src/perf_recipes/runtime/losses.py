@@ -44,7 +44,7 @@ class LossMeter:
         destroy_moe_metrics_tracker()  # both trackers are process-wide, and sized by the first model that uses them
         MTPLossLoggingHelper.reset_metrics_tracker()
         self._device = device
-        self._stage_ranks = dist.get_world_size() // groups.pp.size()
+        self._stage_ranks: int = dist.get_world_size() // groups.pp.size()
         self._mtp_depth = config.mtp_num_layers or 0
         mtp_copies = min(self._mtp_depth, 1) if config.mtp_use_repeated_layer else self._mtp_depth
         self._moe_layers = (decoder_symbols(cfg) + mtp_symbols(cfg) * mtp_copies).count("E")

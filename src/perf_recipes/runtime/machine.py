@@ -3,23 +3,66 @@
 CUDA reads its variables once, when it starts, so it must not start before the recipe's environment is set.
 """
 
+import contextlib
 import ctypes
+import importlib.metadata
 import importlib.util
 import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+
+
+@dataclass(frozen=True, slots=True)
+class InstalledGpu:
+    """A GPU as its driver describes it."""
+
+    name: str
+    capability: tuple[int, int]
+    driver: str
+
+
+@contextlib.contextmanager
+def _nvml() -> Iterator[ctypes.CDLL | None]:
+    """The driver's management library, or `None` where there is no working driver."""
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        nvml = None
+    if nvml is None or nvml.nvmlInit_v2() != 0:
+        yield None
+        return
+    try:
+        yield nvml
+    finally:
+        nvml.nvmlShutdown()
+
+
+def first_gpu() -> InstalledGpu | None:
+    """The first GPU that this process may use. A node's GPUs are taken to be alike."""
+    if not visible_gpus():
+        return None
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
+    handle, major, minor = ctypes.c_void_p(), ctypes.c_int(), ctypes.c_int()
+    name, driver = ctypes.create_string_buffer(96), ctypes.create_string_buffer(96)
+    with _nvml() as nvml:
+        if nvml is None or nvml.nvmlDeviceGetHandleByIndex_v2(
+            int(listed) if listed.isdecimal() else 0, ctypes.byref(handle)
+        ):
+            return None
+        nvml.nvmlDeviceGetCudaComputeCapability(handle, ctypes.byref(major), ctypes.byref(minor))
+        nvml.nvmlDeviceGetName(handle, name, len(name))
+        nvml.nvmlSystemGetDriverVersion(driver, len(driver))
+    return InstalledGpu(name.value.decode(), (major.value, minor.value), driver.value.decode())
 
 
 def visible_gpus() -> int:
     """The number of CUDA devices that a process started from here would see."""
-    try:
-        nvml = ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
-        return 0
     count = ctypes.c_uint(0)
-    if nvml.nvmlInit_v2() != 0:
-        return 0
-    nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
-    nvml.nvmlShutdown()
+    with _nvml() as nvml:
+        if nvml:
+            nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is None:
         return count.value
@@ -31,6 +74,20 @@ def visible_gpus() -> int:
 def installed(module: str) -> bool:
     """Whether a top-level module could be imported."""
     return importlib.util.find_spec(module) is not None
+
+
+def version_of(distribution: str) -> str | None:
+    """The version of the first copy on the path, if there is one."""
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def release(version: str) -> tuple[int, ...]:
+    """The leading numbers of a version. Containers carry builds like "2.16.0.dev0+abc", which count as 2.16.0."""
+    numbers = re.match(r"[\d.]*", version)
+    return tuple(int(part) for part in (numbers[0] if numbers else "").split(".") if part)
 
 
 def usable_cores() -> int:

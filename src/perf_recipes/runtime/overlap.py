@@ -15,7 +15,8 @@ def connect_gradients(config: Any, chunks: list[Any], optimizer: Any) -> None:
     """Tell the schedules how to scale, reduce and finalise gradients."""
     config.grad_scale_func = optimizer.scale_loss
     config.finalize_model_grads_func = finalize_model_grads
-    if chunks[0].ddp_config.overlap_grad_reduce:
+    ddp = chunks[0].ddp_config
+    if ddp.overlap_grad_reduce or (ddp.use_megatron_fsdp and ddp.megatron_fsdp_version == 2):
         config.no_sync_func = _per_chunk(chunks, "no_sync")
         config.grad_sync_func = _per_chunk(chunks, "start_grad_sync")
 

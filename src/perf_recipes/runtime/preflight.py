@@ -8,7 +8,14 @@ from perf_recipes.checks import Findings, Problem, check
 from perf_recipes.config import ConfigContainer, parameter_count
 from perf_recipes.resolve import Resolution
 from perf_recipes.runtime import machine, run_folder
+from perf_recipes.runtime.backends.nvidia.requirements import Software, missing
 from perf_recipes.runtime.ranks import Ranks
+
+MEGATRON = "0.21.0"
+OVERLAY = (
+    f"pip install --no-deps --target /tmp/mcore megatron-core=={MEGATRON} && export PYTHONPATH=/tmp/mcore:$PYTHONPATH"
+)
+"""Puts the right Megatron-Core ahead of a container's own, and leaves the rest of the container as it is."""
 
 _BACKEND = "target.backend"
 _STATE_BYTES = 16  # for each parameter, at the least: weight, gradient, FP32 copy and Adam's two moments
@@ -47,10 +54,12 @@ def check_run(resolution: Resolution, ranks: Ranks, folder: Path) -> Findings:
 
 
 def _machine_problems(cfg: ConfigContainer, ranks: Ranks) -> Iterator[Problem]:
-    if not (machine.installed("torch") and machine.installed("megatron")):
+    if not machine.installed("torch"):
         yield Problem((), "Training needs torch and Megatron-Core. Install this package with its [train] extra.")
+    elif machine.release(found := machine.version_of("megatron-core") or "")[:2] != machine.release(MEGATRON)[:2]:
+        yield Problem((), f"Training needs Megatron-Core {MEGATRON} (found {found or 'none'}). Overlay it: {OVERLAY}")
     if cfg.target.backend != "portable":
-        yield Problem((_BACKEND,), "The NVIDIA backend is not available. Use --backend portable or --proxy local.")
+        yield from missing(cfg, Software.here())
     if ranks.world_size != cfg.target.num_gpus:
         return  # already reported, and what follows would only repeat it
     if device_kind(cfg, ranks) == "cpu":
@@ -58,8 +67,8 @@ def _machine_problems(cfg: ConfigContainer, ranks: Ranks) -> Iterator[Problem]:
         if needed > (present := machine.memory_bytes()):
             yield Problem(
                 ("target.proxy",),
-                f"This machine has no GPU for the run, and {present / 2**30:.0f} GiB of memory; the model's weights and "
-                f"optimizer state alone need {needed / 2**30:,.0f} GiB of it. Add --proxy local to shrink the model.",
+                f"This machine has no GPU for the run, and {present / 2**30:.0f} GiB of memory; the model's weights "
+                f"and optimizer state alone need {needed / 2**30:,.0f} GiB of it. Add --proxy local to shrink the model.",
             )
     elif 0 < (gpus := machine.visible_gpus()) < ranks.local_world_size and not ranks.has_own_gpu:
         yield Problem(

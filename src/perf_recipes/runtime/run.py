@@ -14,6 +14,7 @@ from perf_recipes.errors import ConfigError, TrainingError
 from perf_recipes.resolve import Resolution
 from perf_recipes.resolve.explain import explain
 from perf_recipes.runtime import machine, run_folder, run_log
+from perf_recipes.runtime.backends.nvidia import numa
 from perf_recipes.runtime.preflight import check_run, device_kind
 from perf_recipes.runtime.ranks import Ranks
 from perf_recipes.runtime.record import StepRecord
@@ -45,9 +46,9 @@ def train(resolution: Resolution, out: str | os.PathLike[str] | None = None) -> 
             log.event(f"warning: {warning.message}")
         log.event(run_log.start_line(cfg))
 
-        from perf_recipes.runtime.trainer import training  # torch reads its environment as it loads
+        backend = _start_backend(cfg, ranks, log)  # loads torch, which reads its environment as it does
+        from perf_recipes.runtime.trainer import training
 
-        backend = _start_backend(cfg, ranks)
         log.event(f"{parameter_count(cfg):,} parameters; {backend.describe()}")
         records = []
         with training(cfg, backend) as trainer:
@@ -57,26 +58,35 @@ def train(resolution: Resolution, out: str | os.PathLike[str] | None = None) -> 
         if bad := [record.step for record in records if not record.finite]:
             raise TrainingError(
                 f"The loss or gradient norm was not finite on {len(bad)} of {len(records)} steps, first on step "
-                f"{bad[0]}. Lower optimizer.lr or lengthen scheduler.lr_warmup_iters; if it recurs, suspect the hardware."
+                f"{bad[0]}. Lower optimizer.lr or lengthen the warm-up; if it recurs, suspect the hardware."
             )
         log.event(_closing_line(cfg, records))
     return records
 
 
-def _start_backend(cfg: ConfigContainer, ranks: Ranks) -> "Backend":
+def _start_backend(cfg: ConfigContainer, ranks: Ranks, log: run_log.RunLog) -> "Backend":
     import torch
-
-    from perf_recipes.runtime.backends.portable.backend import PortableBackend
 
     if device_kind(cfg, ranks) == "cpu":
         torch.set_num_threads(machine.threads_for_each(ranks.local_world_size))
-        return PortableBackend(cfg, ranks, torch.device("cpu"))
-    if not torch.cuda.is_available():
+        device = torch.device("cpu")
+    elif torch.cuda.is_available():
+        device = torch.device("cuda", ranks.local_rank % torch.cuda.device_count())
+        torch.cuda.set_device(device)  # before any import opens a context on the first GPU
+        gpu = torch.cuda.get_device_properties(device)
+        log.event(numa.bind(f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"))
+    else:
         raise ConfigError(
             f"This machine has a GPU, but torch {torch.__version__} cannot use it. Install a CUDA build of torch that "
             "suits the driver, or export CUDA_VISIBLE_DEVICES= to train on the CPU."
         )
-    return PortableBackend(cfg, ranks, torch.device("cuda", ranks.local_rank % torch.cuda.device_count()))
+    if cfg.target.backend == "portable":
+        from perf_recipes.runtime.backends.portable.backend import PortableBackend
+
+        return PortableBackend(cfg, ranks, device)
+    from perf_recipes.runtime.backends.nvidia.backend import NvidiaBackend
+
+    return NvidiaBackend(cfg, ranks, device)
 
 
 def _closing_line(cfg: ConfigContainer, records: list[StepRecord]) -> str:

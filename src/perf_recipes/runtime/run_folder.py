@@ -1,4 +1,4 @@
-"""The folder that a run leaves: `config.yaml`, `train.log` and `metrics.jsonl`."""
+"""The folder that a run leaves: `config.yaml`, `environment.json`, `train.log` and `metrics.jsonl`."""
 
 import datetime
 import itertools
@@ -11,7 +11,7 @@ from typing import Any
 from perf_recipes.config import ConfigContainer
 from perf_recipes.runtime.record import StepRecord
 
-CONFIG, LOG, METRICS = "config.yaml", "train.log", "metrics.jsonl"
+CONFIG, LOG, METRICS, ENVIRONMENT = "config.yaml", "train.log", "metrics.jsonl", "environment.json"
 METRICS_VERSION = 1
 
 
@@ -31,7 +31,7 @@ def fault(folder: Path) -> str | None:
 def make_room(folder: Path) -> Path | None:
     """Make the folder. The files of an earlier run in it move to `earlier/N`, which is returned."""
     folder.mkdir(parents=True, exist_ok=True)
-    earlier = [folder / name for name in (CONFIG, LOG, METRICS) if (folder / name).exists()]
+    earlier = [folder / name for name in (CONFIG, LOG, METRICS, ENVIRONMENT) if (folder / name).exists()]
     if not earlier:
         return None
     archive = next(path for n in itertools.count(1) if not (path := folder / "earlier" / str(n)).exists())

@@ -7,13 +7,14 @@ needs no shared file system.
 
 import contextlib
 import datetime
+import json
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
 from perf_recipes.config import ConfigContainer, data_parallel_size, flops_per_token, save_config
-from perf_recipes.runtime import run_folder
+from perf_recipes.runtime import provenance, run_folder
 from perf_recipes.runtime.ranks import Ranks
 from perf_recipes.runtime.record import StepRecord
 
@@ -103,6 +104,9 @@ def opened(cfg: ConfigContainer, ranks: Ranks, folder: Path) -> Iterator[RunLog]
         return
     archive = run_folder.make_room(folder)
     save_config(cfg, folder / run_folder.CONFIG)
+    (folder / run_folder.ENVIRONMENT).write_text(
+        json.dumps(provenance.describe(cfg), indent=2) + "\n", encoding="utf-8"
+    )
     with (
         (folder / run_folder.LOG).open("w", encoding="utf-8") as log_file,
         (folder / run_folder.METRICS).open("w", encoding="utf-8") as metrics_file,

@@ -13,7 +13,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from perf_recipes.config import ConfigContainer
 from perf_recipes.errors import TrainingError
 from perf_recipes.runtime import data, distributed
-from perf_recipes.runtime.backends.base import Backend
+from perf_recipes.runtime.backends.base import Backend, TrainingParts
 from perf_recipes.runtime.losses import LossMeter, forward_step
 from perf_recipes.runtime.megatron_config import transformer_config
 from perf_recipes.runtime.model import build_model
@@ -36,7 +36,9 @@ class Trainer:
         self.gather = ParameterGather(self.config, self.model, self.optimizer)
         self.data = data.StepData(cfg, groups, backend.device)
         self.steps_done = 0
-        self._forward_backward = get_forward_backward_func()
+        self.duties = backend.step_duties(TrainingParts(self.config, groups, self.model, self.optimizer, self.gather))
+        self._forward_backward = self.duties.forward_backward(get_forward_backward_func())
+        self._update = self.duties.update(self.optimizer.step)
         self._meter = LossMeter(cfg, self.config, groups, backend.device)
         self._microbatches = self.data.load(1)
 
@@ -57,10 +59,11 @@ class Trainer:
                 f"The loss of step {self.steps_done + 1} is not finite, so the run stops before the update. "
                 "Lower optimizer.lr or lengthen scheduler.lr_warmup_iters; if it recurs, suspect the hardware."
             )
-        updated, grad_norm, _ = self.optimizer.step()
+        updated, grad_norm, _ = self._update()
         if updated:
             self.schedule.step(increment=1)
             self.gather.switch_on()
+            self.duties.after_update()
         self.steps_done += 1
 
         # A GPU is still busy with the step, so the host's chores here cost nothing.
@@ -83,9 +86,11 @@ class Trainer:
         )
 
     def _compute_gradients(self) -> torch.Tensor:
+        self.duties.before_step()
         for chunk in self.model:
             chunk.zero_grad_buffer()
         self.optimizer.zero_grad()
+        self.duties.after_zeroing()
         reports = self._forward_backward(
             forward_step_func=forward_step,
             data_iterator=data.iterators(self._microbatches, len(self.model)),
@@ -115,10 +120,24 @@ def _manual_gc(wanted: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _deterministic(wanted: bool) -> Iterator[None]:
+    """Megatron-Core's setting covers its own kernels. Torch's have a switch of their own."""
+    if not wanted or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@contextlib.contextmanager
 def training(cfg: ConfigContainer, backend: Backend) -> Iterator[Trainer]:
     """Set up a resolved config for training on this rank, and leave the process as it was afterwards."""
     with (
         backend.active(),
+        _deterministic(cfg.get("model.deterministic_mode")),
         distributed.joined(cfg, backend.ranks, backend.device),
         distributed.parallel_groups(cfg) as groups,
     ):
@@ -126,3 +145,4 @@ def training(cfg: ConfigContainer, backend: Backend) -> Iterator[Trainer]:
         with _manual_gc(cfg.train.manual_gc):
             yield trainer
         trainer.gather.switch_off(gather_now=True)
+        trainer.duties.close()

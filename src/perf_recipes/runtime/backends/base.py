@@ -3,12 +3,49 @@
 import abc
 import contextlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from perf_recipes.config import ConfigContainer
+from perf_recipes.runtime.overlap import ParameterGather
 from perf_recipes.runtime.ranks import Ranks
+
+
+@dataclass(frozen=True, slots=True)
+class TrainingParts:
+    """What a trainer has built on this rank."""
+
+    config: Any
+    groups: Any
+    chunks: list[Any]
+    optimizer: Any
+    gather: ParameterGather
+
+
+class StepDuties:
+    """The points at which a backend takes part in a step, in their order. By default it does nothing at any."""
+
+    def before_step(self) -> None:
+        """Before gradients are zeroed."""
+
+    def after_zeroing(self) -> None:
+        """Before the first forward pass."""
+
+    def forward_backward(self, schedule: Callable[..., Any]) -> Callable[..., Any]:
+        """Called once: what to run in place of the pipeline schedule."""
+        return schedule
+
+    def update(self, step: Callable[[], Any]) -> Callable[[], Any]:
+        """Called once: what to run in place of the optimizer's step."""
+        return step
+
+    def after_update(self) -> None:
+        """After an update that the optimizer did not skip."""
+
+    def close(self) -> None:
+        """After the last step, while process groups still stand."""
 
 
 class Backend(abc.ABC):
@@ -47,3 +84,7 @@ class Backend(abc.ABC):
     def build_optimizer(self, build: Callable[[], Any]) -> Any:
         """Call `build`, which makes Megatron-Core's optimizer, and adjust the result to the backend's kernels."""
         return build()
+
+    def step_duties(self, parts: TrainingParts) -> StepDuties:
+        """The backend's part in each step."""
+        return StepDuties()

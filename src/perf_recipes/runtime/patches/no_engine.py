@@ -14,7 +14,7 @@ class _NeverAnInstance:
 def _gradient_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
     if tensors[0].is_cuda:
         norms = torch.stack(torch._foreach_norm(tensors, dtype=torch.float32))
-        return torch.linalg.vector_norm(norms).reshape(1)
+        return norms.square().sum().sqrt().reshape(1)
     # On CPU a dot product is several times faster than torch's norm, and loses fewer digits on long vectors.
     flat = (tensor.reshape(-1).float() for tensor in tensors)
     return torch.stack([values @ values for values in flat]).sum().sqrt().reshape(1)

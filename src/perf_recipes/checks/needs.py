@@ -1,0 +1,105 @@
+"""What each feature of the NVIDIA backend needs of the GPU and of the installed libraries.
+
+One table serves `check`, which knows the recipe's GPU, and start-up and rehearsal, which know the libraries too.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from perf_recipes.config import ConfigContainer
+from perf_recipes.config.layers import decoder_symbols, mtp_symbols
+
+ENGINE = "transformer-engine"
+DEEP_EP, DEEP_EP_2, HYBRID_EP = "DeepEP", "DeepEP 2 (ElasticBuffer)", "DeepEP with HybridEP (HybridEPBuffer)"
+APEX = "Apex (fused_weight_gradient_mlp_cuda)"
+CUDNN_FRONTEND, CUTLASS_DSL = "nvidia-cudnn-frontend", "nvidia-cutlass-dsl"
+MAMBA, CONVOLUTION = "mamba-ssm", "causal-conv1d"
+LIBRARIES = (ENGINE, DEEP_EP, DEEP_EP_2, HYBRID_EP, APEX, CUDNN_FRONTEND, CUTLASS_DSL, MAMBA, CONVOLUTION)
+
+AMPERE, ADA, HOPPER, BLACKWELL = (8, 0), (8, 9), (9, 0), (10, 0)
+GENERATIONS = {AMPERE: "Ampere", ADA: "Ada", HOPPER: "Hopper", BLACKWELL: "Blackwell"}
+
+_PORTABLE = "--backend portable"
+_DISPATCHER = "model.moe_flex_dispatcher_backend"
+_EAGER_MOE = "model.moe_expert_rank_capacity_factor=null model.moe_paged_stash=false model.cuda_graph_impl=none"
+
+
+@dataclass(frozen=True, slots=True)
+class Need:
+    """One feature that a config uses.
+
+    Attributes:
+        feature: Its name in a sentence.
+        key: The setting that asks for it.
+        without: Flags or overrides that do without it.
+        libraries: The least version of each library that it needs; "" for any.
+        capability: The least CUDA compute capability.
+    """
+
+    feature: str
+    key: str
+    without: str
+    libraries: dict[str, str] = field(default_factory=dict)
+    capability: tuple[int, int] = AMPERE
+
+
+def needs(cfg: ConfigContainer) -> Iterator[Need]:
+    """What the config needs on the NVIDIA backend."""
+    yield Need("The NVIDIA backend", "target.backend", _PORTABLE, {ENGINE: "2.12"})
+    if cfg.model.gradient_accumulation_fusion:  # the LM head is Megatron-Core's own layer
+        key = "model.gradient_accumulation_fusion"
+        yield Need("Fused gradient accumulation", key, f"{key}=false", {APEX: ""})
+    if cfg.ddp.use_megatron_fsdp and cfg.get("ddp.megatron_fsdp_version") == 2:
+        yield Need("Megatron-FSDP 2", "ddp.megatron_fsdp_version", "ddp.megatron_fsdp_version=1", {ENGINE: "2.18"})
+    yield from _precision(cfg)
+    layers = decoder_symbols(cfg) + mtp_symbols(cfg)
+    if "E" in layers:
+        yield from _experts(cfg)
+    if "M" in layers:
+        yield from _mamba(cfg)
+
+
+def _precision(cfg: ConfigContainer) -> Iterator[Need]:
+    precision, recipe = cfg.mixed_precision, "mixed_precision.fp8_recipe"
+    if precision.fp4:
+        yield Need("NVFP4", "mixed_precision.fp4", "mixed_precision.fp4=null", capability=BLACKWELL)
+    elif precision.fp8 and precision.fp8_recipe == "mxfp8":
+        yield Need("MXFP8", recipe, "mixed_precision.fp8=null", capability=BLACKWELL)
+    elif precision.fp8 and precision.fp8_recipe == "blockwise":
+        yield Need("FP8 block scaling", recipe, "mixed_precision.fp8=null", capability=HOPPER)
+    elif precision.fp8:
+        yield Need("FP8", "mixed_precision.fp8", "mixed_precision.fp8=null", capability=ADA)
+    if "mxfp8" in (cfg.model.quant_recipe or {}).values():
+        yield Need("MXFP8 in some modules", "model.quant_recipe", "model.quant_recipe=null", capability=BLACKWELL)
+    if precision.fp8_dot_product_attention:
+        key, scaled_by_block = (
+            "mixed_precision.fp8_dot_product_attention",
+            precision.fp4 or precision.fp8_recipe == "mxfp8",
+        )
+        yield Need("FP8 attention", key, f"{key}=false", {ENGINE: "2.15"} if scaled_by_block else {}, HOPPER)
+
+
+def _experts(cfg: ConfigContainer) -> Iterator[Need]:
+    model = cfg.model
+    static = model.moe_expert_rank_capacity_factor is not None
+    if model.moe_token_dispatcher_type == "flex":
+        all_to_all = f"{_DISPATCHER}=null" + (f" {_EAGER_MOE}" if static else "")
+        yield {
+            "deepep": Need("DeepEP dispatch", _DISPATCHER, all_to_all, {DEEP_EP: ""}, HOPPER),
+            "deepepv2": Need("DeepEP 2 dispatch", _DISPATCHER, all_to_all, {DEEP_EP_2: ""}, HOPPER),
+            "hybridep": Need("HybridEP dispatch", _DISPATCHER, all_to_all, {HYBRID_EP: ""}, HOPPER),
+            "ncclep": Need("NCCL EP dispatch", _DISPATCHER, f"{_DISPATCHER}=hybridep", {ENGINE: "2.18"}, HOPPER),
+        }[model.moe_flex_dispatcher_backend or "deepep"]
+    if model.use_transformer_engine_op_fuser:
+        key = "model.use_transformer_engine_op_fuser"
+        without = f"{key}=false model.moe_mlp_glu_interleave_size=null" + (f" {_EAGER_MOE}" if static else "")
+        yield Need("The fused expert MLP", key, without, {ENGINE: "2.14"})
+        if cfg.mixed_precision.fp8 or cfg.mixed_precision.fp4:
+            yield Need("The fused expert MLP's kernels", key, without, {CUDNN_FRONTEND: "", CUTLASS_DSL: ""})
+
+
+def _mamba(cfg: ConfigContainer) -> Iterator[Need]:
+    yield Need("The Mamba layer", "model.hybrid_layer_pattern", _PORTABLE, {MAMBA: "", CONVOLUTION: ""})
+    if cfg.get(key := "model.mamba_kernel_backend") == "cudnn":
+        libraries = {CUDNN_FRONTEND: "1.33.0", CUTLASS_DSL: ""}
+        yield Need("cuDNN's Mamba scan", key, f"{key}=triton", libraries, BLACKWELL)

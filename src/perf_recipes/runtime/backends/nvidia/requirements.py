@@ -1,0 +1,70 @@
+"""What a config needs and a machine lacks, found before torch loads and so before any collective."""
+
+import importlib.util
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from perf_recipes.checks import Problem, needs
+from perf_recipes.config import ConfigContainer
+from perf_recipes.runtime import machine
+
+_DEEP_EP_CLASSES = {needs.DEEP_EP: "Buffer", needs.DEEP_EP_2: "ElasticBuffer", needs.HYBRID_EP: "HybridEPBuffer"}
+_UNVERSIONED = "present"
+
+
+@dataclass(frozen=True, slots=True)
+class Software:
+    """A machine as the NVIDIA backend sees it.
+
+    Attributes:
+        versions: The version of each library of `needs.LIBRARIES` that is there.
+        capability: The GPU's compute capability, or `None` if there is no GPU.
+    """
+
+    versions: dict[str, str]
+    capability: tuple[int, int] | None
+
+    @classmethod
+    def here(cls) -> "Software":
+        """This machine's. Nothing is imported."""
+        versions = {name: version for name in needs.LIBRARIES if (version := machine.version_of(name))}
+        if machine.installed("fused_weight_gradient_mlp_cuda"):
+            versions[needs.APEX] = machine.version_of("apex") or _UNVERSIONED
+        if (deep_ep := importlib.util.find_spec("deep_ep")) and deep_ep.origin:
+            exports = Path(deep_ep.origin).read_text(encoding="utf-8", errors="replace")
+            present = [name for name, export in _DEEP_EP_CLASSES.items() if re.search(rf"\b{export}\b", exports)]
+            versions |= dict.fromkeys(present, machine.version_of("deep_ep") or _UNVERSIONED)
+        gpu = machine.first_gpu()
+        return cls(versions, gpu and gpu.capability)
+
+    @classmethod
+    def complete(cls, engine: str, capability: tuple[int, int]) -> "Software":
+        """A container that has every library, with this version of Transformer Engine."""
+        return cls(dict.fromkeys(needs.LIBRARIES, _UNVERSIONED) | {needs.ENGINE: engine}, capability)
+
+
+def missing(cfg: ConfigContainer, software: Software) -> list[Problem]:
+    """One problem for each feature that cannot run, with all that it lacks and a way to do without it."""
+    problems = []
+    if software.capability is None:
+        message = "The NVIDIA backend needs a CUDA GPU, and none is visible. Use --backend portable or --proxy local."
+        problems.append(Problem(("target.backend",), message))
+    for need in needs.needs(cfg):
+        if lacks := list(_lacks(need, software)):
+            message = f"{need.feature} needs {' and '.join(lacks)}. To do without it, add: {need.without}"
+            problems.append(Problem((need.key,), message))
+    return problems
+
+
+def _lacks(need: needs.Need, software: Software) -> Iterator[str]:
+    if software.capability and software.capability < need.capability:
+        generation, found = needs.GENERATIONS[need.capability], ".".join(map(str, software.capability))
+        yield f"a GPU of the {generation} generation or later (this one has compute capability {found})"
+    for library, least in need.libraries.items():
+        wanted, found = f"{library} {least} or newer" if least else library, software.versions.get(library)
+        if found is None:
+            yield f"{wanted} (not installed)"
+        elif found != _UNVERSIONED and machine.release(found) < machine.release(least):
+            yield f"{wanted} (found {found})"
