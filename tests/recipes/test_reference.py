@@ -76,6 +76,14 @@ def as_we_spell_it(recipe):
     values["model.cuda_graph_scope"] = final["model.cuda_graph_modules"]
     values["model.attention_backend"] = values["model.attention_backend"] or "auto"
     values["model.offload_modules"] = values["model.offload_modules"] or []
+    if profile := values.get("comm_overlap.tp_comm_overlap_cfg"):
+        profiles = json.loads((REFERENCE / "recipes" / "llama.json").read_text())["tp_overlap_profiles"]
+        values["comm_overlap.tp_comm_overlap_cfg"] = {  # Less the switches that are off, as they are by default.
+            name: {
+                key: value for key, value in overlap.items() if key == "set_sm_margin" or value not in (False, [False])
+            }
+            for name, overlap in profiles[profile].items()
+        }
     if values["model.vocab_size"] is None:
         values["model.vocab_size"] = recipe["values"].get("tokenizer.vocab_size") or recipe["model"]["vocab_size"]
     if values["model.moe_token_dispatcher_type"] != "flex":

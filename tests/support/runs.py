@@ -8,6 +8,7 @@ from multiprocessing.connection import wait
 
 import torch
 
+from perf_recipes.runtime.backends.nvidia.backend import NvidiaBackend
 from perf_recipes.runtime.backends.portable.backend import PortableBackend
 from perf_recipes.runtime.ranks import Ranks
 from perf_recipes.runtime.trainer import training
@@ -18,9 +19,10 @@ _FORKS.set_forkserver_preload(["support.runs"])  # importing torch and Megatron-
 
 @contextlib.contextmanager
 def trainer(cfg, device="cpu", ranks=None):
-    """A trainer on the portable backend, for a resolved config."""
+    """A trainer for a resolved config, on the backend that it names."""
     device = torch.device(device, 0) if device == "cuda" else torch.device(device)
-    with training(cfg, PortableBackend(cfg, ranks or Ranks(), device)) as started:
+    backend = NvidiaBackend if cfg.target.backend == "nvidia" else PortableBackend
+    with training(cfg, backend(cfg, ranks or Ranks(), device)) as started:
         yield started
 
 

@@ -43,3 +43,22 @@ def llama_tuned(cfg: ConfigContainer) -> ConfigContainer:
     cfg.model.update(apply_rope_fusion=True, bias_activation_fusion=True, bias_dropout_fusion=True)
     cfg.ddp.average_in_collective = True
     return cfg
+
+
+def userbuffer_sms(
+    cfg: ConfigContainer, *, qkv: tuple[int, int], fc1: tuple[int, int], pipelined: tuple[int, int] | None = None
+) -> None:
+    """Tune tensor-parallel overlap by the SMs that each collective may take from the matmul beside it.
+
+    `qkv` and `fc1` are for those layers' input and weight gradients. `pipelined` is for the reduce-scatters after the
+    attention projection and fc2; without it they pass chunks round a ring, as the all-gathers always do.
+    """
+    ring: dict[str, bool | int | str] = {"method": "ring_exchange", "num_sm": 1, "cga_size": 1, "set_sm_margin": False}
+    settings = {name: dict(ring) for name in ("qkv_fprop", "proj_dgrad", "fc1_fprop", "fc2_dgrad")}
+    for name, sms in zip(("qkv_dgrad", "qkv_wgrad", "fc1_dgrad", "fc1_wgrad"), (*qkv, *fc1), strict=True):
+        settings[name] = {"method": "bulk", "num_sm": sms, "cga_size": 2, "set_sm_margin": False}
+    for index, name in enumerate(("proj_fprop", "fc2_fprop")):
+        settings[name] = ring | {"set_sm_margin": True}
+        if pipelined:
+            settings[name] |= {"method": "pipeline", "num_sm": pipelined[index], "cga_size": 2, "num_splits": 4}
+    cfg.comm_overlap.tp_comm_overlap_cfg = settings

@@ -68,7 +68,7 @@ def _machine_problems(cfg: ConfigContainer, ranks: Ranks) -> Iterator[Problem]:
             yield Problem(
                 ("target.proxy",),
                 f"This machine has no GPU for the run, and {present / 2**30:.0f} GiB of memory; the model's weights "
-                f"and optimizer state alone need {needed / 2**30:,.0f} GiB of it. Add --proxy local to shrink the model.",
+                f"and optimizer state alone need {needed / 2**30:,.0f} GiB of it. Add --proxy local to shrink it.",
             )
     elif 0 < (gpus := machine.visible_gpus()) < ranks.local_world_size and not ranks.has_own_gpu:
         yield Problem(

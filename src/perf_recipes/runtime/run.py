@@ -7,7 +7,7 @@ import statistics
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from perf_recipes.config import ConfigContainer, parameter_count
 from perf_recipes.errors import ConfigError, TrainingError
@@ -73,7 +73,7 @@ def _start_backend(cfg: ConfigContainer, ranks: Ranks, log: run_log.RunLog) -> "
     elif torch.cuda.is_available():
         device = torch.device("cuda", ranks.local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)  # before any import opens a context on the first GPU
-        gpu = torch.cuda.get_device_properties(device)
+        gpu: Any = torch.cuda.get_device_properties(device)
         log.event(numa.bind(f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"))
     else:
         raise ConfigError(

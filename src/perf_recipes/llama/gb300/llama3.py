@@ -1,7 +1,7 @@
 """Llama 3 on GB300."""
 
 from perf_recipes import tuning
-from perf_recipes.llama.common import ConfigContainer, llama3_8b, llama3_70b, llama_tuned
+from perf_recipes.llama.common import ConfigContainer, llama3_8b, llama3_70b, llama_tuned, userbuffer_sms
 from perf_recipes.tuning import recipe
 
 
@@ -42,6 +42,10 @@ def _70b(precision: tuning.Precision) -> ConfigContainer:
     cfg = llama_tuned(llama3_70b())
     tuning.set_precision(cfg, precision)
     cfg.comm_overlap.tp_comm_overlap = precision != "nvfp4"  # It counts once tensor parallelism is turned on.
+    if precision == "bf16":
+        userbuffer_sms(cfg, qkv=(16, 24), fc1=(2, 4), pipelined=(32, 16))
+    else:
+        userbuffer_sms(cfg, qkv=(4, 24), fc1=(2, 4))
     cfg.train.global_batch_size = 256
     return cfg
 

@@ -37,7 +37,7 @@ class NvidiaBackend(Backend):
             if self.cfg.model.cuda_graph_impl == "transformer_engine":
                 # Autograd remembers the stream of a parameter's first use, and the default one cannot be captured.
                 undo.callback(torch.cuda.set_stream, torch.cuda.current_stream())
-                torch.cuda.set_stream(torch.cuda.Stream())
+                torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
             yield
             userbuffers.release(self.cfg)
 

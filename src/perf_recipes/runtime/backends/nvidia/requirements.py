@@ -37,7 +37,7 @@ class Software:
             present = [name for name, export in _DEEP_EP_CLASSES.items() if re.search(rf"\b{export}\b", exports)]
             versions |= dict.fromkeys(present, machine.version_of("deep_ep") or _UNVERSIONED)
         gpu = machine.first_gpu()
-        return cls(versions, gpu and gpu.capability)
+        return cls(versions, gpu.capability if gpu else None)
 
     @classmethod
     def complete(cls, engine: str, capability: tuple[int, int]) -> "Software":
@@ -60,8 +60,8 @@ def missing(cfg: ConfigContainer, software: Software) -> list[Problem]:
 
 def _lacks(need: needs.Need, software: Software) -> Iterator[str]:
     if software.capability and software.capability < need.capability:
-        generation, found = needs.GENERATIONS[need.capability], ".".join(map(str, software.capability))
-        yield f"a GPU of the {generation} generation or later (this one has compute capability {found})"
+        generation, (major, minor) = needs.GENERATIONS[need.capability], software.capability
+        yield f"a GPU of the {generation} generation or later (this one has compute capability {major}.{minor})"
     for library, least in need.libraries.items():
         wanted, found = f"{library} {least} or newer" if least else library, software.versions.get(library)
         if found is None:
