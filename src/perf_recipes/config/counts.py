@@ -4,7 +4,7 @@ from collections import Counter
 
 from perf_recipes.config.arithmetic import padded_vocab_size
 from perf_recipes.config.container import ConfigContainer
-from perf_recipes.config.layers import decoder_symbols, mamba_heads, mtp_symbols
+from perf_recipes.config.layers import decoder_symbols, mamba_heads, mtp_symbols, window_mask
 
 _MAMBA_CONV_WIDTH = 4  # Fixed in Megatron-Core's MambaMixer.
 
@@ -35,7 +35,8 @@ def flops_per_token(cfg: ConfigContainer) -> int:
     costs = {"M": _mamba_cost, "*": _attention_cost, "-": _dense_cost, "E": _moe_cost}
     heads = (1 + depths) * hidden * padded_vocab_size(cfg)
     mtp_joins = depths * (2 * hidden * hidden + 3 * hidden) if model.hybrid_layer_pattern is None else 0
-    return round(6 * (heads + mtp_joins + sum(count * costs[kind](cfg) for kind, count in layers.items())))
+    in_layers = sum(count * costs[kind](cfg) for kind, count in layers.items()) - _outside_windows(cfg)
+    return round(6 * (heads + mtp_joins + in_layers))
 
 
 def _norm_parameters(cfg: ConfigContainer, width: int) -> int:
@@ -56,10 +57,10 @@ def _attention_weights(cfg: ConfigContainer) -> int:
 def _attention_parameters(cfg: ConfigContainer) -> int:
     model = cfg.model
     count = _attention_weights(cfg) + model.add_bias_linear * model.hidden_size
-    count += model.num_attention_heads if cfg.get("model.softmax_type") == "learnable" else 0
+    count += model.num_attention_heads if model.softmax_type == "learnable" else 0
     if model.multi_latent_attention:
         return count + model.qk_layernorm * _norm_parameters(cfg, (model.q_lora_rank or 0) + model.kv_lora_rank)
-    if model.add_bias_linear or cfg.get("model.add_qkv_bias"):
+    if model.add_bias_linear or model.add_qkv_bias:
         count += model.kv_channels * (model.num_attention_heads + 2 * model.num_query_groups)
     return count + model.qk_layernorm * 2 * _norm_parameters(cfg, model.kv_channels)
 
@@ -72,6 +73,18 @@ def _attention_cost(cfg: ConfigContainer) -> float:
     latent_norms = model.q_lora_rank + model.kv_lora_rank if model.q_lora_rank else model.kv_lora_rank
     head_sizes = model.qk_head_dim + model.qk_pos_emb_head_dim + model.v_head_dim
     return _attention_weights(cfg) + latent_norms + keys_seen * head_sizes
+
+
+def _outside_windows(cfg: ConfigContainer) -> float:
+    """The part of full causal attention that the sliding-window layers skip."""
+    model, length = cfg.model, cfg.model.seq_length
+    window = model.window_size[0] + 1 if model.window_size else 0
+    if not 0 < window < length or model.multi_latent_attention:
+        return 0
+    kinds = decoder_symbols(cfg) if model.hybrid_layer_pattern else "*" * model.num_layers
+    layers = sum(windowed for windowed, kind in zip(window_mask(cfg), kinds, strict=False) if kind == "*")
+    keys_skipped = length / 2 - (window - window * (window - 1) / (2 * length))
+    return layers * keys_skipped * model.num_attention_heads * 2 * model.kv_channels
 
 
 def _mlp_weights(cfg: ConfigContainer, outer: int, inner: int) -> int:

@@ -15,6 +15,16 @@ def moe_layer_mask(cfg: ConfigContainer) -> list[int]:
     return list(model.moe_layer_freq)
 
 
+def window_mask(cfg: ConfigContainer) -> list[int]:
+    """For each layer, 1 if its attention sees only a sliding window."""
+    model, skip = cfg.model, cfg.model.window_attn_skip_freq
+    if not model.window_size or skip is None:
+        return [int(bool(model.window_size))] * model.num_layers
+    if isinstance(skip, int):
+        return [int((layer + 1) % skip != 0) for layer in range(model.num_layers)]
+    return list(skip)
+
+
 def decoder_symbols(cfg: ConfigContainer) -> str:
     """The decoder's layers. A transformer layer is two symbols: attention, then MLP or MoE."""
     if cfg.model.hybrid_layer_pattern is not None:

@@ -44,7 +44,11 @@ class ModelConfig(MegatronSection):
     layernorm_epsilon: NonNegative = 1e-5
     activation_func: Activation = "silu"
     gated_linear_unit: bool = True
+    activation_func_clamp_value: float | None = None
+    """Caps the gate, and bounds the linear half on both sides."""
+    glu_linear_offset: float = 0.0
     add_bias_linear: bool = False
+    add_qkv_bias: bool = False
     hidden_dropout: Fraction = 0.0
     init_method_std: NonNegative = 0.02
 
@@ -57,12 +61,27 @@ class ModelConfig(MegatronSection):
     qk_layernorm: bool = False
     attention_dropout: Fraction = 0.0
     attention_softmax_in_fp32: bool = False
-    position_embedding_type: Literal["rope", "none"] = "rope"
+    softmax_type: Literal["vanilla", "off-by-one", "learnable"] = "vanilla"
+    """The last two add a sink to each head's softmax: a logit of 0, or a learned one."""
+    window_size: list[int] | None = None
+    """How many tokens a query sees before and after itself: [127,0] is a causal window of 128."""
+    window_attn_skip_freq: Size | list[Literal[0, 1]] | None = None
+    """One entry for each layer, 1 for a window; or n, for full attention in every nth layer."""
+    position_embedding_type: Literal["rope", "yarn", "none"] = "rope"
     rotary_base: Annotated[float, Range(1)] = 10000.0
     rotary_percent: Fraction = 1.0
     rope_scaling: bool = False
     """Llama 3.1's frequency scaling, by `rope_scaling_factor`."""
     rope_scaling_factor: NonNegative = 1.0
+
+    # YaRN, for position_embedding_type="yarn". Latent attention has its own fields.
+    yarn_rotary_scaling_factor: Annotated[float, Range(1)] = 1.0
+    yarn_original_max_position_embeddings: Size | None = None
+    yarn_beta_fast: NonNegative = 32.0
+    yarn_beta_slow: NonNegative = 1.0
+    yarn_mscale: float | None = None
+    yarn_mscale_all_dim: float | None = None
+    yarn_correction_range_round_to_int: bool = True
 
     # Latent attention
     multi_latent_attention: bool = False

@@ -35,6 +35,11 @@ def follow_depth(resolution: Resolution) -> None:
         resized = (mask + mask[-1:] * model.num_layers)[: model.num_layers]
         resized[-1] = mask[-1]  # However shallow the model, it stays a mixture of experts.
         resolution.adapt("model.moe_layer_freq", resized, f"one entry for each of the {model.num_layers} layers")
+    if isinstance(windows := model.window_attn_skip_freq, list) and windows:
+        repeated = list(islice(cycle(windows), model.num_layers))
+        resolution.adapt(
+            "model.window_attn_skip_freq", repeated, f"one entry for each of the {model.num_layers} layers"
+        )
     if model.multi_latent_attention:
         why = "latent attention has a key-value head for each query head"
         resolution.adapt("model.num_query_groups", model.num_attention_heads, why)

@@ -1,0 +1,1 @@
+"""Qwen3 mixture-of-experts recipes."""
