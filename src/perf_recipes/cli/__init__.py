@@ -9,6 +9,7 @@ from perf_recipes.resolve.flags import Parser, parse_args
 
 _COMMANDS = {
     "run": "train a recipe on this machine, starting torchrun for you",
+    "rehearse": "run a recipe at full size without a GPU, to see what it would do on its cluster",
 }
 
 
@@ -27,7 +28,7 @@ def _dispatch(words: list[str]) -> int:
         parser.parse_args(words[:1] or ["--help"])  # prints the help, or names the unknown command
     name, *rest = words
     command = importlib.import_module(f"{__name__}.{name}")
-    parser = Parser(prog=f"perf-recipes {name}", description=_COMMANDS[name].capitalize() + ".")
+    parser = Parser(prog=f"perf-recipes {name}", description=_COMMANDS[name][0].upper() + _COMMANDS[name][1:] + ".")
     command.add_arguments(parser)
     args = parse_args(parser, rest)
     args.words = rest

@@ -1,0 +1,46 @@
+"""Makes torch's meta device pose as one GPU of a cluster. The changes last as long as the process."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from perf_recipes.config import ConfigContainer
+from perf_recipes.config.gpus import GpuName
+from perf_recipes.rehearsal.gpu import collectives, driver, graphs, tensors
+from perf_recipes.rehearsal.gpu.dispatch import OnMeta
+from perf_recipes.rehearsal.routing import ROUTING
+from perf_recipes.runtime.ranks import Ranks
+
+
+def install(gpu: GpuName) -> None:
+    """Call this before any library that looks at the GPU is imported."""
+    import torch._dynamo  # it takes note of torch's functions, and must see the real ones
+    import torch.distributed.tensor  # noqa: F401
+
+    driver.install(gpu)
+    graphs.install()
+    tensors.install()
+    collectives.install()
+
+
+@contextlib.contextmanager
+def posing_as(cfg: ConfigContainer, ranks: Ranks) -> Iterator[None]:
+    """Be one rank of the config's job, in a process group whose other members do not exist."""
+    assert cfg.target.gpu is not None
+    driver.describe(cfg.target.gpu, ranks.local_world_size)
+    ROUTING.follow(cfg, _router_padding(cfg))
+    collectives.join(ranks)
+    torch.set_num_threads(1)
+    with OnMeta():
+        yield
+
+
+def _router_padding(cfg: ConfigContainer) -> int:
+    if not cfg.model.moe_router_padding_for_quantization:
+        return 1
+    from megatron.core.transformer.moe.moe_utils import get_align_size_for_quantization
+
+    from perf_recipes.runtime.megatron_config import transformer_config
+
+    return int(get_align_size_for_quantization(transformer_config(cfg))) or 1

@@ -1,0 +1,146 @@
+"""Each rehearsed rank gets a fresh process, forked from one that has already imported the libraries.
+
+A rehearsal rewrites parts of torch for good, so it never runs in the caller's process.
+"""
+
+import atexit
+import importlib.util
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+from perf_recipes.config import GPUS, ConfigContainer
+from perf_recipes.config.gpus import GpuName
+from perf_recipes.errors import ConfigError
+from perf_recipes.rehearsal import wheel
+
+_MAX_WARM = 4
+_NEEDED = ("torch", "megatron.core", "triton", "onnx", "onnxscript", "pydantic", "einops")
+
+# Transformer Engine reads its other variables while it is imported, so they decide which warm process serves.
+_READ_ON_USE = (
+    "NVTE_ALLOW_NONDETERMINISTIC_ALGO",
+    "NVTE_BWD_LAYERNORM_SM_MARGIN",
+    "NVTE_FWD_LAYERNORM_SM_MARGIN",
+    "NVTE_NORM_BWD_USE_CUDNN",
+    "NVTE_NORM_FWD_USE_CUDNN",
+    "NVTE_USE_FAST_MATH",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """A call of `function(cfg, backend, ledger, *args)` as one rank of the config's job."""
+
+    cfg: ConfigContainer
+    rank: int
+    function: Callable[..., Any]
+    args: tuple[Any, ...] = ()
+
+
+class RehearsalError(RuntimeError):
+    """A rehearsed rank raised. The message is that exception's, and `trace` is its traceback."""
+
+    def __init__(self, message: str, trace: str = "") -> None:
+        super().__init__(message, trace)
+        self.message, self.trace = message, trace
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def run_in_rehearsal(
+    cfg: ConfigContainer, rank: int, function: Callable[..., Any], *args: Any, te: str = wheel.DEFAULT_VERSION
+) -> Any:
+    """What `function(cfg, backend, ledger, *args)` returns in a rehearsal process. It must be importable."""
+    (result,) = run_jobs([Job(cfg, rank, function, args)], te)
+    if isinstance(result, RehearsalError):
+        result.add_note(result.trace)
+        raise result
+    return result
+
+
+def run_jobs(jobs: Sequence[Job], te: str, at_once: int = 1) -> list[Any]:
+    """The result or the `RehearsalError` of each job. Their configs must agree on GPU and environment."""
+    with _lock:
+        server = _server_for(jobs[0].cfg, te)
+        try:
+            server.connection.send(([pickle.dumps(job) for job in jobs], at_once, sys.path))
+            return [pickle.loads(result) for result in server.connection.recv()]
+        except (EOFError, ConnectionError):
+            server.stop()
+            raise RehearsalError("The rehearsal process ended early; its own message is above.") from None
+        except BaseException:  # Ctrl-C, after which its answer would reach the wrong question
+            server.stop()
+            raise
+
+
+class _Server:
+    def __init__(self, arguments: Sequence[str], variables: dict[str, str]) -> None:
+        ours, theirs = socket.socketpair()
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("NVTE_")}
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "perf_recipes.rehearsal.server", str(theirs.fileno()), *arguments],
+                env=inherited | variables,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,  # the caller's may be JSON
+            )
+        self.connection = Connection(ours.detach())
+
+    def stop(self) -> None:
+        self.connection.close()
+        self.process.terminate()
+        self.process.wait()
+
+
+_lock = threading.Lock()
+_servers: dict[tuple[object, ...], _Server] = {}
+
+
+def gpu_of(cfg: ConfigContainer) -> GpuName:
+    """The GPU to pose as."""
+    if cfg.target.gpu is None:
+        raise ConfigError(f"A rehearsal needs a GPU to pose as. Add -g with one of {', '.join(GPUS)}.", ["target.gpu"])
+    return cfg.target.gpu
+
+
+def _server_for(cfg: ConfigContainer, te: str) -> _Server:
+    gpu = gpu_of(cfg)
+    if absent := [name for name in _NEEDED if not _is_installed(name)]:
+        raise ConfigError(f"A rehearsal needs {', '.join(absent)}. Run: pip install 'perf-recipes[rehearse]'")
+    variables = {
+        name: str(value)
+        for name, value in (dict(os.environ) | cfg.env_vars).items()
+        if name.startswith("NVTE_") and name not in _READ_ON_USE
+    }
+    folder = str(wheel.fetch(te))
+    key = (folder, GPUS[gpu].compute_capability[0], *sorted(variables.items()))
+    server = _servers.pop(key, None)
+    if server is None or server.process.poll() is not None:
+        while len(_servers) >= _MAX_WARM:
+            _servers.pop(next(iter(_servers))).stop()
+        server = _Server([folder, gpu], variables)
+    _servers[key] = server  # last, as the most recently used
+    return server
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:
+        return False
+
+
+@atexit.register
+def _stop_all() -> None:
+    while _servers:
+        _servers.popitem()[1].stop()

@@ -1,0 +1,79 @@
+"""The least that a rehearsal must run: which ranks, how many microbatches and how many steps."""
+
+import copy
+from collections import Counter
+
+from perf_recipes.config import ConfigContainer, data_parallel_size, num_microbatches, parse_layout
+from perf_recipes.config.arithmetic import is_interleaved
+from perf_recipes.config.layers import moe_layer_mask
+from perf_recipes.rehearsal.ledger import Tally
+
+
+def stage_of(cfg: ConfigContainer, rank: int) -> int:
+    """A rank's place in the pipeline, which is the slowest-changing of its coordinates."""
+    return rank * cfg.model.pipeline_model_parallel_size // cfg.target.num_gpus
+
+
+def first_rank_of(cfg: ConfigContainer, stage: int) -> int:
+    """The lowest rank at that place in the pipeline."""
+    return stage * cfg.target.num_gpus // cfg.model.pipeline_model_parallel_size
+
+
+def telling_ranks(cfg: ConfigContainer) -> list[int]:
+    """The first rank, the last, and the fullest one between them. The heaviest of all is one of the three.
+
+    Between equally full stages the earlier one wins, as it keeps more microbatches in flight.
+    """
+    loads = _loads(cfg)
+    between = sorted(range(1, len(loads) - 1), key=lambda stage: loads[stage], reverse=True)[:1]
+    return sorted({0, cfg.target.num_gpus - 1, *(first_rank_of(cfg, stage) for stage in between)})
+
+
+def _loads(cfg: ConfigContainer) -> list[tuple[int, int]]:
+    """For each pipeline rank, its MoE layers and all its layers. An even split gives them all the same."""
+    model, ranks = cfg.model, cfg.model.pipeline_model_parallel_size
+    chunks: list[list[int]] = []
+    if model.hybrid_layer_pattern is not None:
+        segments = model.hybrid_layer_pattern.partition("/")[0].split("|")
+        chunks = [[symbol == "E" for symbol in segment] for segment in segments]
+    elif model.pipeline_model_parallel_layout is not None:
+        layers = iter(moe_layer_mask(cfg))
+        stages = parse_layout(model.pipeline_model_parallel_layout)
+        chunks = [[next(layers) for _ in range(stage.count("t"))] for stage in stages]
+    return [(sum(map(sum, chunks[rank::ranks])), sum(map(len, chunks[rank::ranks]))) for rank in range(ranks)]
+
+
+def steps_to_settle(cfg: ConfigContainer) -> int:
+    """The second step is the first with optimizer state and overlapped gathers. Graphs settle after their capture."""
+    has_graphs = cfg.model.cuda_graph_impl != "none" or cfg.get("optimizer.optimizer_cuda_graph")
+    return cfg.model.cuda_graph_warmup_steps + 2 if has_graphs else 2
+
+
+def microbatch_counts(cfg: ConfigContainer) -> list[int]:
+    """The counts to rehearse, the largest last: it fills the pipeline, and a smaller one gives the slope."""
+    ranks = cfg.model.pipeline_model_parallel_size
+    if is_interleaved(cfg):
+        group = cfg.get("model.microbatch_group_size_per_vp_stage") or ranks
+        counts = [group, 2 * group]
+    else:
+        counts = [ranks, ranks + 1]
+    return counts if num_microbatches(cfg) > sum(counts) else [num_microbatches(cfg)]
+
+
+def with_microbatches(cfg: ConfigContainer, count: int) -> ConfigContainer:
+    """A copy of the config whose step has `count` microbatches on each rank."""
+    shorter = copy.deepcopy(cfg)
+    shorter.train.global_batch_size = count * cfg.train.micro_batch_size * data_parallel_size(cfg)
+    return shorter
+
+
+def extrapolate(short: Tally, long: Tally, counts: list[int], wanted: int) -> Tally:
+    """A step's counts are so much for the step and so much for each microbatch, so two steps give any third."""
+    full = Tally(transfers=long.transfers)
+    for name, many in long.counters().items():
+        few: Counter[object] = short.counters()[name]
+        for key in many:
+            getattr(full, name)[key] = many[key] + (many[key] - few[key]) * (wanted - counts[1]) // (
+                counts[1] - counts[0]
+            )
+    return full
