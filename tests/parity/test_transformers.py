@@ -29,6 +29,9 @@ MODELS = {
     "deepseek": (tiny.deepseek, DEEPSEEK),
     "nemotron-h": (tiny.hybrid, {"moe_latent_size": None, "calculate_per_token_loss": False}),
     "nemotron-h with latent moe": (tiny.hybrid, {}),
+    "qwen3": (tiny.qwen, {}),
+    "gpt-oss": (tiny.gpt_oss, {"kv_channels": 64}),  # the real head size, which decides what YaRN scales
+    "gpt-oss where the clamp bites": (tiny.gpt_oss, {"kv_channels": 64, "activation_func_clamp_value": 0.5}),
 }
 
 

@@ -36,6 +36,8 @@ CASES = {
         "ep+recompute": (2, {**EP, **SELECTIVE, "recompute_modules": ["mla_up_proj", "moe_act", "layernorm", "mlp"]}),
         "tp+sp+ep+pp+vp": (4, {**TP, **EP, **VP, "pipeline_model_parallel_layout": "Et|t|t|tmL"}),
     },
+    "qwen": {"tp+sp+ep+pp": (4, TP | EP | PP)},
+    "gpt-oss": {"tp+sp": (2, TP), "ep+pp+vp": (4, EP | VP)},
     "hybrid": {
         "dp": (2, {}),
         "tp+sp": (2, TP),

@@ -1,8 +1,10 @@
 """The real architectures at sizes that train in milliseconds, in FP32."""
 
 from perf_recipes.deepseek.common import deepseek_v3
+from perf_recipes.gpt_oss.common import gpt_oss_20b
 from perf_recipes.llama.common import llama3_8b
 from perf_recipes.nemotronh.common import nemotron_3_super
+from perf_recipes.qwen.common import qwen3_30b_a3b
 
 
 def _shrink(cfg, **model):
@@ -72,4 +74,12 @@ def hybrid():
     )
 
 
-FAMILIES = {"llama": llama, "deepseek": deepseek, "hybrid": hybrid}
+def qwen():
+    return _shrink(qwen3_30b_a3b(), **_EXPERTS | {"moe_shared_expert_intermediate_size": None}, moe_router_topk=2)
+
+
+def gpt_oss():
+    return _shrink(gpt_oss_20b(), num_moe_experts=4, moe_ffn_hidden_size=48, moe_router_topk=2, window_size=[6, 0])
+
+
+FAMILIES = {"llama": llama, "deepseek": deepseek, "hybrid": hybrid, "qwen": qwen, "gpt-oss": gpt_oss}

@@ -26,7 +26,11 @@ def transformers_config(cfg):
     if model.hybrid_layer_pattern is not None:
         return _nemotron_h(model, common)
     common.update(num_hidden_layers=model.num_layers, rms_norm_eps=model.layernorm_epsilon)
-    return _deepseek_v3(model, common) if model.multi_latent_attention else _llama(model, common)
+    if model.multi_latent_attention:
+        return _deepseek_v3(model, common)
+    if model.softmax_type == "learnable":
+        return _gpt_oss(model, common)
+    return _qwen3(model, common) if model.num_moe_experts else _llama(model, common)
 
 
 def _routing(model):
@@ -46,6 +50,30 @@ def _llama(model, common):
         head_dim=model.kv_channels,
         max_position_embeddings=model.seq_length,
         rope_parameters={"rope_type": "default", "rope_theta": model.rotary_base},
+    )
+
+
+def _qwen3(model, common):
+    return transformers.Qwen3MoeConfig(
+        **common,
+        head_dim=model.kv_channels,
+        num_experts=model.num_moe_experts,
+        num_experts_per_tok=model.moe_router_topk,
+        moe_intermediate_size=model.moe_ffn_hidden_size,
+        norm_topk_prob=True,
+        rope_parameters={"rope_type": "default", "rope_theta": 1e6},
+    )
+
+
+def _gpt_oss(model, common):
+    # Its defaults are the published YaRN settings and the alternation of windowed and full layers.
+    return transformers.GptOssConfig(
+        **common | {"intermediate_size": model.moe_ffn_hidden_size},
+        head_dim=model.kv_channels,
+        num_local_experts=model.num_moe_experts,
+        num_experts_per_tok=model.moe_router_topk,
+        swiglu_limit=model.activation_func_clamp_value,
+        sliding_window=model.window_size[0] + 1,
     )
 
 

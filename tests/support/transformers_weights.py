@@ -5,6 +5,8 @@ The conversion only renames and slices, so it carries gradients as well as weigh
 
 import re
 
+import torch
+
 # Within a layer: our prefix, and theirs in a transformer. In a hybrid, each layer has one `norm` and one `mixer`.
 _RENAMES = {
     "pre_mlp_layernorm.": "post_attention_layernorm.",
@@ -21,6 +23,11 @@ _RENAMES = {
     "mlp.shared_experts.linear_fc2.": "mlp.shared_experts.down_proj.",
     "mlp.linear_fc2.": "mlp.down_proj.",
     "mixer.conv1d_": "mixer.conv1d.",
+}
+_GROUPED_QUERY_RENAMES = {
+    "self_attention.q_layernorm.": "self_attn.q_norm.",
+    "self_attention.k_layernorm.": "self_attn.k_norm.",
+    "self_attention.core_attention.softmax_offset": "self_attn.sinks",
 }
 
 
@@ -52,21 +59,36 @@ def layer_to_transformers(tensors, model):
 
 
 def _pieces(name, tensor, model):
-    if name == "self_attention.linear_qkv.weight":
+    if name.startswith("self_attention.linear_qkv."):
         # Megatron-Core stores one group after another: its query heads, then its key, then its value.
-        groups = tensor.view(model.num_query_groups, -1, model.kv_channels, model.hidden_size)
+        groups = tensor.view(model.num_query_groups, -1, model.kv_channels, *tensor.shape[1:])
         parts = groups.split([groups.shape[1] - 2, 1, 1], dim=1)
-        return [(f"self_attn.{kind}_proj.weight", part.flatten(0, 2)) for kind, part in zip("qkv", parts, strict=True)]
+        ending = name.rpartition(".")[2]
+        return [
+            (f"self_attn.{kind}_proj.{ending}", part.flatten(0, 2)) for kind, part in zip("qkv", parts, strict=True)
+        ]
+    if model.softmax_type == "learnable" and name.startswith("mlp."):
+        return [_gpt_oss_mlp(name, tensor)]
     if name == "mlp.experts.linear_fc1.weight":
         return [("mlp.experts.gate_up_proj" if model.gated_linear_unit else "mlp.experts.up_proj", tensor)]
     if name.endswith("linear_fc1.weight"):
         kinds = ["gate_proj", "up_proj"] if model.gated_linear_unit else ["up_proj"]
         parts = tensor.chunk(len(kinds))
         return [(name.replace("linear_fc1", kind), part) for kind, part in zip(kinds, parts, strict=True)]
-    for ours, theirs in _RENAMES.items():
+    for ours, theirs in (_RENAMES if model.multi_latent_attention else _RENAMES | _GROUPED_QUERY_RENAMES).items():
         if name.startswith(ours):
             return [(theirs + name.removeprefix(ours), tensor)]
     return [(name, tensor)]
+
+
+def _gpt_oss_mlp(name, tensor):
+    """GPT-OSS interleaves the gate's and the linear half's outputs, and stores its experts as [inputs, outputs]."""
+    if name.startswith("mlp.router."):
+        return name, tensor
+    if "fc1" in name:
+        tensor = torch.stack(tensor.chunk(2, dim=1), dim=2).flatten(1, 2)
+    theirs = "mlp.experts.gate_up_proj" if "fc1" in name else "mlp.experts.down_proj"
+    return (f"{theirs}_bias", tensor) if name.endswith("bias") else (theirs, tensor.mT)
 
 
 def _hybrid_name(name):

@@ -70,6 +70,14 @@ NVIDIA_ONLY: dict[str, dict[str, object]] = {
         "model.fine_grained_activation_offloading": False,
         "optimizer.optimizer_cpu_offload": False,
     },
+    "the portable backend's kernels do not have it": {
+        "model.attn_logit_softcapping": None,
+        "model.qk_clip": False,
+        "model.log_max_attention_logit": False,
+        "model.use_mamba_mem_eff_path": True,
+        "model.mamba_kernel_backend": "triton",
+        "model.defer_embedding_wgrad_compute": False,
+    },
     "context parallelism needs Transformer Engine's attention": {"model.context_parallel_size": 1},
 }
 """For each reason, the keys concerned and the only value that each can have."""

@@ -36,7 +36,14 @@ def transformer_config(cfg: ConfigContainer, **backend_settings: Any) -> Any:
     settings["activation_func"] = _ACTIVATIONS[cfg.model.activation_func]
     settings["attention_backend"] = AttnBackend[cfg.model.attention_backend]
     config_class = MLATransformerConfig if cfg.model.multi_latent_attention else TransformerConfig
-    return config_class(**settings | backend_settings)
+    if cfg.model.window_size is not None:
+        settings["window_size"] = tuple(cfg.model.window_size)
+    config = config_class(**settings | backend_settings)
+    if cfg.model.position_embedding_type == "yarn":  # the models read these from the config, which has no such fields
+        for key, value in cfg.flat(aliases=False).items():
+            if key.startswith("model.yarn_"):
+                setattr(config, key.removeprefix("model."), value)
+    return config
 
 
 def ddp_config(cfg: ConfigContainer) -> Any:

@@ -5,6 +5,7 @@ import inspect
 import pytest
 import torch
 from megatron.core.models.common.embeddings import rope_utils
+from megatron.core.transformer.moe import router
 from support import tiny
 from support.runs import trainer
 
@@ -42,7 +43,9 @@ def undoing(ending):
 
 
 def test_every_patch_is_tested():
-    assert len(kernels.PATCHES) == len([*FAILURES, *WASTE, "get_backend_from_config", "_apply_rotary_pos_emb_bshd"])
+    assert len(kernels.PATCHES) == len(
+        [*FAILURES, *WASTE, "get_backend_from_config", "_apply_rotary_pos_emb_bshd", "router_gating_linear"]
+    )
 
 
 @pytest.mark.parametrize("ending", FAILURES)
@@ -84,3 +87,11 @@ def test_a_step_does_needless_work_without(ending):
 
 def test_megatron_does_not_compile_its_rotation():
     assert inspect.unwrap(rope_utils._apply_rotary_pos_emb_bshd) is rope_utils._apply_rotary_pos_emb_bshd
+
+
+def test_the_stock_router_multiplies_in_bf16_on_any_cpu():
+    tokens, weight = torch.ones(4, 1, 8, dtype=torch.bfloat16), torch.ones(2, 8, dtype=torch.bfloat16)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        router.router_gating_linear(tokens, weight, None, torch.bfloat16)
+    (product,) = [event for event in profile.profiler.kineto_results.events() if event.name() == "aten::mm"]
+    assert product.dtypes()[:2] == ["c10::BFloat16"] * 2

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Size, Tensor
 from torch.distributed import ProcessGroup
 
+from perf_recipes.runtime.backends.portable import matmul
 from perf_recipes.runtime.backends.portable.fusion import fused_on_cuda
 from perf_recipes.runtime.backends.portable.linear import ReplicatedLinear, parallel_linear
 from perf_recipes.runtime.backends.portable.norm import GroupNorm, Norm
@@ -60,6 +62,15 @@ def _unpermuting_by_rows(unpermute: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _gating_widened(gating: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def call(tokens: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        if tokens.is_cpu and not matmul.cpu_multiplies_natively(dtype):
+            return gating(tokens, weight, bias, torch.float32).to(dtype)
+        return gating(tokens, weight, bias, dtype)
+
+    return call
+
+
 PATCHES: tuple[Patch, ...] = (
     Patch(
         f"{_LAYERS}:ColumnParallelLinear._forward_impl",
@@ -84,6 +95,11 @@ PATCHES: tuple[Patch, ...] = (
     Patch(f"{_MOE}:HAVE_TE", lambda _: True, "Latent MoE asserts that Transformer Engine is installed."),
     Patch(f"{_MOE}:TELinear", lambda _: ReplicatedLinear, "Latent MoE's projections are Transformer Engine's."),
     Patch(f"{_MOE}:TENorm", lambda _: Norm, "Latent MoE's norm is Transformer Engine's."),
+    Patch(
+        "megatron.core.transformer.moe.router:router_gating_linear",
+        _gating_widened,
+        "A router in BF16 multiplies in BF16, however slow that is on the CPU.",
+    ),
     Patch(f"{_MAMBA}:HAVE_MAMBA_SSM", lambda _: True, "The mixer demands mamba_ssm even when given another scan."),
     Patch(f"{_MAMBA}:ExtendedRMSNorm", lambda _: GroupNorm, "The mixer's norm is mamba_ssm's."),
     Patch(f"{_BUFFERS}:dist_reduce_scatter_func", _unless_alone, _SELF_COPY),

@@ -26,6 +26,12 @@ _LATE_MODULES = (
     "megatron.core.models.hybrid.hybrid_model",
     "megatron.training.models.dist_utils",
 )
+_KEPT_STREAMS = (
+    "megatron.core.pipeline_parallel.utils:_COMM_STREAM",
+    "megatron.core.pipeline_parallel.utils:_COMP_STREAM",
+    "megatron.core.transformer.moe.shared_experts:SharedExpertMLP.stream",
+    "megatron.core.transformer.moe.token_dispatcher:MoEAlltoAllTokenDispatcher.cuda_dtoh_stream",
+)
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
@@ -130,11 +136,12 @@ def _as_cuda_type(real: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def torch_views() -> list[Patch]:
-    """One patch for each Megatron-Core module that imports torch."""
+    """One patch for each Megatron-Core module that imports torch, and for each stream that one of them keeps."""
     for name in _LATE_MODULES:
         importlib.import_module(name)
     host = _host_torch()
-    return [
+    streams = [Patch(kept, lambda _: None, "a run on a GPU must not inherit a CPU's stream") for kept in _KEPT_STREAMS]
+    return streams + [
         Patch(f"{name}:torch", lambda _: host, "it allocates on, and takes streams from, the current CUDA device")
         for name, module in list(sys.modules.items())
         if name.startswith("megatron.") and vars(module).get("torch") is torch

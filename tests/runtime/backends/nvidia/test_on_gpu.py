@@ -31,6 +31,13 @@ MODELS = {
         model.qk_head_dim=128 model.qk_pos_emb_head_dim=64 model.v_head_dim=128""",
     "hybrid": f"nemotron_3_5_lightning_pretrain_8gpu_b200_bf16 {EXPERTS} model.kv_channels=128 model.mamba_head_dim=64",
 }
+for _name, _recipe in {
+    "qwen": "qwen3_30b_a3b_pretrain_8gpu_gb300_bf16",
+    "gpt-oss": "gpt_oss_120b_pretrain_64gpu_gb300_bf16",
+}.items():
+    MODELS[_name] = (
+        f"{_recipe} model.moe_flex_dispatcher_backend=null model.moe_ffn_hidden_size=128 model.kv_channels=64"
+    )
 MODELS["hybrid without mamba"] = MODELS["hybrid"] + " model.hybrid_layer_pattern=*E*-"
 EAGER = "model.cuda_graph_impl=none"
 FP8 = "mixed_precision.fp8=hybrid optimizer.use_precision_aware_optimizer=false"

@@ -59,3 +59,23 @@ def test_memory_kept_for_the_backward_pass_is_linear_in_the_length():
         return sum(sizes)
 
     assert kept(1024) == 4 * kept(256)
+
+
+def plain_windows_and_sinks(query, key, value, sinks=None, *, window):
+    key, value = (tensor.repeat_interleave(query.shape[2] // tensor.shape[2], dim=2) for tensor in (key, value))
+    scores = torch.einsum("qbhd,kbhd->bhqk", query, key) * 0.125
+    distance = torch.arange(len(query))[:, None] - torch.arange(len(key))
+    weights = scores.masked_fill((distance < 0) | (distance >= (window or len(key))), -torch.inf).exp()
+    total = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
+    return torch.einsum("bhqk,kbhd->qbhd", weights / total, value).flatten(2)
+
+
+@on_every_device
+@pytest.mark.parametrize(("window", "sink"), [(16, False), (16, True), (7, True), (None, True), (200, True)])
+def test_windows_and_sinks_stay_in_fused_kernels(like, window, sink):
+    def ours(query, key, value, sinks=None):
+        return attention.attention(query, key, value, 0.125, window=window, sinks=sinks)
+
+    shapes = [(75, 2, 4, 64), (75, 2, 2, 64), (75, 2, 2, 64)] + [(4,)] * sink
+    with sdpa_kernel(FUSED):
+        assert_same_function(ours, partial(plain_windows_and_sinks, window=window), random_tensors(like, *shapes))

@@ -22,8 +22,7 @@ def first_step(cfg):
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        (tiny.llama, {"softmax_type": "off-by-one"}),
-        (tiny.llama, {"window_size": [4, 0]}),
+        (tiny.llama, {"window_size": [4, 4]}),
         (tiny.llama, {"attn_logit_softcapping": 30.0}),
         (tiny.llama, {"qk_clip": True}),
         (tiny.deepseek, {"q_lora_rank": None}),

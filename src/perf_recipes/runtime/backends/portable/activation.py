@@ -1,10 +1,12 @@
 """SwiGLU and squared ReLU, times an optional weight per token, keeping only their input for the backward pass."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core.activations import squared_relu
+from megatron.core.activations import quick_gelu, squared_relu
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
@@ -22,6 +24,30 @@ def has_tuned_activation(config: TransformerConfig) -> bool:
         config.moe_apply_probs_on_input,
     )
     return config.activation_func is (F.silu if config.gated_linear_unit else squared_relu) and not any(variants)
+
+
+def expert_activation(config: TransformerConfig) -> Callable[[Tensor, Tensor], Tensor] | None:
+    """The routed experts' activation, times a weight for each row; ``None`` if only Megatron-Core's modules have it."""
+    if (
+        config.activation_func_tanh_clamp_scale
+        or config.activation_func_fp8_input_store
+        or config.moe_apply_probs_on_input
+    ):
+        return None
+    limit, offset = config.activation_func_clamp_value, config.glu_linear_offset
+    if config.gated_linear_unit and config.activation_func is quick_gelu:
+        return functools.partial(_quick_geglu, limit=limit, offset=offset)
+    plain = config.activation_func is (F.silu if config.gated_linear_unit else squared_relu) and not (limit or offset)
+    return functools.partial(activate, gated=config.gated_linear_unit) if plain else None
+
+
+@fused_on_cuda
+def _quick_geglu(x: Tensor, weights: Tensor, *, limit: float | None, offset: float) -> Tensor:
+    """GPT-OSS's activation."""
+    gate, up = x.chunk(2, -1)
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return (gate * torch.sigmoid(1.702 * gate) * (up + offset) * weights[..., None]).to(x.dtype)
 
 
 @fused_on_cuda

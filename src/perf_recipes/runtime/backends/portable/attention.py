@@ -1,15 +1,21 @@
 """Causal attention that never builds the whole score matrix."""
 
 import contextlib
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel.layers import set_tensor_model_parallel_attributes
 from megatron.core.tensor_parallel.random import get_cuda_rng_tracker
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.utils import is_layer_window_attention, make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
 from perf_recipes.runtime.backends.portable.matmul import widened
+from perf_recipes.runtime.backends.portable.parameters import training_device
 from perf_recipes.runtime.backends.portable.tiled_attention import tiled_attention
+from perf_recipes.runtime.backends.portable.windows_and_sinks import windowed_attention, with_sink
 
 _LONGEST_TILED = 2048  # beyond this, PyTorch's CPU kernel skips enough masked keys to be the faster one
 
@@ -33,15 +39,43 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | N
     return y[..., :width].permute(2, 0, 1, 3).flatten(2).to(query.dtype)
 
 
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float | None,
+    dropout: float = 0.0,
+    *,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """:func:`causal_attention` over the last ``window`` keys only, with a score for each head that takes no value."""
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    length, heads, width = len(query), query.shape[2], value.shape[-1]
+    if sinks is not None:
+        query, key, value = with_sink(query, key, value, sinks, scale)
+    if window is not None and window < length:
+        y = windowed_attention(query, key, value, scale, dropout, window=window, sink=sinks is not None)
+    else:
+        y = causal_attention(query, key, value, scale, dropout).unflatten(2, (heads, -1))
+    return y.flatten(2) if sinks is None else y[-length:, ..., :width].flatten(2)
+
+
 class CausalAttention(nn.Module):
     """Megatron-Core's ``core_attention`` slot."""
 
-    def __init__(self, config: TransformerConfig, softmax_scale: float | None = None, **_: object) -> None:
+    def __init__(
+        self,
+        config: TransformerConfig,
+        layer_number: int = 1,
+        softmax_scale: float | None = None,
+        pg_collection: ProcessGroupCollection | None = None,
+        **_: object,
+    ) -> None:
         super().__init__()
         lacking = {
             "context_parallel_size": config.context_parallel_size > 1,
-            "window_size": config.window_size is not None,
-            "softmax_type": config.softmax_type != "vanilla",
+            "window_size": config.window_size is not None and config.window_size[1] != 0,  # it would see ahead
             "attn_logit_softcapping": config.attn_logit_softcapping is not None,
             "qk_clip": config.qk_clip,
             "log_max_attention_logit": config.log_max_attention_logit,
@@ -55,6 +89,27 @@ class CausalAttention(nn.Module):
         self.scale = softmax_scale
         self.dropout: float = config.attention_dropout
         self.sequence_parallel: bool = config.sequence_parallel
+        windowed = is_layer_window_attention(config.window_size, config.window_attn_skip_freq, layer_number)
+        self.window: int | None = config.window_size[0] + 1 if windowed and config.window_size[0] >= 0 else None
+        self.tp_group = pg_collection.tp if pg_collection else None
+        self.softmax_offset: Tensor | None = None
+        if config.softmax_type != "vanilla":  # an "off-by-one" softmax is a sink that stays at zero
+            heads = config.num_attention_heads // config.tensor_model_parallel_size
+            sinks = torch.zeros(heads, dtype=config.params_dtype, device=training_device())
+            self.softmax_offset = nn.Parameter(sinks) if config.softmax_type == "learnable" else sinks
+            set_tensor_model_parallel_attributes(self.softmax_offset, True, 0, 1)
+
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: dict[str, Any] | None = None
+    ) -> Any:
+        return make_sharded_tensors_for_checkpoint(
+            self.state_dict(keep_vars=True),
+            prefix,
+            {"softmax_offset": 0},
+            sharded_offsets,
+            tp_group=self.tp_group,
+            dp_cp_group=(metadata or {}).get("dp_cp_group"),
+        )
 
     def forward(
         self,
@@ -73,4 +128,4 @@ class CausalAttention(nn.Module):
         dropout = self.dropout if self.training else 0.0
         # Ranks hold different heads, so they must drop differently. Sequence parallelism has forked already.
         with get_cuda_rng_tracker().fork() if dropout and not self.sequence_parallel else contextlib.nullcontext():
-            return causal_attention(query, key, value, self.scale, dropout)
+            return attention(query, key, value, self.scale, dropout, window=self.window, sinks=self.softmax_offset)

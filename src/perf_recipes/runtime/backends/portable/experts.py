@@ -1,6 +1,5 @@
 """A rank's routed experts, with their weights stacked so that one grouped matmul serves them all."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import MegatronModule
 from torch import Tensor, nn
 
-from perf_recipes.runtime.backends.portable.activation import activate
+from perf_recipes.runtime.backends.portable.activation import expert_activation
 from perf_recipes.runtime.backends.portable.grouped_matmul import grouped_linear
 from perf_recipes.runtime.backends.portable.parameters import initial_device, training_device
 
@@ -48,14 +47,24 @@ class ExpertLinear(nn.Module):
                 init_method(weight)
         self.weight = nn.Parameter(weight.to(initial_device(config)))
         set_tensor_model_parallel_attributes(self.weight, True, 1 + split_axis, self.parts)
-        # False has DDP reduce the gradient among the experts' own data-parallel ranks.
-        self.weight.allreduce = (  # type: ignore[attr-defined]
-            config.expert_model_parallel_size == 1
-            and config.expert_tensor_parallel_size == config.tensor_model_parallel_size
-        )
+        # Megatron-Core allows experts a bias only where they are not divided.
+        self.bias = nn.Parameter(self.weight.new_zeros(shape[:2])) if config.add_bias_linear else None
+        if self.bias is not None:
+            set_tensor_model_parallel_attributes(self.bias, True, 1, self.parts)
+        for parameter in self.parameters():
+            # False has DDP reduce the gradient among the experts' own data-parallel ranks.
+            parameter.allreduce = (  # type: ignore[attr-defined]
+                config.expert_model_parallel_size == 1
+                and config.expert_tensor_parallel_size == config.tensor_model_parallel_size
+            )
 
-    def forward(self, x: Tensor, counts: list[int]) -> Tensor:
-        return grouped_linear(x, self.weight, counts)
+    def forward(self, x: Tensor, counts: list[int], bias_weights: Tensor | None = None) -> Tensor:
+        """``bias_weights`` has a factor for each row's bias, to match an input that has been weighted already."""
+        y = grouped_linear(x, self.weight, counts)
+        if self.bias is None:
+            return y
+        biases = torch.cat([bias.expand(count, -1) for bias, count in zip(self.bias, counts, strict=True)])
+        return y + (biases if bias_weights is None else (biases * bias_weights[:, None]).to(y.dtype))
 
     def get_extra_state(self) -> None:
         """An empty entry where Transformer Engine keeps its scales, so that checkpoints have the same keys."""
@@ -73,12 +82,13 @@ class ExpertLinear(nn.Module):
         leading = len(layer_offsets) + 1
 
         def split(key: str, stacked: Tensor, replica_id: Any, flattened_range: slice | None) -> list[ShardedTensor]:
+            axis = leading + (self.split_axis if stacked.dim() == 3 else 0)
             return [
                 ShardedTensor.from_rank_offsets(
                     key,
                     piece,
                     *offsets,
-                    (leading + self.split_axis, part * tp.size() + tp.rank(), self.parts * tp.size()),
+                    (axis, part * tp.size() + tp.rank(), self.parts * tp.size()),
                     replica_id=replica_id,
                     prepend_axis_num=leading,
                 )
@@ -87,16 +97,16 @@ class ExpertLinear(nn.Module):
             ]
 
         def merge(pieces: list[Tensor]) -> Tensor:
-            return torch.cat(pieces).view(self.weight.shape)
+            return torch.cat(pieces).unflatten(0, (local, -1))
 
         key, replica = f"{prefix}experts.{name}", self.groups.expt_dp.rank()
         extra_states = []
         for offsets in expert_offsets:
             _, offset, shape = zip(*offsets, strict=True)
             extra_states.append(ShardedObject(f"{key}._extra_state", None, shape, offset, (0, tp.rank(), replica)))
-        return {
-            f"{prefix}{name}.weight": ShardedTensorFactory(f"{key}.weight", self.weight, split, merge, (0, 0, replica)),
-            f"{prefix}{name}._extra_state": extra_states,
+        return {f"{prefix}{name}._extra_state": extra_states} | {
+            f"{prefix}{name}.{kind}": ShardedTensorFactory(f"{key}.{kind}", parameter, split, merge, (0, 0, replica))
+            for kind, parameter in self.named_parameters()
         }
 
 
@@ -115,7 +125,9 @@ class GroupedExperts(MegatronModule):
         up, down = (num_local_experts, inner * (2 if gated else 1), outer), (num_local_experts, outer, inner)
         self.linear_fc1 = ExpertLinear(up, config, pg_collection, config.init_method, split_axis=0, gated=gated)
         self.linear_fc2 = ExpertLinear(down, config, pg_collection, config.output_layer_init_method, split_axis=1)
-        self.activation = functools.partial(activate, gated=gated)
+        activation = expert_activation(config)
+        assert activation is not None, "the provider chooses other experts for any other activation"
+        self.activation = activation
         self.recompute = config.recompute_granularity == "selective" and "moe_act" in config.recompute_modules
 
     def forward(self, tokens: Tensor, tokens_per_expert: Tensor, probs: Tensor) -> tuple[Tensor, None]:
@@ -123,9 +135,9 @@ class GroupedExperts(MegatronModule):
         counts = tokens_per_expert.tolist()
         inner = self.linear_fc1(tokens, counts)
         if not self.recompute:
-            return self.linear_fc2(self.activation(inner, probs), counts), None
+            return self.linear_fc2(self.activation(inner, probs), counts, probs), None
         checkpoint = CheckpointWithoutOutput()
-        output = self.linear_fc2(checkpoint.checkpoint(self.activation, inner, probs), counts)
+        output = self.linear_fc2(checkpoint.checkpoint(self.activation, inner, probs), counts, probs)
         checkpoint.discard_output_and_register_recompute(output)
         return output, None
 

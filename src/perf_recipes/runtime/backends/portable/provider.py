@@ -7,7 +7,7 @@ from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from perf_recipes.runtime.backends.portable.activation import has_tuned_activation
+from perf_recipes.runtime.backends.portable.activation import expert_activation, has_tuned_activation
 from perf_recipes.runtime.backends.portable.attention import CausalAttention
 from perf_recipes.runtime.backends.portable.cross_entropy import cross_entropy
 from perf_recipes.runtime.backends.portable.experts import GroupedExperts
@@ -22,6 +22,7 @@ class PortableSpecProvider(LocalSpecProvider):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.tuned_mlp = has_tuned_activation(config)
+        self.tuned_experts = expert_activation(config) is not None
 
     def linear(self) -> type:
         return ReplicatedLinear
@@ -36,7 +37,7 @@ class PortableSpecProvider(LocalSpecProvider):
         return DenseMlp if self.tuned_mlp else super().mlp_module()
 
     def grouped_mlp_modules(self, moe_use_grouped_gemm: bool) -> Any:
-        return GroupedExperts if moe_use_grouped_gemm and self.tuned_mlp else super().grouped_mlp_modules(False)
+        return GroupedExperts if moe_use_grouped_gemm and self.tuned_experts else super().grouped_mlp_modules(False)
 
     def vocab_parallel_cross_entropy(self) -> Callable[..., Tensor]:
         return cross_entropy
