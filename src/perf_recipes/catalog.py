@@ -16,7 +16,7 @@ from perf_recipes.tuning import PRECISIONS, RecipeName
 _DEFINITION = re.compile(r"^def ([a-z]\w*_pretrain_\w+)_config\(", re.MULTILINE)
 _GPU_SYNONYMS = {"vr200": "vrnvl72"}
 # Where the full-scale recipe is not the largest: the larger ones only repeat it with a scaled batch.
-_FULL_SCALE = {"llama3_8b": 8, "nemotronh_56b": 64}
+_FULL_SCALE = {"llama3_8b": (8,), "nemotronh_56b": (64,), "qwen3_30b_a3b": (8, 16)}
 
 
 @functools.cache
@@ -123,7 +123,7 @@ def find_recipe(model: str, gpu: str, precision: str, variant: str | None = None
                 f"There is no recipe for {where} with {flag} {wanted or 'none'}. Choose from {', '.join(offered)}.",
                 [flag],
             )
-    return max(found, key=lambda r: (r.num_gpus == num_gpus, r.num_gpus == _FULL_SCALE.get(model), r.num_gpus)).name
+    return max(found, key=lambda r: (r.num_gpus == num_gpus, r.num_gpus in _FULL_SCALE.get(model, ()), r.num_gpus)).name
 
 
 def _one_of(noun: str, flag: str, value: str, choices: Iterable[str], typed: str | None = None) -> str:

@@ -9,12 +9,14 @@ from typing import Literal, cast, get_args
 from perf_recipes.config import GPUS, ConfigContainer, data_parallel_size
 from perf_recipes.config.arithmetic import is_interleaved
 from perf_recipes.config.gpus import GpuName
-from perf_recipes.config.model import Dispatcher, GraphModule, RecomputeModule
+from perf_recipes.config.model import Dispatcher, GraphModule, OffloadModule, RecomputeModule
 from perf_recipes.errors import ConfigError
 
-Precision = Literal["bf16", "fp8cs", "fp8mx", "fp8sc", "nvfp4"]
+Precision = Literal["bf16", "fp8cs", "fp8mx", "fp8sc", "fp8ds", "nvfp4"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 Recipe = Callable[[], ConfigContainer]
+REUSING_ALLOCATOR = "expandable_segments:True,graph_capture_record_stream_reuse:True"
+"""A `PYTORCH_CUDA_ALLOC_CONF` under which a graph's capture can reuse blocks that another stream has freed."""
 
 _NAME = re.compile(rf"(\w+)_pretrain_(\d+)gpu_({'|'.join(GPUS)})_({'|'.join(PRECISIONS)})(?:_(\w+))?")
 
@@ -53,7 +55,8 @@ def recipe(function: Recipe) -> Recipe:
             gpus_per_node=GPUS[name.gpu].gpus_per_node,
             proxy="cluster" if "proxy" in (name.variant or "") else None,
         )
-        cfg.ddp.align_param_gather = is_interleaved(cfg) and data_parallel_size(cfg) > 1
+        gathers = cfg.comm_overlap.overlap_param_gather and data_parallel_size(cfg) > 1
+        cfg.ddp.align_param_gather = gathers and is_interleaved(cfg) and not cfg.model.is_hybrid_model
         return cfg
 
     return build
@@ -94,11 +97,11 @@ def parallelize(
 def set_precision(cfg: ConfigContainer, precision: Precision) -> None:
     """Replace the matmul precision. Quantized weights are also kept and gathered in their quantized form."""
     # Current scaling gives gradients E5M2's range; the block formats get range from their scales and keep E4M3.
-    fp8 = {"fp8cs": "hybrid", "fp8mx": "e4m3", "fp8sc": "hybrid"}.get(precision)
+    fp8 = {"fp8cs": "hybrid", "fp8mx": "e4m3", "fp8sc": "hybrid", "fp8ds": "hybrid"}.get(precision)
     edge_layers = int(precision == "fp8cs")  # They count once first_last_layers_bf16 is turned on.
     cfg.mixed_precision.update(
         fp8=fp8,
-        fp8_recipe={"fp8mx": "mxfp8", "fp8sc": "blockwise"}.get(precision, "tensorwise"),
+        fp8_recipe={"fp8mx": "mxfp8", "fp8sc": "blockwise", "fp8ds": "delayed"}.get(precision, "tensorwise"),
         fp8_param_gather=fp8 is not None,
         reuse_grad_buf_for_mxfp8_param_ag=precision == "fp8mx",
         fp4="e2m1" if precision == "nvfp4" else None,
@@ -108,8 +111,34 @@ def set_precision(cfg: ConfigContainer, precision: Precision) -> None:
     )
 
 
+def vary(
+    cfg: ConfigContainer, precision: Precision | None = None, *, batch: int | None = None, micro: int | None = None
+) -> ConfigContainer:
+    """Return `cfg` with another precision, global batch or microbatch size, which is all that many recipes change."""
+    if precision:
+        set_precision(cfg, precision)
+    cfg.train.global_batch_size = batch or cfg.train.global_batch_size
+    cfg.train.micro_batch_size = micro or cfg.train.micro_batch_size
+    return cfg
+
+
+def gather_in_bf16(cfg: ConfigContainer) -> None:
+    """Keep and gather weights in BF16, and quantize them for each step's matmuls."""
+    cfg.mixed_precision.update(fp8_param_gather=False, fp4_param_gather=False, reuse_grad_buf_for_mxfp8_param_ag=False)
+
+
+def last_layers_in_bf16(cfg: ConfigContainer, count: int) -> None:
+    """Leave unquantized the layers nearest the loss, which suffer most from NVFP4."""
+    cfg.mixed_precision.update(first_last_layers_bf16=True, num_layers_at_end_in_bf16=count)
+
+
+def bf16_moments(cfg: ConfigContainer) -> None:
+    """Keep Adam's two moments in BF16, which saves 4 bytes for each parameter."""
+    cfg.optimizer.update(use_precision_aware_optimizer=True, exp_avg_dtype="bfloat16", exp_avg_sq_dtype="bfloat16")
+
+
 def precision_of(cfg: ConfigContainer) -> str:
-    """The name of the config's matmul precision: one of `PRECISIONS`, "fp8ds" (delayed scaling) or "fp32"."""
+    """The name of the config's matmul precision: one of `PRECISIONS`, or "fp32"."""
     precision = cfg.mixed_precision
     if precision.fp4:
         return "nvfp4"
@@ -138,6 +167,25 @@ def recompute(cfg: ConfigContainer, *modules: RecomputeModule) -> None:
     cfg.model.update(recompute_granularity="selective", recompute_modules=modules)
 
 
+def no_recompute(cfg: ConfigContainer) -> None:
+    """Keep every activation."""
+    cfg.model.update(recompute_granularity=None, recompute_modules=None)
+
+
+def offload(cfg: ConfigContainer, *modules: OffloadModule) -> None:
+    """Move these modules' activations to the host until the backward pass needs them."""
+    cfg.model.update(fine_grained_activation_offloading=True, offload_modules=modules)
+
+
+def fsdp(cfg: ConfigContainer) -> None:
+    """Shard weights, gradients and optimizer state with Megatron-FSDP. No rank ever builds the whole model."""
+    cfg.ddp.update(
+        use_megatron_fsdp=True, data_parallel_sharding_strategy="optim_grads_params", average_in_collective=False
+    )
+    cfg.model.init_model_with_meta_device = True
+    cfg.mixed_precision.reuse_grad_buf_for_mxfp8_param_ag = False  # That buffer is DDP's.
+
+
 def dispatch(cfg: ConfigContainer, backend: Dispatcher, sms: int = 32) -> None:
     """Exchange tokens with a dedicated library, on `sms` streaming multiprocessors."""
     cfg.model.update(
@@ -148,18 +196,62 @@ def dispatch(cfg: ConfigContainer, backend: Dispatcher, sms: int = 32) -> None:
     )
 
 
+def all_to_all(cfg: ConfigContainer) -> None:
+    """Exchange tokens with NCCL's own all-to-all."""
+    cfg.model.update(
+        moe_token_dispatcher_type="alltoall",
+        moe_flex_dispatcher_backend=None,
+        moe_flex_dispatcher_num_sms=None,
+        moe_use_grouped_tensor=False,
+    )
+
+
+def combined_1f1b(cfg: ConfigContainer) -> None:
+    """Hide each microbatch's token exchange behind another's computation, with weight gradients filling the gaps."""
+    cfg.comm_overlap.update(overlap_moe_expert_parallel_comm=True, delay_wgrad_compute=True)
+
+
+def fused_experts(cfg: ConfigContainer, capacity: float | None = None) -> None:
+    """Run each expert MLP as one fused operation; with `capacity`, on a fixed token budget that a graph can hold."""
+    cfg.model.update(
+        use_transformer_engine_op_fuser=True, moe_mlp_glu_interleave_size=32, moe_expert_rank_capacity_factor=capacity
+    )
+
+
 def static_moe(cfg: ConfigContainer, capacity: float = 1.5) -> None:
     """Fit MoE into a full-iteration graph: a fixed token budget on each rank, fused experts, and paged activations."""
     full_iteration_graph(cfg)
+    fused_experts(cfg, capacity)
     cfg.model.update(
-        moe_expert_rank_capacity_factor=capacity,
-        use_transformer_engine_op_fuser=True,
-        moe_mlp_glu_interleave_size=32,
         moe_hybridep_num_sms_preprocessing=32,
         moe_paged_stash=True,
         moe_paged_stash_buffer_size_factor_cuda=1.2,
         moe_paged_stash_buffer_size_factor_cpu=1.0,
     )
+
+
+def overlap_experts_in_one_graph(cfg: ConfigContainer, capacity: float = 1.5) -> None:
+    """Capture the whole step under combined 1F1B, whose token exchange goes ahead of other kernels."""
+    static_moe(cfg, capacity)
+    combined_1f1b(cfg)
+    cfg.model.high_priority_a2a_comm_stream = True
+
+
+def deterministic(cfg: ConfigContainer) -> ConfigContainer:
+    """Return `cfg` with only the kernels and collectives that give the same bits on every run."""
+    cfg.model.update(deterministic_mode=True, cross_entropy_loss_fusion=False, moe_router_aux_loss_fusion=False)
+    cfg.env_vars.update(CAUSAL_CONV1D_DETERMINISTIC=1, MAMBA_DETERMINISTIC=1, NCCL_EP_HT_EM_AG_SCAN_MODE=1)
+    return cfg
+
+
+def norm_margin(cfg: ConfigContainer, sms: int) -> None:
+    """Have normalization kernels leave `sms` streaming multiprocessors to collectives, and not the usual 20."""
+    cfg.env_vars.update(NVTE_FWD_LAYERNORM_SM_MARGIN=sms, NVTE_BWD_LAYERNORM_SM_MARGIN=sms)
+
+
+def cluster_margin(cfg: ConfigContainer, margin: int = 8) -> None:
+    """Have the fused expert kernels leave room for the collectives that run beside them."""
+    cfg.env_vars["CUDNNFE_CLUSTER_OVERLAP_MARGIN"] = margin
 
 
 def cudnn_norms(cfg: ConfigContainer, enabled: bool = True) -> None:

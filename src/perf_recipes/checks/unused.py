@@ -7,7 +7,6 @@ from perf_recipes.config.layers import decoder_symbols, mtp_symbols
 from perf_recipes.resolve import Resolution
 
 _UNCOUNTED = (
-    "model.window_size",
     "model.attention_output_gate",
     "model.experimental_attention_variant",
     "model.enable_mhc_connections",

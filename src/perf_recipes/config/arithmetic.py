@@ -15,6 +15,12 @@ def model_parallel_size(cfg: ConfigContainer) -> int:
     return model.tensor_model_parallel_size * model.pipeline_model_parallel_size * model.context_parallel_size
 
 
+def weight_shards(cfg: ConfigContainer) -> int:
+    """Data-parallel ranks that share one copy of the dense weights under generalized tensor parallelism."""
+    shards, split = cfg.get("model.tensor_parallel_num_weight_shards"), cfg.model.tensor_model_parallel_size
+    return int(max(shards // split if shards else cfg.get("model.gtp_weight_remat_size"), 1))
+
+
 def data_parallel_size(cfg: ConfigContainer) -> int:
     """Copies of the dense layers."""
     return cfg.target.num_gpus // model_parallel_size(cfg)

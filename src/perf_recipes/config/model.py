@@ -14,6 +14,9 @@ BalancingLoss = Literal["aux_loss", "seq_aux_loss", "global_aux_loss", "sinkhorn
 Dispatcher = Literal["deepep", "deepepv2", "hybridep", "ncclep"]
 GraphImpl = Literal["none", "local", "transformer_engine", "full_iteration"]
 GraphModule = Literal["attn", "mlp", "moe", "moe_router", "moe_preprocess", "mamba", "full_iteration"]
+OffloadModule = Literal[
+    "attn_norm", "qkv_linear", "core_attn", "attn_proj", "mlp_norm", "expert_fc1", "moe_act", "fused_group_mlp"
+]
 RecomputeModule = Literal["core_attn", "moe_act", "layernorm", "mla_up_proj", "mlp", "moe", "shared_experts"]
 
 
@@ -176,6 +179,8 @@ class ModelConfig(MegatronSection):
     cpu_offloading: bool = False
     cpu_offloading_num_layers: Count = 0
     fine_grained_activation_offloading: bool = False
+    offload_modules: list[OffloadModule] | None = field(default_factory=list)
+    """Whose activations fine-grained offloading moves to the host."""
     init_model_with_meta_device: bool = False
 
     # Kernels

@@ -189,6 +189,8 @@ class DistributedInitConfig(Section):
     NAME = "dist"
 
     distributed_timeout_minutes: Size = 10
+    high_priority_stream_groups: list[str] = field(default_factory=list)
+    """Process groups, by Megatron-Core's names such as "ep", whose collectives go ahead of other kernels."""
     enable_megatron_core_experimental: bool = False
     """Megatron-Core's switch for experimental code, which fuses more of the token dispatch."""
 

@@ -7,6 +7,9 @@ _OTHER_SPELLINGS: dict[str, tuple[str, ...]] = {
     "model.moe_flex_dispatcher_num_sms": ("model.moe_hybridep_num_sms", "model.moe_deepep_num_sms"),
     "model.overlap_p2p_comm": ("comm_overlap.overlap_p2p_comm",),
     "model.batch_p2p_comm": ("comm_overlap.batch_p2p_comm",),
+    "model.gtp_remat_nccl_ub": ("dist.gtp_remat_nccl_ub_collectives",),
+    "model.fp8_amax_compute_algo": ("mixed_precision.fp8_amax_compute_algo",),
+    "model.fp8_amax_history_len": ("mixed_precision.fp8_amax_history_len",),
     "mixed_precision.bf16": ("model.bf16", "optimizer.bf16"),
     "mixed_precision.fp8": ("model.fp8",),
     "mixed_precision.fp8_recipe": ("model.fp8_recipe", "optimizer.fp8_recipe"),
@@ -58,6 +61,8 @@ _REFUSED: dict[str, tuple[str, ...]] = {
     "batches are made in the training process, with no data loader, index files or attention mask": (
         "dataset.num_workers",
         "dataset.mmap_bin_files",
+        "dataset.defer_npy_index_mmap",
+        "dataset.fast_cache_load",
         "dataset.create_attention_mask",
         "dataset.skip_getting_attention_mask_from_dataset",
     ),
@@ -77,6 +82,12 @@ _REFUSED: dict[str, tuple[str, ...]] = {
         "checkpoint.save_interval",
     ),
     "Megatron-Core reads it from the DDP config; set ddp.average_in_collective": ("model.average_in_collective",),
+    "Megatron-Core reads it from the DDP config; set ddp.bucket_size": ("optimizer.bucket_size",),
+    "it is on when model.gtp_remat_nccl_ub lists collectives": ("dist.gtp_remat_nccl_ub",),
+    "it is a switch of Megatron-LM's own training loop": (
+        "train.check_optimizer_step_success",
+        "train.skip_sync_grad_norm_across_mp",
+    ),
     "Megatron-Core reads it only for inference": ("model.moe_pad_experts_for_cuda_graph_inference",),
     "the backend chooses the layers; use --backend": ("model.transformer_impl",),
     "training is in BF16, or in FP32 with mixed_precision.bf16=false": (

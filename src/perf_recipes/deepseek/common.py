@@ -1,9 +1,12 @@
 """The DeepSeek-V3 architecture, and the tuning that its recipes share."""
 
 from perf_recipes.config import ConfigContainer
-from perf_recipes.tuning import benchmark, dispatch, static_moe
+from perf_recipes.tuning import benchmark, bf16_moments, dispatch, parallelize
 
 __all__ = ["ConfigContainer", "deepseek_v3"]
+
+SIXTEEN_STAGES = "Et*4|(t*4|)*14tmL"
+"""The usual layout. It leaves the last stage room for MTP and the loss."""
 
 
 def deepseek_v3() -> ConfigContainer:
@@ -52,36 +55,36 @@ def deepseek_v3() -> ConfigContainer:
 
 
 def deepseek_v3_tuned() -> ConfigContainer:
-    """What all the recipes share. The layout has 16 stages, and leaves the last one room for MTP and the loss."""
+    """What all the recipes share."""
     cfg = benchmark(deepseek_v3())
     cfg.model.update(
         apply_rope_fusion=True,
         bias_activation_fusion=True,
         bias_dropout_fusion=True,
         moe_router_fusion=True,
-        pipeline_model_parallel_layout="Et*4|(t*4|)*14tmL",
+        pipeline_model_parallel_layout=SIXTEEN_STAGES,
     )
     dispatch(cfg, "hybridep")
     cfg.dist.enable_megatron_core_experimental = True
     cfg.ddp.average_in_collective = True
-    # Gradients and Adam's moments in BF16 save 6 bytes for each parameter.
-    cfg.optimizer.update(
-        use_precision_aware_optimizer=True,
-        main_grads_dtype="bfloat16",
-        exp_avg_dtype="bfloat16",
-        exp_avg_sq_dtype="bfloat16",
-    )
+    bf16_moments(cfg)
+    cfg.optimizer.main_grads_dtype = "bfloat16"
     cfg.train.global_batch_size = 4096
     return cfg
-
-
-def overlap_experts_in_one_graph(cfg: ConfigContainer) -> None:
-    """Capture the whole step, and hide each microbatch's token exchange behind another's computation."""
-    static_moe(cfg)
-    cfg.comm_overlap.update(overlap_moe_expert_parallel_comm=True, delay_wgrad_compute=True)
-    cfg.model.high_priority_a2a_comm_stream = True
 
 
 def allow_nondeterminism(cfg: ConfigContainer, allowed: bool) -> None:
     """Say whether Transformer Engine may choose attention kernels whose results vary from run to run."""
     cfg.env_vars["NVTE_ALLOW_NONDETERMINISTIC_ALGO"] = int(allowed)
+
+
+def thirteen_layers(cfg: ConfigContainer, *, ep: int, tp: int = 1) -> ConfigContainer:
+    """Keep the three dense layers, ten MoE layers and MTP at their real shapes, without a pipeline."""
+    parallelize(cfg, tp=tp, ep=ep)
+    cfg.model.update(num_layers=13, moe_layer_freq=[0] * 3 + [1] * 10)
+    return cfg
+
+
+def capture_optimizer(cfg: ConfigContainer) -> None:
+    """Give the optimizer's step a CUDA graph of its own, for which Adam needs whole FP32 main weights."""
+    cfg.optimizer.update(optimizer_cuda_graph=True, store_param_remainders=False)

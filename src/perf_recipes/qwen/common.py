@@ -1,5 +1,6 @@
 """The Qwen3 mixture-of-experts architectures, and the tuning that their recipes share."""
 
+from perf_recipes import tuning
 from perf_recipes.config import ConfigContainer
 
 __all__ = ["ConfigContainer", "qwen3_30b_a3b", "qwen3_235b_a22b"]
@@ -41,4 +42,78 @@ def qwen3_235b_a22b() -> ConfigContainer:
         num_attention_heads=64,
         moe_ffn_hidden_size=1536,
     )
+    return cfg
+
+
+def qwen3_tuned(cfg: ConfigContainer, precision: tuning.Precision) -> ConfigContainer:
+    """Add what most recipes share to an architecture: HybridEP, and graphs of all but the experts."""
+    tuning.set_precision(tuning.benchmark(cfg), precision)
+    tuning.dispatch(cfg, "hybridep")
+    tuning.layer_graphs(cfg, "attn", "moe_router", "moe_preprocess")
+    cfg.model.update(
+        apply_rope_fusion=True, bias_activation_fusion=True, moe_router_fusion=True, persist_layer_norm=False
+    )
+    cfg.comm_overlap.tp_comm_overlap = precision != "nvfp4"  # It counts once tensor parallelism is turned on.
+    cfg.ddp.average_in_collective = True
+    return cfg
+
+
+def qwen3_30b_tuned(precision: tuning.Precision, *, micro: int) -> ConfigContainer:
+    """30B on one expert group of eight."""
+    cfg = tuning.vary(qwen3_tuned(qwen3_30b_a3b(), precision), batch=512, micro=micro)
+    tuning.parallelize(cfg, ep=8)
+    return cfg
+
+
+def qwen3_235b_tuned(
+    precision: tuning.Precision, *, pp: int, ep: int, tp: int = 1, vp: int | None = None, micro: int = 1
+) -> ConfigContainer:
+    """235B at the batch for 64 GPUs. Counting the embedding and the loss, its 94 layers split as 96."""
+    cfg = tuning.vary(qwen3_tuned(qwen3_235b_a22b(), precision), batch=2048, micro=micro)
+    tuning.parallelize(cfg, tp=tp, pp=pp, vp=vp, ep=ep)
+    cfg.model.update(account_for_embedding_in_pipeline_split=True, account_for_loss_in_pipeline_split=True)
+    return cfg
+
+
+def in_one_graph(cfg: ConfigContainer) -> ConfigContainer:
+    """Capture the whole step under combined 1F1B. Under MXFP8, attention is quantized too."""
+    tuning.overlap_experts_in_one_graph(cfg)
+    if cfg.mixed_precision.fp4:
+        tuning.cluster_margin(cfg)
+        cfg.model.high_priority_a2a_comm_stream = False
+    else:
+        cfg.mixed_precision.fp8_dot_product_attention = True
+    return cfg
+
+
+def on_nccl_ep(cfg: ConfigContainer) -> ConfigContainer:
+    """Return `cfg` with NCCL EP as its dispatcher."""
+    tuning.dispatch(cfg, "ncclep")
+    return cfg
+
+
+def for_development(cfg: ConfigContainer) -> ConfigContainer:
+    """What the `_dev` recipes share: an FP32 router, the unfused activation, and frequent garbage collection."""
+    tuning.no_graphs(cfg)
+    cfg.model.update(bias_activation_fusion=False, moe_router_dtype="fp32")
+    cfg.model.make_vocab_size_divisible_by = 1187  # The vocabulary is 128 times this, so it is never padded.
+    cfg.comm_overlap.tp_comm_overlap = False
+    cfg.train.manual_gc_interval = 5
+    return cfg
+
+
+def qwen3_30b_dev(precision: tuning.Precision, *, micro: int) -> ConfigContainer:
+    """What the 30B `_dev` recipes share."""
+    cfg = for_development(qwen3_30b_tuned(precision, micro=micro))
+    tuning.dispatch(cfg, "hybridep", sms=16)
+    cfg.ddp.bucket_size = None
+    return cfg
+
+
+def qwen3_235b_dev(*, ep: int, tp: int = 1, pp: int = 1, vp: int | None = None) -> ConfigContainer:
+    """What the 235B `_dev` recipes in MXFP8 share: combined 1F1B, and small optimizer state."""
+    cfg = for_development(qwen3_235b_tuned("fp8mx", tp=tp, pp=pp, vp=vp, ep=ep))
+    tuning.combined_1f1b(cfg)
+    tuning.bf16_moments(cfg)
+    cfg.model.moe_router_padding_for_quantization = True
     return cfg

@@ -62,6 +62,8 @@ def _collectives(cfg: ConfigContainer) -> Environment:
     }
     if cfg.ddp.nccl_ub:
         env["NCCL_CTA_POLICY"] = 1
+    if cfg.target.gpu == "b300":  # NCCL then pins its threads near the GPU, whatever the job's own CPU binding.
+        env["NCCL_IGNORE_CPU_AFFINITY"] = 1
     wide_and_dense = model.hidden_size >= 8192 and not model.num_moe_experts and not model.hybrid_layer_pattern
     if wide_and_dense and model.pipeline_model_parallel_size > 1:
         env["NCCL_P2P_NET_CHUNKSIZE"] = 2 * 1024 * 1024
@@ -82,7 +84,8 @@ def _connections(cfg: ConfigContainer) -> int:
 def _allocator(cfg: ConfigContainer) -> Environment:
     whole_step = cfg.model.cuda_graph_impl == "full_iteration"
     env: Environment = {"TORCH_NCCL_AVOID_RECORD_STREAMS": int(not whole_step)}
-    if not cfg.ddp.nccl_ub:  # NCCL cannot register expandable segments, as user buffers or in a graph.
+    # NCCL cannot register expandable segments, and a dense model's FSDP buffers have fixed sizes that need none.
+    if not cfg.ddp.nccl_ub and not (cfg.ddp.use_megatron_fsdp and not cfg.model.num_moe_experts):
         reuse = ",graph_capture_record_stream_reuse:True" if whole_step else ""
         env |= {"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:True{reuse}", "NCCL_GRAPH_REGISTER": 0}
     return env

@@ -26,6 +26,7 @@ _COMPANIONS: dict[str, tuple[dict[str, object], dict[str, object]]] = {
     "model.recompute_num_layers": ({"model.recompute_granularity": "full"}, {"model.recompute_granularity": None}),
     "model.recompute_modules": ({"model.recompute_granularity": "selective"}, {}),
     "model.cpu_offloading_num_layers": ({"model.cpu_offloading": True}, {"model.cpu_offloading": False}),
+    "model.offload_modules": ({"model.fine_grained_activation_offloading": True}, {}),
     "model.moe_flex_dispatcher_backend": (
         {"model.moe_token_dispatcher_type": "flex"},
         {"model.moe_token_dispatcher_type": "alltoall"},

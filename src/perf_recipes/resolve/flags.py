@@ -118,10 +118,16 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False
     add = parser.add_argument_group("choosing a recipe").add_argument
     add("--recipe", help="a recipe's name, a saved .yaml config, or file.py:function")
-    add("-m", "--model_name", "--model_family_name", metavar="FAMILY", help="deepseek, llama3 or nemotronh")
+    add(
+        "-m",
+        "--model_name",
+        "--model_family_name",
+        metavar="FAMILY",
+        help="deepseek, llama3, llama31, nemotronh, qwen3 or gpt_oss",
+    )
     add("-s", "--model_size", metavar="SIZE", help="with -m, takes the full-scale recipe: v3, 8b, 70b, 56b")
     add("-mr", "--model_recipe_name", metavar="MODEL", help="such as deepseek_v3; prefers a recipe for exactly -ng")
-    add("-g", "--gpu", help="h100, b200, gb200, gb300 or vrnvl72")
+    add("-g", "--gpu", help="h100, b200, b300, gb200, gb300 or vrnvl72")
     add("-c", "--compute_dtype", metavar="PRECISION", help="bf16 (the default), fp8_cs, fp8_mx, fp8_sc or nvfp4")
     add("-cv", "--config_variant", metavar="SUFFIX", help="the end of a recipe's name, such as proxy")
     add("--task", choices=["pretrain"], help="recipes are for pretraining")

@@ -13,6 +13,7 @@ TP = "model.tensor_model_parallel_size"
 PP = "model.pipeline_model_parallel_size"
 VP = "model.virtual_pipeline_model_parallel_size"
 EP = "model.expert_model_parallel_size"
+WEIGHT_SHARDS = "model.tensor_parallel_num_weight_shards"
 PATTERN = "model.hybrid_layer_pattern"
 UNEVEN_SPLITS = (
     "model.num_layers_in_first_pipeline_stage",
@@ -40,6 +41,12 @@ def follow_depth(resolution: Resolution) -> None:
         resolution.adapt(
             "model.window_attn_skip_freq", repeated, f"one entry for each of the {model.num_layers} layers"
         )
+    for key in ("model.cpu_offloading_num_layers", "mixed_precision.num_layers_at_end_in_bf16"):
+        before, depth = resolution.original.get(key), resolution.original.model.num_layers
+        if before > 1 and model.num_layers < depth and resolution.config.get(key):
+            resolution.adapt(
+                key, before * model.num_layers // depth, f"it keeps its share of {model.num_layers} layers"
+            )
     if model.multi_latent_attention:
         why = "latent attention has a key-value head for each query head"
         resolution.adapt("model.num_query_groups", model.num_attention_heads, why)
@@ -117,6 +124,10 @@ def _typed_stages(resolution: Resolution) -> int | None:
 def _follow_layout(resolution: Resolution) -> None:
     cfg = resolution.config
     layers, mtp, stages = cfg.model.num_layers, cfg.model.mtp_num_layers or 0, pipeline_stages(cfg)
+    counted_in, laid_out = UNEVEN_SPLITS[2:], resolution.is_typed(LAYOUT_KEY) and cfg.get(LAYOUT_KEY)
+    if laid_out or (layers + sum(map(cfg.get, counted_in))) % stages or any(map(cfg.get, UNEVEN_SPLITS[:2])):
+        for key in counted_in:
+            resolution.adapt(key, False, "the layers are split another way")
     if cfg.model.pipeline_model_parallel_size == 1:
         resolution.adapt(LAYOUT_KEY, None, "there is no pipeline to lay out")
     elif any(cfg.get(key) for key in UNEVEN_SPLITS):

@@ -5,7 +5,7 @@ from perf_recipes.deepseek.common import (
     ConfigContainer,
     allow_nondeterminism,
     deepseek_v3_tuned,
-    overlap_experts_in_one_graph,
+    thirteen_layers,
 )
 from perf_recipes.deepseek.gb300 import deepseek_v3 as gb300
 from perf_recipes.tuning import recipe
@@ -45,7 +45,7 @@ def deepseek_v3_pretrain_128gpu_vrnvl72_fp8mx_config() -> ConfigContainer:
     cfg = _on_two_racks("fp8mx")
     tuning.recompute(cfg, "mla_up_proj")
     tuning.cudnn_norms(cfg)
-    overlap_experts_in_one_graph(cfg)
+    tuning.overlap_experts_in_one_graph(cfg)
     return cfg
 
 
@@ -90,11 +90,8 @@ def deepseek_v3_pretrain_256gpu_vrnvl72_nvfp4_config() -> ConfigContainer:
 
 
 def _thirteen_layers(cfg: ConfigContainer, ep: int) -> ConfigContainer:
-    """Keep the three dense layers, ten MoE layers and MTP at their real shapes, without a pipeline."""
-    tuning.parallelize(cfg, ep=ep)
     allow_nondeterminism(cfg, True)
-    cfg.model.update(num_layers=13, moe_layer_freq=[0] * 3 + [1] * 10)
-    return cfg
+    return thirteen_layers(cfg, ep=ep)
 
 
 @recipe

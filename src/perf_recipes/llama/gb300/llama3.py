@@ -1,8 +1,9 @@
 """Llama 3 on GB300."""
 
 from perf_recipes import tuning
-from perf_recipes.llama.common import ConfigContainer, llama3_8b, llama3_70b, llama_tuned, userbuffer_sms
-from perf_recipes.tuning import recipe
+from perf_recipes.llama import common
+from perf_recipes.llama.common import ConfigContainer, llama3_8b, llama_tuned
+from perf_recipes.tuning import recipe, vary
 
 
 def _8b(precision: tuning.Precision) -> ConfigContainer:
@@ -38,53 +39,66 @@ def llama3_8b_pretrain_8gpu_gb300_nvfp4_config() -> ConfigContainer:
     return _8b("nvfp4")
 
 
-def _70b(precision: tuning.Precision) -> ConfigContainer:
-    cfg = llama_tuned(llama3_70b())
-    tuning.set_precision(cfg, precision)
-    cfg.comm_overlap.tp_comm_overlap = precision != "nvfp4"  # It counts once tensor parallelism is turned on.
-    if precision == "bf16":
-        userbuffer_sms(cfg, qkv=(16, 24), fc1=(2, 4), pipelined=(32, 16))
-    else:
-        userbuffer_sms(cfg, qkv=(4, 24), fc1=(2, 4))
-    cfg.train.global_batch_size = 256
-    return cfg
+@recipe
+def llama3_8b_pretrain_32gpu_gb300_bf16_config() -> ConfigContainer:
+    """8B on 32 GPUs in BF16."""
+    return vary(llama3_8b_pretrain_8gpu_gb300_bf16_config(), batch=512)
+
+
+@recipe
+def llama3_8b_pretrain_32gpu_gb300_fp8cs_config() -> ConfigContainer:
+    """8B on 32 GPUs in FP8 with current scaling."""
+    return vary(llama3_8b_pretrain_8gpu_gb300_fp8cs_config(), batch=512)
+
+
+@recipe
+def llama3_8b_pretrain_32gpu_gb300_fp8mx_config() -> ConfigContainer:
+    """8B on 32 GPUs in MXFP8."""
+    return vary(llama3_8b_pretrain_8gpu_gb300_fp8mx_config(), batch=512)
+
+
+@recipe
+def llama3_8b_pretrain_32gpu_gb300_nvfp4_config() -> ConfigContainer:
+    """8B on 32 GPUs in NVFP4."""
+    return vary(llama3_8b_pretrain_8gpu_gb300_nvfp4_config(), batch=512)
 
 
 @recipe
 def llama3_70b_pretrain_64gpu_gb300_bf16_config() -> ConfigContainer:
-    """70B on 64 GPUs in BF16: Megatron-FSDP alone, with 30 layers' activations offloaded to the host."""
-    cfg = _70b("bf16")
-    cfg.ddp.update(
-        use_megatron_fsdp=True,
-        data_parallel_sharding_strategy="optim_grads_params",
-        suggested_communication_unit_size=800_000_000,
-        nccl_ub=True,
-        fsdp_double_buffer=True,
-        fsdp_manual_registration=True,
-        average_in_collective=False,
-    )
-    cfg.model.update(
-        init_model_with_meta_device=True,
-        gradient_accumulation_fusion=False,
-        cpu_offloading=True,
-        cpu_offloading_num_layers=30,
-    )
+    """70B on 64 GPUs in BF16: Megatron-FSDP on registered buffers, with 30 layers' activations on the host."""
+    cfg = vary(common.llama3_70b_sharded("bf16", offloaded_layers=30), micro=2)
     tuning.cudnn_norms(cfg)
-    cfg.train.micro_batch_size = 2
+    cfg.ddp.update(nccl_ub=True, fsdp_manual_registration=True)
+    return cfg
+
+
+@recipe
+def llama3_70b_pretrain_64gpu_gb300_fp8cs_config() -> ConfigContainer:
+    """70B on 64 GPUs in FP8 with current scaling: Megatron-FSDP, with 20 layers' activations on the host."""
+    cfg = vary(common.llama3_70b_sharded("fp8cs", offloaded_layers=20), micro=2)
+    tuning.cudnn_norms(cfg)
     return cfg
 
 
 @recipe
 def llama3_70b_pretrain_64gpu_gb300_fp8mx_config() -> ConfigContainer:
-    """70B on 64 GPUs in MXFP8: an interleaved pipeline with four layers in each stage."""
-    cfg = _70b("fp8mx")
-    tuning.parallelize(cfg, pp=4, vp=5)
-    return cfg
+    """70B on 64 GPUs in MXFP8: a pipeline with four layers in each stage."""
+    return common.llama3_70b_tuned("fp8mx", pp=4)
 
 
 @recipe
 def llama3_70b_pretrain_64gpu_gb300_nvfp4_config() -> ConfigContainer:
-    """70B on 64 GPUs in NVFP4: an interleaved pipeline with four layers in each stage."""
-    cfg = _70b("nvfp4")
-    tuning.parallelize(cfg, pp=4, vp=5)
-    return cfg
+    """70B on 64 GPUs in NVFP4: a pipeline with four layers in each stage."""
+    return common.llama3_70b_tuned("nvfp4", pp=4)
+
+
+@recipe
+def llama3_70b_pretrain_32gpu_gb300_bf16_config() -> ConfigContainer:
+    """70B on 32 GPUs in BF16."""
+    return vary(llama3_70b_pretrain_64gpu_gb300_bf16_config(), batch=128)
+
+
+@recipe
+def llama3_70b_pretrain_32gpu_gb300_fp8cs_config() -> ConfigContainer:
+    """70B on 32 GPUs in FP8 with current scaling."""
+    return vary(llama3_70b_pretrain_64gpu_gb300_fp8cs_config(), batch=128)

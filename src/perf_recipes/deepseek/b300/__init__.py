@@ -1,0 +1,1 @@
+"""DeepSeek-V3 recipes for B300."""

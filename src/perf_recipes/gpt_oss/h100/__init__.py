@@ -1,0 +1,1 @@
+"""GPT-OSS recipes for H100."""

@@ -1,0 +1,1 @@
+"""GPT-OSS recipes for Vera Rubin NVL72."""

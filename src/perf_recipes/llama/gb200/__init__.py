@@ -1,0 +1,1 @@
+"""Llama recipes for GB200."""

@@ -1,0 +1,1 @@
+"""Nemotron recipes for B300."""

@@ -1,0 +1,1 @@
+"""Nemotron recipes for Vera Rubin NVL72."""

@@ -1,0 +1,1 @@
+"""Qwen3 recipes for H100."""

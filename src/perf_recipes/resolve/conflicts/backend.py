@@ -1,0 +1,30 @@
+"""What the portable backend does not have."""
+
+from collections.abc import Iterator
+
+from perf_recipes.config import ConfigContainer
+from perf_recipes.resolve.conflicts.conflict import (
+    DISPATCHER,
+    Conflict,
+    needs,
+)
+from perf_recipes.resolve.portable import NVIDIA_ONLY
+from perf_recipes.resolve.shape import WEIGHT_SHARDS
+
+
+def conflicts(cfg: ConfigContainer) -> Iterator[Conflict]:
+    """Each is settled or refused with the backend as its reason."""
+    if cfg.target.backend != "portable":
+        return
+    for why, settings in NVIDIA_ONLY.items():
+        for key, value in settings.items():
+            if cfg.get(key) != value:
+                yield Conflict("portable-backend", why, {key: value}, ("target.backend",))
+    if cfg.model.moe_token_dispatcher_type == "flex":
+        yield Conflict(
+            "portable-backend", "the portable backend exchanges tokens by all-to-all", {DISPATCHER: "alltoall"}
+        )
+    for key in (WEIGHT_SHARDS, "model.expert_tensor_parallel_num_weight_shards"):
+        yield from needs(
+            cfg, "portable-backend", key, False, "sharded weights need Transformer Engine's layers", "target.backend"
+        )
