@@ -31,9 +31,22 @@ def _modules() -> dict[str, str]:
     }
 
 
-def list_recipes() -> list[RecipeName]:
-    """Every recipe in the package."""
-    return sorted(map(RecipeName.parse, _modules()), key=lambda r: (r.model, r.gpu, r.num_gpus, r.name))
+def list_recipes(model: str | None = None, gpu: str | None = None, precision: str | None = None) -> list[RecipeName]:
+    """Every recipe in the package, or those of a model or family (qwen3_30b_a3b, qwen3), a GPU and a precision."""
+    found = sorted(map(RecipeName.parse, _modules()), key=lambda r: (r.model, r.gpu, r.num_gpus, r.name))
+    if model is not None:
+        models = dict.fromkeys(recipe.model for recipe in found)
+        wanted = model.lower().replace("-", "_")
+        found = [r for r in found if f"{r.model}_".startswith(f"{wanted}_") or wanted in _family_names(r)]
+        if not found:
+            raise ConfigError(f"Unknown model {model}. Choose from {', '.join(models)}.", ["-m"])
+    gpu, precision = gpu and gpu_name(gpu), precision and precision_name(precision)
+    return [recipe for recipe in found if gpu in (None, recipe.gpu) and precision in (None, recipe.precision)]
+
+
+def _family_names(recipe: RecipeName) -> tuple[str, ...]:
+    package = _modules()[recipe.name].split(".")[1]
+    return (package, "nemotron") if package == "nemotronh" else (package,)
 
 
 def is_saved_config(spec: str) -> bool:

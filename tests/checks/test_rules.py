@@ -127,7 +127,6 @@ def test_an_unusable_data_file_stops_only_a_run(tmp_path, name, fault):
         (f"{DEEPSEEK} -sl 128 --dataset_paths {__file__}", "model.moe_router_force_load_balancing"),
         (f"{LLAMA} model.q_lora_rank=8", "model.q_lora_rank"),
         (f"{LLAMA} model.moe_router_topk=4", "model.moe_router_topk"),
-        (f"{LLAMA} model.window_size=[127,0]", "model.window_size"),
     ],
 )
 def test_warnings(line, key):

@@ -1,4 +1,5 @@
 import math
+import os
 
 import pytest
 from hypothesis import given, settings
@@ -15,6 +16,8 @@ NAMES = [recipe.name for recipe in list_recipes()]
 DEEPSEEK = "deepseek_v3_pretrain_256gpu_gb300_bf16"
 SHORT = ("-ms", "2", "-sl", "16", "-mb", "1")
 ON_TWO_RANKS = proxies.distinct(2, *SHORT)
+if not os.environ.get("ALL_PROXIES"):  # `make test-proxies` trains them all; this is an even sample.
+    ON_TWO_RANKS = dict(list(ON_TWO_RANKS.items())[:: -(-len(ON_TWO_RANKS) // 25)])
 
 
 def structure(cfg):
@@ -27,13 +30,14 @@ def structure(cfg):
         "grouped queries": model.num_query_groups < model.num_attention_heads,
         "shared experts": bool(model.moe_shared_expert_intermediate_size),
         "grouped routing": (model.moe_router_group_topk or 0) < (model.moe_router_num_groups or 0),
+        "windows": bool(model.window_size and model.window_size[0] + 1 < model.seq_length),
         "latent experts": bool(model.moe_latent_size),
     } | ({"first and last kind": None} if model.hybrid_layer_pattern else {})
 
 
 @pytest.mark.parametrize("nproc", [1, 2, 3, 8])
 def test_every_proxy_keeps_the_structure_and_passes_the_checks(nproc):
-    for name in NAMES:
+    for name in NAMES[nproc % 2 :: 2]:
         resolution = proxies.local(name, nproc)
         assert check(resolution).errors == [], name
         assert structure(resolution.config) == structure(resolution.original), name

@@ -1,28 +1,32 @@
 """Pure rules over a resolved config. They change nothing, and report every problem at once, each with a fix."""
 
+from dataclasses import replace
 from typing import Any
 
 from perf_recipes.checks import (
+    alignment,
     batch,
     conflicts,
     data,
     environment,
     experts,
     grids,
+    hardware,
     heads,
     launch,
+    memory,
     pipeline,
     schedule,
     unused,
 )
 from perf_recipes.checks.findings import Findings, Problem
+from perf_recipes.checks.fixes import with_fix
+from perf_recipes.checks.rules import UNFORCEABLE
 from perf_recipes.config import flops_per_token, parameter_count
 from perf_recipes.errors import ConfigError
 from perf_recipes.resolve import Resolution
 
 __all__ = ["Findings", "Problem", "check", "failure_summary", "summary"]
-
-_TOPICS = (grids, batch, pipeline, heads, experts, schedule, environment)
 
 
 def check(resolution: Resolution, *, running: bool = False, world_size: int | None = None) -> Findings:
@@ -33,17 +37,46 @@ def check(resolution: Resolution, *, running: bool = False, world_size: int | No
         running: Whether training is about to start here. Otherwise a missing data file may yet exist on the cluster.
         world_size: The ranks that were started, if any were.
     """
+
+    def find(resolved: Resolution) -> list[Problem]:
+        return _problems(resolved, running, world_size)
+
+    found = find(resolution)
+    problems = [with_fix(problem, resolution, found, find) for problem in found]
+    if resolution.force:
+        problems = [_forced(problem) for problem in problems]
+    return Findings(
+        errors=[problem for problem in problems if not problem.is_warning],
+        warnings=[problem for problem in problems if problem.is_warning],
+    )
+
+
+def _problems(resolution: Resolution, running: bool, world_size: int | None) -> list[Problem]:
     cfg = resolution.config
-    problems = [
+    layout = [problem for topic in (grids, batch, pipeline, heads, experts) for problem in topic.problems(cfg)]
+    # Sizes for each rank mean nothing while the model does not split.
+    splits = all(problem.keys[0] in ("train.global_batch_size", "model.seq_length") for problem in layout)
+    uneven = {problem.keys[0] for problem in layout}
+    return [
         *launch.problems(resolution, world_size),
-        *(problem for topic in _TOPICS for problem in topic.problems(cfg)),
+        *layout,
+        *(problem for problem in alignment.problems(cfg) if problem.keys[0] not in uneven),
+        *(memory.problems(cfg) if splits else ()),
+        *hardware.problems(resolution),
+        *schedule.problems(cfg),
+        *environment.problems(cfg),
         *conflicts.problems(cfg),
         *data.problems(cfg, running),
         *unused.problems(resolution),
     ]
-    return Findings(
-        errors=[problem for problem in problems if not problem.is_warning],
-        warnings=[problem for problem in problems if problem.is_warning],
+
+
+def _forced(problem: Problem) -> Problem:
+    if problem.is_warning or problem.rule in UNFORCEABLE:
+        return problem
+    outlook = "expect the run to fail" if problem.kind == "impossible" else "the run may not do what it says"
+    return replace(
+        problem, is_warning=True, message=f"FORCED past the rule {problem.rule}; {outlook}. {problem.message}"
     )
 
 

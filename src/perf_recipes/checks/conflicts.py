@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from perf_recipes.checks.findings import Problem, setting
+from perf_recipes.checks.findings import Problem, error, setting
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.values import show
 from perf_recipes.resolve.conflicts import find_conflicts
@@ -18,4 +18,5 @@ def problems(cfg: ConfigContainer) -> Iterator[Problem]:
         blamed.add(first)
         context = f" with {' and '.join(setting(cfg, key) for key in others)}" if others else ""
         fix = f"{first}={show(conflict.remedies[first])}"
-        yield Problem(keys, f"{setting(cfg, first)} cannot be used{context}: {conflict.why}. Try {fix}.")
+        message = f"{setting(cfg, first)} cannot be used{context}: {conflict.why}. Try {fix}."
+        yield error(conflict.rule, keys, message, *({key: value} for key, value in conflict.remedies.items()))

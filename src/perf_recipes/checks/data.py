@@ -5,7 +5,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from perf_recipes.checks.findings import Problem
+from perf_recipes.checks.findings import Problem, error, setting, warning
 from perf_recipes.config import ConfigContainer
 
 _PATHS = "dataset.paths"
@@ -17,29 +17,66 @@ _NOT_TEXT = "is not UTF-8 text (it may be compressed, binary or in another encod
 def problems(cfg: ConfigContainer, running: bool) -> Iterator[Problem]:
     """A file that is unusable here may be fine on the cluster, so it stops only a run."""
     dataset = cfg.dataset
+    yield from _tokenizer(cfg)
     if dataset.kind == "mock":
         if dataset.paths:
-            yield Problem((_PATHS, "dataset.kind"), "--data mock would ignore --dataset_paths. Use --data text.")
+            yield error(
+                "data-source",
+                (_PATHS, "dataset.kind"),
+                "--data mock would ignore --dataset_paths. Use --data text.",
+                {"dataset.kind": "text"},
+            )
         return
     if not dataset.paths:
-        yield Problem((_PATHS, "dataset.kind"), "--data text needs files. Add --dataset_paths FILE.")
+        yield error(
+            "data-source", (_PATHS, "dataset.kind"), f"--data {dataset.kind} needs files. Add --dataset_paths FILE."
+        )
+    yield from _text(cfg, running) if dataset.kind == "text" else _indexed(cfg, running)
+    if cfg.model.num_moe_experts and cfg.model.moe_router_force_load_balancing:
+        key = "model.moe_router_force_load_balancing"
+        message = f"{key}=true routes tokens at random, so real data teaches the router nothing. Set it to false."
+        yield warning("forced-balance", (key, "dataset.kind"), message, {key: False})
+
+
+def _text(cfg: ConfigContainer, running: bool) -> Iterator[Problem]:
+    dataset = cfg.dataset
     faults = {path: fault for path in dataset.paths if (fault := _fault(Path(path)))}
     for path, fault in faults.items():
         fix = "Give --dataset_paths a UTF-8 text file." if running else "The job will need UTF-8 text at that path."
-        yield Problem((_PATHS,), f"The data file {path} {fault}. {fix}", is_warning=not running)
+        yield Problem((_PATHS,), f"The data file {path} {fault}. {fix}", is_warning=not running, rule="data-files")
     if dataset.paths and not faults:
         size, length = sum(Path(path).stat().st_size for path in dataset.paths), cfg.model.seq_length
         if size <= length:
             message = f"The data has {size} bytes, and one sample of model.seq_length={length} needs {length + 1}."
             fix = "Add text, or shorten the sequence."
-            yield Problem((_PATHS, "model.seq_length"), f"{message} {fix}", is_warning=not running)
+            yield Problem((_PATHS, "model.seq_length"), f"{message} {fix}", is_warning=not running, rule="data-files")
     if cfg.model.vocab_size < _BYTE_VALUES:
         message = f"model.vocab_size={cfg.model.vocab_size} is too small for text read as bytes. Try {_BYTE_VALUES}."
-        yield Problem(("model.vocab_size", "dataset.kind"), message)
-    if cfg.model.num_moe_experts and cfg.model.moe_router_force_load_balancing:
-        key = "model.moe_router_force_load_balancing"
-        message = f"{key}=true routes tokens at random, so real data teaches the router nothing. Set it to false."
-        yield Problem((key, "dataset.kind"), message, is_warning=True)
+        yield error(
+            "data-vocabulary", ("model.vocab_size", "dataset.kind"), message, {"model.vocab_size": _BYTE_VALUES}
+        )
+
+
+def _indexed(cfg: ConfigContainer, running: bool) -> Iterator[Problem]:
+    message = "Runs do not read indexed data (.bin and .idx files). Use --data text or --data mock."
+    yield Problem(("dataset.kind",), message, is_warning=not running, rule="data-reader")
+    for prefix in cfg.dataset.paths:
+        if prefix.endswith((".bin", ".idx")):
+            message = f"Indexed data is named without its ending. Give --dataset_paths {prefix[:-4]}."
+            yield error("data-source", (_PATHS,), message)
+        elif absent := [prefix + ending for ending in (".bin", ".idx") if not Path(prefix + ending).is_file()]:
+            message = f"The job will need {' and '.join(absent)}, which this machine does not have."
+            yield Problem((_PATHS,), message, is_warning=not running, rule="data-files")
+
+
+def _tokenizer(cfg: ConfigContainer) -> Iterator[Problem]:
+    kind, model = "tokenizer.tokenizer_type", "tokenizer.tokenizer_model"
+    if cfg.get(kind) not in (None, "NullTokenizer") and not cfg.get(model):
+        yield error("data-source", (kind, model), f"{setting(cfg, kind)} needs a model. Add --tokenizer_model.")
+    for key in (kind, model, "dataset.path_to_cache"):
+        if cfg.dataset.kind != "indexed" and cfg.get(key) not in (None, "NullTokenizer"):
+            message = f"{setting(cfg, key)} has no effect on --data {cfg.dataset.kind}. Leave it out."
+            yield warning("unused-setting", (key, "dataset.kind"), message)
 
 
 def _fault(path: Path) -> str | None:

@@ -1,9 +1,11 @@
 """What checks return, and the wording that they share."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from perf_recipes.checks.rules import IMPOSSIBLE
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.values import show
 from perf_recipes.errors import ConfigError
@@ -11,15 +13,36 @@ from perf_recipes.errors import ConfigError
 
 @dataclass(frozen=True, slots=True)
 class Problem:
-    """One thing that is wrong: the keys concerned, and a message that names the cause and a fix."""
+    """One thing that is wrong: the keys concerned, and a message that names the cause and a fix.
+
+    Attributes:
+        rule: A name that stays the same from release to release.
+        fix: Words to add to the command line, which have been resolved and checked: with them this problem is gone,
+            and no new one has come. Empty where the remedy is not an override.
+        proposals: What a rule offers for `fix`, best first, each as values by key.
+    """
 
     keys: tuple[str, ...]
     message: str
     is_warning: bool = False
+    rule: str = "input"
+    fix: tuple[str, ...] = ()
+    proposals: tuple[dict[str, object], ...] = field(default=(), repr=False, compare=False)
+
+    @property
+    def kind(self) -> str:
+        """Either "impossible", if the libraries fail on it, or "policy", if the run would not be what was meant."""
+        return "impossible" if self.rule in IMPOSSIBLE else "policy"
 
     def as_json(self) -> dict[str, Any]:
         """The entry of `errors` or `warnings` in `--json` output."""
-        return {"keys": list(self.keys), "message": self.message}
+        return {
+            "keys": list(self.keys),
+            "message": self.message,
+            "rule": self.rule,
+            "kind": self.kind,
+            "fix": list(self.fix),
+        }
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,8 +60,18 @@ class Findings:
     def raise_errors(self) -> None:
         """Raise the errors, if there are any, as one `ConfigError` with a line for each."""
         if self.errors:
-            keys = [key for error in self.errors for key in error.keys]
-            raise ConfigError("\n".join(error.message for error in self.errors), keys)
+            keys = [key for problem in self.errors for key in problem.keys]
+            raise ConfigError("\n".join(problem.message for problem in self.errors), keys)
+
+
+def error(rule: str, keys: tuple[str, ...], message: str, *proposals: dict[str, object]) -> Problem:
+    """A problem that stops the run."""
+    return Problem(keys, message, rule=rule, proposals=proposals)
+
+
+def warning(rule: str, keys: tuple[str, ...], message: str, *proposals: dict[str, object]) -> Problem:
+    """A problem that does not."""
+    return Problem(keys, message, is_warning=True, rule=rule, proposals=proposals)
 
 
 def setting(cfg: ConfigContainer, key: str) -> str:
@@ -52,12 +85,21 @@ def nearest_multiples(value: int, unit: int) -> str:
     return f"{below} or {below + unit}" if below else str(unit)
 
 
-def must_divide(cfg: ConfigContainer, key: str, by: str, value: int | None = None) -> Iterator[Problem]:
+def rounded(key: str, value: int, unit: int) -> list[dict[str, object]]:
+    """Those multiples, as proposals for `key`."""
+    below = value // unit * unit
+    return [{key: multiple} for multiple in (below, below + unit) if multiple]
+
+
+def must_divide(cfg: ConfigContainer, rule: str, key: str, by: str, value: int | None = None) -> Iterator[Problem]:
     """The problem, if `key` is not a multiple of the key `by`. `value` stands in for a `key` that is derived."""
     value, unit = value or cfg.get(key), cfg.get(by)
     if value and unit and value % unit:
-        yield Problem(
+        yield error(
+            rule,
             (key, by),
             f"{key}={value} is not a multiple of {by}={unit}. "
             f"Try {nearest_multiples(value, unit)}, or make {by} a divisor of {value}.",
+            *rounded(key, value, unit),
+            {by: math.gcd(value, unit)},
         )

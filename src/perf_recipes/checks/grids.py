@@ -1,11 +1,18 @@
 """The two grids of ranks: one for the dense layers and one for the experts. They share GPUs, and do not multiply."""
 
+import math
 from collections.abc import Iterator
 
-from perf_recipes.checks.findings import Problem, nearest_multiples, setting
+from perf_recipes.checks.findings import Problem, error, nearest_multiples, rounded, setting
 from perf_recipes.config import ConfigContainer, expert_tensor_parallel_size
-from perf_recipes.config.arithmetic import expert_grid_size, model_parallel_size
-from perf_recipes.resolve.shape import EP, PP, TP
+from perf_recipes.config.arithmetic import (
+    data_parallel_size,
+    expert_data_parallel_size,
+    expert_grid_size,
+    model_parallel_size,
+    weight_shards,
+)
+from perf_recipes.resolve.shape import EP, PP, TP, WEIGHT_SHARDS
 
 _CP = "model.context_parallel_size"
 _ETP = "model.expert_tensor_parallel_size"
@@ -22,11 +29,16 @@ def problems(cfg: ConfigContainer) -> Iterator[Problem]:
         if gpus % size:
             keys = [key for key, factor in factors.items() if factor > 1]
             product = " x ".join(f"{key}={factors[key]}" for key in keys)
-            yield Problem(
+            yield error(
+                "rank-grid",
                 ("target.num_gpus", *keys),
                 f"{product} needs a multiple of {size} GPUs, and the job has {gpus}. "
                 f"Try -ng {nearest_multiples(gpus, size)}, or sizes whose product divides {gpus}.",
+                *reversed(rounded("target.num_gpus", gpus, size)),
             )
+
+    if not any(gpus % size for size in grids):
+        yield from _sharding(cfg)
 
     pieces = {TP: model.tensor_model_parallel_size} if model.sequence_parallel else {}
     unit = pieces.get(TP, 1)
@@ -34,8 +46,26 @@ def problems(cfg: ConfigContainer) -> Iterator[Problem]:
         pieces[_CP] = model.context_parallel_size
         unit = model.context_parallel_size * (unit if unit % 2 == 0 else 2 * unit)
     if model.seq_length % unit:
-        yield Problem(
+        yield error(
+            "sequence-split",
             ("model.seq_length", *pieces),
             f"model.seq_length={model.seq_length} is not a multiple of {unit}, so it cannot be split for "
             f"{' and '.join(setting(cfg, key) for key in pieces)}. Try {nearest_multiples(model.seq_length, unit)}.",
+            *rounded("model.seq_length", model.seq_length, unit),
         )
+
+
+def _sharding(cfg: ConfigContainer) -> Iterator[Problem]:
+    """Weights and optimizer state are sharded over parts of the data-parallel group."""
+    replicas, split, key = data_parallel_size(cfg), cfg.get(TP), "ddp.num_distributed_optimizer_instances"
+    if (shards := cfg.get(WEIGHT_SHARDS)) and (shards % split or replicas % weight_shards(cfg)):
+        fitting = math.gcd(weight_shards(cfg), replicas) * split
+        message = f"{setting(cfg, WEIGHT_SHARDS)} must be {setting(cfg, TP)} times a divisor of DP={replicas}."
+        yield error("weight-shards", (WEIGHT_SHARDS, TP), f"{message} Try {fitting}.", {WEIGHT_SHARDS: fitting})
+    common = math.gcd(replicas * cfg.get(_CP), expert_data_parallel_size(cfg))
+    if cfg.get(key) < 1 or common % cfg.get(key):
+        fitting = math.gcd(cfg.get(key), common)
+        message = (
+            f"{setting(cfg, key)} must divide {common}, the ranks that hold copies of every weight. Try {fitting}."
+        )
+        yield error("optimizer-instances", (key, "target.num_gpus"), message, {key: fitting})

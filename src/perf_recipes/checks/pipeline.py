@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from perf_recipes.checks.findings import Problem, nearest_multiples, setting
+from perf_recipes.checks.findings import Problem, error, nearest_multiples, setting
 from perf_recipes.config import ConfigContainer, balanced_layout, full_hybrid_pattern, parse_layout
 from perf_recipes.config.arithmetic import is_interleaved, pipeline_stages
 from perf_recipes.config.layers import LAYER_SYMBOLS, decoder_symbols, mtp_symbols
@@ -24,7 +24,7 @@ def problems(cfg: ConfigContainer) -> Iterator[Problem]:
         yield from _pattern(cfg, pattern)
     if layout is not None and pattern is not None:
         message = f"A hybrid model ignores {LAYOUT_KEY}. Leave it out, and put | between the stages of {PATTERN}."
-        yield Problem((LAYOUT_KEY, PATTERN), message)
+        yield error("hybrid-layout", (LAYOUT_KEY, PATTERN), message, {LAYOUT_KEY: None})
     elif layout is not None:
         yield from _layout(cfg, layout)
     if layout is None and "|" not in (pattern or ""):
@@ -32,14 +32,19 @@ def problems(cfg: ConfigContainer) -> Iterator[Problem]:
     else:
         for key in filter(cfg.get, UNEVEN_SPLITS):
             source = PATTERN if layout is None else LAYOUT_KEY
-            yield Problem((key, source), f"{setting(cfg, key)} and {source} both split the layers. Keep one.")
+            yield error(
+                "two-splits",
+                (key, source),
+                f"{setting(cfg, key)} and {source} both split the layers. Keep one.",
+                {key: False if cfg.get(key) is True else None},
+            )
 
 
 def _layout(cfg: ConfigContainer, layout: str) -> Iterator[Problem]:
     try:
         stages = parse_layout(layout)
-    except ConfigError as error:
-        yield Problem(error.keys, str(error))
+    except ConfigError as unreadable:
+        yield error("layout-syntax", unreadable.keys, str(unreadable))
         return
     model, symbols, wanted = cfg.model, "".join(stages), pipeline_stages(cfg)
     mtp = model.mtp_num_layers or 0
@@ -56,9 +61,17 @@ def _layout(cfg: ConfigContainer, layout: str) -> Iterator[Problem]:
         and "must run from E in the first stage, through the t and then the m layers, to L in the last",
     }
     fix = f"Try {balanced_layout(model.num_layers, mtp, wanted)}, or leave" if wanted <= model.num_layers else "Leave"
+    proposals: list[dict[str, object]] = (
+        [{LAYOUT_KEY: balanced_layout(model.num_layers, mtp, wanted)}] if wanted <= model.num_layers else []
+    )
     for keys, fault in faults.items():
         if fault:
-            yield Problem((LAYOUT_KEY, *keys), f"{setting(cfg, LAYOUT_KEY)} {fault}. {fix} it out to have it derived.")
+            yield error(
+                "layout",
+                (LAYOUT_KEY, *keys),
+                f"{setting(cfg, LAYOUT_KEY)} {fault}. {fix} it out to have it derived.",
+                *proposals,
+            )
 
 
 def _pattern(cfg: ConfigContainer, pattern: str) -> Iterator[Problem]:
@@ -68,23 +81,32 @@ def _pattern(cfg: ConfigContainer, pattern: str) -> Iterator[Problem]:
             message = (
                 f"{setting(cfg, key)} must be made of M (Mamba-2), * (attention), - (MLP) and E (MoE), such as *E."
             )
-            yield Problem((key,), message)
+            yield error("hybrid-pattern", (key,), message)
     if len(layers) != model.num_layers:
         message = (
             f"{PATTERN} has {len(layers)} layers, but {setting(cfg, _LAYERS)}. Give only one, and the other follows."
         )
-        yield Problem((PATTERN, _LAYERS), message)
+        yield error("hybrid-depth", (PATTERN, _LAYERS), message, {_LAYERS: len(layers)})
     if "/" in pattern and pattern != full_hybrid_pattern(cfg):
         message = f"The MTP depths after / in {PATTERN} must be alike, and agree with {_MTP} and {_MTP_PATTERN}."
-        yield Problem((PATTERN, _MTP, _MTP_PATTERN), f"{message} Try {full_hybrid_pattern(cfg)}.")
+        yield error(
+            "hybrid-pattern",
+            (PATTERN, _MTP, _MTP_PATTERN),
+            f"{message} Try {full_hybrid_pattern(cfg)}.",
+            {PATTERN: full_hybrid_pattern(cfg)},
+        )
     if ("|" in pattern or is_interleaved(cfg)) and pattern.count("|") + 1 != stages and stages <= len(layers):
-        yield Problem(
+        yield error(
+            "hybrid-stages",
             (PATTERN, PP, VP),
             f"{PATTERN} has {pattern.count('|') + 1} stages, but {setting(cfg, PP)} and {setting(cfg, VP)} make "
             f"{stages}. Try {split_pattern(layers, stages)}.",
+            {PATTERN: split_pattern(layers, stages)},
         )
     elif "|" in pattern and stages > len(layers):
-        yield Problem((PATTERN, PP, VP), f"{len(layers)} layers cannot fill {stages} pipeline stages. Use fewer.")
+        yield error(
+            "hybrid-stages", (PATTERN, PP, VP), f"{len(layers)} layers cannot fill {stages} pipeline stages. Use fewer."
+        )
 
 
 def _even_split(cfg: ConfigContainer) -> Iterator[Problem]:
@@ -99,15 +121,24 @@ def _even_split(cfg: ConfigContainer) -> Iterator[Problem]:
     elif stages == layers == 0:
         return
     keys = (_LAYERS, PP, *([VP] if chunks > 1 else []), *filter(cfg.get, UNEVEN_SPLITS[2:]), *ends)
+    proposal: dict[str, object]
     if ends:
-        fix = f"Leave out {' and '.join(ends)}"
+        fix, proposal = f"Leave out {' and '.join(ends)}", dict.fromkeys(ends)
     elif stages > layers:
-        fix = f"Use fewer stages, or {stages} layers"
+        fix, proposal = f"Use fewer stages, or {stages} layers", {_LAYERS: stages}
     elif model.hybrid_layer_pattern is not None:
-        fix = f"Try {PATTERN}={split_pattern(decoder_symbols(cfg), stages)}"
+        proposal = {PATTERN: split_pattern(decoder_symbols(cfg), stages)}
+        fix = f"Try {PATTERN}={proposal[PATTERN]}"
     elif layers == model.num_layers:
-        fix = f"Try {LAYOUT_KEY}={balanced_layout(layers, model.mtp_num_layers or 0, stages)}"
+        proposal = {LAYOUT_KEY: balanced_layout(layers, model.mtp_num_layers or 0, stages)}
+        fix = f"Try {LAYOUT_KEY}={proposal[LAYOUT_KEY]}"
     else:
+        proposal = {_LAYERS: model.num_layers + -layers % stages}
         fix = f"With the embedding or the loss counted in, there must be {nearest_multiples(layers, stages)}"
     given = ", ".join(setting(cfg, key) for key in keys[1:])
-    yield Problem(keys, f"{setting(cfg, _LAYERS)} does not divide among the pipeline stages ({given}). {fix}.")
+    yield error(
+        "even-split",
+        keys,
+        f"{setting(cfg, _LAYERS)} does not divide among the pipeline stages ({given}). {fix}.",
+        proposal,
+    )

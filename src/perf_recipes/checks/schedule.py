@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from perf_recipes.checks.findings import Problem, setting
+from perf_recipes.checks.findings import Problem, error, setting
 from perf_recipes.config import ConfigContainer
 
 _START = "scheduler.start_weight_decay"
@@ -14,17 +14,37 @@ def problems(cfg: ConfigContainer) -> Iterator[Problem]:
     scheduler = cfg.scheduler
     if scheduler.lr_warmup_iters >= scheduler.lr_decay_iters:
         keys = ("scheduler.lr_warmup_iters", "scheduler.lr_decay_iters")
-        yield Problem(keys, f"{setting(cfg, keys[0])} must be less than {setting(cfg, keys[1])}. Shorten the warm-up.")
+        yield error(
+            "warmup-length",
+            keys,
+            f"{setting(cfg, keys[0])} must be less than {setting(cfg, keys[1])}. Shorten the warm-up.",
+            {keys[0]: scheduler.lr_decay_iters - 1},
+        )
     for low, high in (
         ("optimizer.min_lr", "optimizer.lr"),
         ("scheduler.lr_warmup_init", "optimizer.lr"),
         (_START, _END),
     ):
         if cfg.get(low) > cfg.get(high):
-            yield Problem((low, high), f"{setting(cfg, low)} is more than {setting(cfg, high)}. Lower it.")
+            yield error(
+                "schedule-order",
+                (low, high),
+                f"{setting(cfg, low)} is more than {setting(cfg, high)}. Lower it.",
+                {low: cfg.get(high)},
+            )
     if scheduler.weight_decay_incr_style == "constant" and scheduler.start_weight_decay < scheduler.end_weight_decay:
         message = f"{setting(cfg, _START)} and {setting(cfg, _END)} differ, but the schedule is constant."
-        yield Problem((_START, _END), f"{message} Set scheduler.weight_decay_incr_style=linear.")
+        yield error(
+            "constant-decay",
+            (_START, _END),
+            f"{message} Set scheduler.weight_decay_incr_style=linear.",
+            {"scheduler.weight_decay_incr_style": "linear"},
+        )
     if scheduler.lr_decay_style == "WSD" and scheduler.lr_wsd_decay_iters is None:
         key = "scheduler.lr_wsd_decay_iters"
-        yield Problem((key,), f"The WSD schedule needs the length of its final decay. Set {key}.")
+        yield error(
+            "wsd-length",
+            (key,),
+            f"The WSD schedule needs the length of its final decay. Set {key}.",
+            {key: max(scheduler.lr_decay_iters // 5, 1)},
+        )

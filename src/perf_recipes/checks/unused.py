@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from perf_recipes.checks.findings import Problem, setting
+from perf_recipes.checks.findings import Problem, setting, warning
 from perf_recipes.config.layers import decoder_symbols, mtp_symbols
 from perf_recipes.resolve import Resolution
 
@@ -28,7 +28,13 @@ def problems(resolution: Resolution) -> Iterator[Problem]:
         }
         for part in filter(missing.get, missing):
             message = f"{setting(cfg, key)} has no effect, because the model has no {part}. Leave it out."
-            yield Problem((key,), message, is_warning=True)
+            yield warning("unused-setting", (key,), message)
+    recomputed = cfg.model.recompute_modules if cfg.model.recompute_modules is not None else ["core_attn"]
+    key, asked = "model.recompute_modules", resolution.changed("model.recompute_modules", "model.recompute_granularity")
+    fused = cfg.model.attention_backend not in ("unfused", "local")
+    if asked and fused and cfg.model.recompute_granularity == "selective" and "core_attn" in recomputed:
+        message = f"core_attn in {key} saves almost nothing: fused attention never stores its scores."
+        yield warning("idle-recompute", (key,), f"{message} Recompute mlp, moe_act or layernorm instead.")
     for key in filter(cfg.get, _UNCOUNTED):
         message = f"The parameter and FLOP counts do not allow for {setting(cfg, key)}. Compare runs by step time."
-        yield Problem((key,), message, is_warning=True)
+        yield warning("uncounted", (key,), message)

@@ -1,6 +1,7 @@
 """The `perf-recipes` command. Each subcommand is a module with `add_arguments` and `main`, imported when named."""
 
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -8,14 +9,21 @@ from perf_recipes.cli.status import exit_status
 from perf_recipes.resolve.flags import Parser, parse_args
 
 _COMMANDS = {
+    "list": "list the recipes, or those of a model, a GPU and a precision",
+    "show": "show a recipe's layout at a glance, or where one of its values came from",
+    "diff": "show what differs between two recipes",
+    "check": "find, without a GPU, what would stop a recipe on its cluster",
     "run": "train a recipe on this machine, starting torchrun for you",
     "rehearse": "run a recipe at full size without a GPU, to see what it would do on its cluster",
+    "completion": "print the shell code for tab completion",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line. The result is 0 for success, 1 for a failed run and 2 for bad input."""
-    words = list(sys.argv[1:] if argv is None else argv)
+    if "_ARGCOMPLETE" in os.environ:  # The shell is asking for completions.
+        importlib.import_module(f"{__name__}.completion").complete(_COMMANDS)
+    words = [*(sys.argv[1:] if argv is None else argv)]  # In this package, `list` can be the command.
     return exit_status(lambda: _dispatch(words), as_json="--json" in words)
 
 
@@ -30,7 +38,7 @@ def _dispatch(words: list[str]) -> int:
     command = importlib.import_module(f"{__name__}.{name}")
     parser = Parser(prog=f"perf-recipes {name}", description=_COMMANDS[name][0].upper() + _COMMANDS[name][1:] + ".")
     command.add_arguments(parser)
-    args = parse_args(parser, rest)
+    args = getattr(command, "parse", parse_args)(parser, rest)
     args.words = rest
     status: int = command.main(args)
     return status

@@ -45,6 +45,7 @@ class ConfigContainer(_Tracked):
     mixed_precision: sections.MixedPrecisionConfig = field(default_factory=sections.MixedPrecisionConfig)
     comm_overlap: sections.CommOverlapConfig = field(default_factory=sections.CommOverlapConfig)
     dataset: sections.DatasetConfig = field(default_factory=sections.DatasetConfig)
+    tokenizer: sections.TokenizerConfig = field(default_factory=sections.TokenizerConfig)
     logger: sections.LoggerConfig = field(default_factory=sections.LoggerConfig)
     rng: sections.RNGConfig = field(default_factory=sections.RNGConfig)
     dist: sections.DistributedInitConfig = field(default_factory=sections.DistributedInitConfig)
@@ -160,10 +161,15 @@ def canonical_setting(key: str, value: object) -> tuple[str, Any]:
     return home, conform(key, value, _DECLARED[home] if home in _DECLARED else _megatron_fields()[home][0])
 
 
+def known_keys() -> list[str]:
+    """Every key that can be set, in every spelling, but for environment variables."""
+    return [name for name in dict.fromkeys([*_DECLARED, *ALIASES, *_megatron_fields()]) if name not in REFUSED]
+
+
 def _suggestion(key: str) -> str:
     import difflib
 
-    known = [name for name in dict.fromkeys([*_DECLARED, *ALIASES, *_megatron_fields()]) if name not in REFUSED]
+    known = known_keys()
     same_name = [name for name in known if name.partition(".")[2] == key.rpartition(".")[2]]
     nearest = same_name or difflib.get_close_matches(key, known, n=1, cutoff=0.7)
     if nearest:

@@ -16,12 +16,21 @@ def parameter_count(cfg: ConfigContainer) -> int:
     """
     model, hidden = cfg.model, cfg.model.hidden_size
     mtp_copies = min(model.mtp_num_layers or 0, 1) if model.mtp_use_repeated_layer else model.mtp_num_layers or 0
-    layers = Counter(decoder_symbols(cfg) + mtp_symbols(cfg) * mtp_copies)
-    sizes = {"M": _mamba_parameters, "*": _attention_parameters, "-": _dense_parameters, "E": _moe_parameters}
     norm = _norm_parameters(cfg, hidden)
     embeddings = (1 if model.share_embeddings_and_output_weights else 2) * padded_vocab_size(cfg) * hidden
     mtp_joins = mtp_copies * (2 * hidden * hidden + 3 * norm)
-    return embeddings + norm + mtp_joins + sum(count * (norm + sizes[kind](cfg)) for kind, count in layers.items())
+    return (
+        embeddings + norm + mtp_joins + sum(layer_parameters(cfg, decoder_symbols(cfg) + mtp_symbols(cfg) * mtp_copies))
+    )
+
+
+def layer_parameters(cfg: ConfigContainer, symbols: str) -> tuple[int, int]:
+    """The parameters of these layers: those outside the routed experts, and those of the routed experts."""
+    sizes = {"M": _mamba_parameters, "*": _attention_parameters, "-": _dense_parameters, "E": _moe_parameters}
+    norm = _norm_parameters(cfg, cfg.model.hidden_size)
+    total = sum(count * (norm + sizes[kind](cfg)) for kind, count in Counter(symbols).items() if kind in sizes)
+    routed = symbols.count("E") * (cfg.model.num_moe_experts or 0) * _mlp_parameters(cfg, *_expert_shape(cfg))
+    return total - routed, routed
 
 
 def flops_per_token(cfg: ConfigContainer) -> int:
@@ -35,7 +44,7 @@ def flops_per_token(cfg: ConfigContainer) -> int:
     costs = {"M": _mamba_cost, "*": _attention_cost, "-": _dense_cost, "E": _moe_cost}
     heads = (1 + depths) * hidden * padded_vocab_size(cfg)
     mtp_joins = depths * (2 * hidden * hidden + 3 * hidden) if model.hybrid_layer_pattern is None else 0
-    in_layers = sum(count * costs[kind](cfg) for kind, count in layers.items()) - _outside_windows(cfg)
+    in_layers = sum(count * costs[kind](cfg) for kind, count in layers.items() if kind in costs) - _outside_windows(cfg)
     return round(6 * (heads + mtp_joins + in_layers))
 
 

@@ -154,12 +154,25 @@ class CommOverlapConfig(Section):
 
 @dataclass(slots=True, kw_only=True)
 class DatasetConfig(Section):
-    """What to train on: synthetic tokens, or UTF-8 text files read as bytes."""
+    """What to train on: synthetic tokens, UTF-8 text files read as bytes, or Megatron's indexed token files."""
 
     NAME = "dataset"
 
-    kind: Literal["mock", "text"] = "mock"
+    kind: Literal["mock", "text", "indexed"] = "mock"
     paths: list[str] = field(default_factory=list)
+    """Text files; or, for indexed data, each pair's path without its .bin and .idx."""
+    path_to_cache: str | None = None
+    """The folder for indexed data's sample order."""
+
+
+@dataclass(slots=True, kw_only=True)
+class TokenizerConfig(Section):
+    """The tokenizer that made indexed data. `model.vocab_size` is the vocabulary, whatever it says."""
+
+    NAME = "tokenizer"
+
+    tokenizer_type: Literal["NullTokenizer", "HuggingFaceTokenizer", "SentencePieceTokenizer"] | None = None
+    tokenizer_model: str | None = None
 
 
 @dataclass(slots=True, kw_only=True)

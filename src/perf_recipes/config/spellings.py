@@ -66,9 +66,7 @@ _REFUSED: dict[str, tuple[str, ...]] = {
         "dataset.create_attention_mask",
         "dataset.skip_getting_attention_mask_from_dataset",
     ),
-    "no tokenizer is loaded; model.vocab_size is the vocabulary": (
-        "tokenizer.tokenizer_type",
-        "tokenizer.tokenizer_model",
+    "model.vocab_size is the vocabulary": (
         "tokenizer.vocab_size",
         "tokenizer.pad_vocab_size",
         "tokenizer.use_tokenizer_vocab_size",

@@ -35,6 +35,15 @@ def _names(text: str) -> list[str]:
     return [name.strip() for name in text.strip("[]").split(",") if name.strip()]
 
 
+def _proxy(text: str) -> str | int:
+    if text != "local" and not (text.isascii() and text.isdecimal() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"must be local or a number of GPUs, not {text!r}")
+    return text if text == "local" else int(text)
+
+
+DATA_KINDS = {"mock": "mock", "text": "text", "indexed": "indexed", "rp2": "indexed", "c4": "indexed"}
+"""Each value of `--data`, and the `dataset.kind` that it means."""
+
 _METAVARS: dict[Callable[[str], object], str] = {_whole: "N", _whole_or_none: "N", _boolean: "BOOL", _names: "A,B"}
 
 
@@ -49,7 +58,7 @@ class Flag:
     @property
     def dest(self) -> str:
         """Its attribute on the parsed arguments, which is absent unless the flag was given."""
-        return self.names.split()[-1].removeprefix("--")
+        return next(name for name in self.names.split() if name[1] == "-")[2:].replace("-", "_")
 
 
 KEY_FLAGS = (
@@ -77,6 +86,10 @@ KEY_FLAGS = (
     Flag("-ol --activation_offload_layers", "model.cpu_offloading_num_layers"),
     Flag("--moe_a2a_overlap", "comm_overlap.overlap_moe_expert_parallel_comm", _boolean),
     Flag("--moe_flex_dispatcher_backend", "model.moe_flex_dispatcher_backend", _text_or_none),
+    Flag("--index_mapping_dir", "dataset.path_to_cache", str),
+    Flag("--tokenizer_type", "tokenizer.tokenizer_type", str),
+    Flag("--tokenizer_model", "tokenizer.tokenizer_model", str),
+    Flag("--hf-revision --hf_revision", "model.hf_model_revision", str),
     Flag("--lr", "optimizer.lr", float),
     Flag("--min_lr", "optimizer.min_lr", float),
     Flag("--warmup_iters", "scheduler.lr_warmup_iters"),
@@ -95,10 +108,7 @@ _UNSUPPORTED = {
         "-cps --checkpoint_save -cpi --checkpoint_interval -cpd --checkpoint_dir -cpl --checkpoint_load_path "
         "--save_dir --save_interval --load_dir --most_recent_k --megatron_ckpt --pretrained_checkpoint"
     ),
-    "the data is synthetic, or text read as bytes with --data text --dataset_paths FILE": (
-        "--index_mapping_dir --c4_root --c4_train_shards --dataset_root --dataset_name --tokenizer_type "
-        "--tokenizer_model --packed_sequence"
-    ),
+    "it is for fine-tuning data, and recipes are for pretraining": "--dataset_root --dataset_name --packed_sequence",
     "metrics go to the run folder, not to Weights & Biases": (
         "-wdk --wandb_key -wdp --wandb_prj_name --wandb_project_name -wdj --wandb_exp_name --wandb_experiment_name "
         "-wde --wandb_entity_name -wds --wandb_save_dir"
@@ -136,7 +146,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("where it runs").add_argument
     add("-ng", "--num_gpus", type=_whole, metavar="N", help="the world size; without -gb, the batch scales with it")
     add("-gn", "--gpus_per_node", type=_whole, metavar="N", help="default: that of the GPU's usual system")
-    add("--proxy", choices=["local"], help="shrink the recipe to this machine, keeping its structure")
+    add("--proxy", type=_proxy, metavar="local|N", help="shrink the recipe to this machine, or to N of its own GPUs")
     add("--nproc", type=_whole, metavar="N", help="ranks of a local proxy")
     add("--backend", choices=["nvidia", "portable"], help="Transformer Engine's kernels, or PyTorch's")
 
@@ -147,8 +157,16 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--first_k_dense_replace", type=_whole, metavar="N", help="how many dense layers come before the MoE ones")
     add("--use_tokendrop", type=_boolean, metavar="BOOL", help="capacity-limited routing, instead of forced balance")
     add("--deterministic", action="store_true", help="model.deterministic_mode, with the environment that it needs")
-    add("--data", choices=["mock", "text"], help="synthetic tokens (the default), or UTF-8 text as bytes")
-    add("--dataset_paths", nargs="+", action="extend", metavar="FILE", help="the files for --data text")
+    add(
+        "--data",
+        choices=list(DATA_KINDS),
+        help="synthetic tokens (the default), UTF-8 text as bytes, or .bin/.idx files",
+    )
+    add("--dataset_paths", nargs="+", action="extend", metavar="FILE", help="text files, or .bin/.idx prefixes")
+    add("--c4_root", metavar="DIR", help="the folder of the tokenized C4 shards, for --data c4")
+    add("--c4_train_shards", type=_whole, nargs="+", metavar="N", help="which of those shards (default: 6)")
+    add("--hf-model", "--hf_model", metavar="ID_OR_FOLDER", help="take the architecture from this model's config.json")
+    add("--force", action="store_true", help="go on in spite of the checks' errors, which become loud warnings")
 
     add = parser.add_argument_group("accepted so that launcher commands work unchanged").add_argument
     add("-a", "--account", help="does nothing here")

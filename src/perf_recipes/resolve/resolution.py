@@ -36,6 +36,8 @@ class Resolution:
         saved: Whether the recipe is a saved config, whose defaults have already been chosen.
         exported: The exported environment variables that the config has a value for.
         dense_layers: `--first_k_dense_replace`, which can be applied only once the depth is final.
+        hf_model: `--hf-model`, which is read once its revision is final.
+        force: `--force`, under which the checks' errors become warnings.
     """
 
     def __init__(self, config: ConfigContainer, saved: bool = False) -> None:
@@ -46,6 +48,9 @@ class Resolution:
         self.saved = saved
         self.exported: dict[str, str] = {}
         self.dense_layers: int | None = None
+        self.hf_model: str | None = None
+        self.force = False
+        self._before_deriving: tuple[Resolution, dict[str, Any]] | None = None
         self._adapted: dict[str, Adaptation] = {}
         self._spellings: dict[str, str] = {}
         self.mark()
@@ -87,6 +92,10 @@ class Resolution:
         self.typed[home] = text
         self._spellings[home] = spelling
         self._adapted.pop(home, None)
+
+    def spelling(self, key: str) -> str:
+        """The flag or key by which the command line set `key`, or else `key` itself."""
+        return self._spellings.get(key, key)
 
     def mark(self) -> None:
         """End a stage: only what is assigned from here on will count as typed."""

@@ -1,6 +1,7 @@
 """The stages of resolving: select a recipe, apply flags, apply overrides, and derive the rest."""
 
 import argparse
+import copy
 import os
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +10,7 @@ from perf_recipes.errors import ConfigError
 from perf_recipes.resolve import features, shape, training
 from perf_recipes.resolve.conflicts import settle_conflicts
 from perf_recipes.resolve.environment import derive_environment
-from perf_recipes.resolve.flags import KEY_FLAGS, Parser, add_flags, parse_args
+from perf_recipes.resolve.flags import DATA_KINDS, KEY_FLAGS, Parser, add_flags, parse_args
 from perf_recipes.resolve.overrides import apply_overrides
 from perf_recipes.resolve.resolution import Resolution
 from perf_recipes.tuning import precision_of
@@ -77,15 +78,17 @@ def apply_flags(resolution: Resolution, args: argparse.Namespace) -> Resolution:
         ("-ng", "target.num_gpus", args.num_gpus),
         ("--nproc", "target.num_gpus", args.nproc),
         ("-gn", "target.gpus_per_node", args.gpus_per_node),
-        ("--proxy", "target.proxy", args.proxy),
+        ("--proxy", "target.proxy", "cluster" if isinstance(args.proxy, int) else args.proxy),
+        ("--proxy", "target.num_gpus", args.proxy if isinstance(args.proxy, int) else None),
         ("--backend", "target.backend", args.backend),
-        ("--data", "dataset.kind", args.data),
+        ("--data", "dataset.kind", DATA_KINDS.get(args.data)),
+        ("--c4_root", "dataset.paths", _c4_shards(args)),
         ("--dataset_paths", "dataset.paths", args.dataset_paths),
         ("--deterministic", "model.deterministic_mode", args.deterministic or None),
     ):
         if value is not None:
             resolution.set_typed(key, value, name)
-    if args.proxy and args.nproc is None and args.num_gpus is not None and args.num_gpus > _MAX_LOCAL_RANKS:
+    if args.proxy == "local" and args.nproc is None and args.num_gpus is not None and args.num_gpus > _MAX_LOCAL_RANKS:
         raise ConfigError(
             f"--proxy local runs on this machine, but -ng asks for {args.num_gpus} GPUs. Give --nproc instead of -ng.",
             ["target.num_gpus", "target.proxy"],
@@ -96,8 +99,18 @@ def apply_flags(resolution: Resolution, args: argparse.Namespace) -> Resolution:
         resolution.adapt("model.moe_pad_expert_input_to_capacity", args.use_tokendrop, "follows --use_tokendrop")
         resolution.adapt("model.moe_router_force_load_balancing", not args.use_tokendrop, "follows --use_tokendrop")
     resolution.dense_layers = args.first_k_dense_replace
+    resolution.hf_model, resolution.force = args.hf_model, args.force
     resolution.mark()
     return resolution
+
+
+def _c4_shards(args: argparse.Namespace) -> list[str] | None:
+    """The prefixes of the C4 shards, under the names that MLPerf's tokenized copy gives them."""
+    if args.data == "c4" and args.c4_root:
+        return [f"{args.c4_root.rstrip('/')}/c4-train.en_{n}_text_document" for n in args.c4_train_shards or [6]]
+    if args.c4_root or args.c4_train_shards or (args.data == "c4" and not args.dataset_paths):
+        raise ConfigError("C4 needs both --data c4 and --c4_root DIR. Give the two together.", ["--data", "--c4_root"])
+    return None
 
 
 def derive(
@@ -105,8 +118,18 @@ def derive(
 ) -> Resolution:
     """Make everything inherited follow what was typed. The arguments are those of `resolve`."""
     resolution.absorb_assignments()
+    resolution._before_deriving = None
+    resolution._before_deriving = copy.deepcopy(resolution), {"world_size": world_size, "environ": environ}
+    if resolution.hf_model:
+        from perf_recipes.resolve.hf_model import take_architecture
+
+        take_architecture(resolution, resolution.hf_model)
     if resolution.is_typed("target.proxy") and resolution.config.target.proxy == "local":
         _shrink(resolution, world_size)
+    elif resolution.is_typed("target.proxy") and resolution.config.target.proxy == "cluster":
+        from perf_recipes.resolve.cluster_proxy import shrink_to_cluster
+
+        shrink_to_cluster(resolution)
     shape.follow_depth(resolution)
     shape.follow_parallelism(resolution)
     features.follow_typed_features(resolution)
@@ -116,6 +139,19 @@ def derive(
     derive_environment(resolution, os.environ if environ is None else environ)
     resolution.mark()
     return resolution
+
+
+def derive_again(resolution: Resolution, changes: Mapping[str, object]) -> Resolution | None:
+    """What `derive` would have given had `changes` been typed last; None if it has not run."""
+    if resolution._before_deriving is None:
+        return None
+    inputs, arguments = resolution._before_deriving
+    again = copy.deepcopy(inputs)
+    for key, value in changes.items():
+        again._spellings.pop(key, None)
+        again.set_typed(key, value)
+    again.mark()
+    return derive(again, **arguments)
 
 
 def _shrink(resolution: Resolution, world_size: int | None) -> None:

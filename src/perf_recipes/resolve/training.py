@@ -15,7 +15,7 @@ def follow_gpu_count(resolution: Resolution) -> None:
         resolution.adapt("target.gpus_per_node", gpus, "the job is smaller than a node")
     if gpus == tuned_for or resolution.changed("train.global_batch_size"):
         return
-    if resolution.is_typed("target.proxy"):  # The proxy has chosen its own batch.
+    if resolution.is_typed("target.proxy") and cfg.target.proxy:  # The proxy has chosen its own batch.
         return
     scaled = original.train.global_batch_size * gpus // tuned_for
     smallest = cfg.train.micro_batch_size * max(data_parallel_size(cfg), 1)

@@ -1,0 +1,109 @@
+"""`--proxy N`: the recipe's own layers and kernels on fewer of its GPUs.
+
+Each GPU keeps its work for one layer: the same shapes, the same microbatch, and as many experts. What goes is the
+pipeline, the width of the expert groups, and depth.
+"""
+
+import math
+
+from perf_recipes.config import GPUS, ConfigContainer, data_parallel_size, expert_data_parallel_size, num_microbatches
+from perf_recipes.config.arithmetic import expert_tensor_parallel_size, weight_shards
+from perf_recipes.config.layers import decoder_symbols
+from perf_recipes.config.static_memory import static_memory_gib
+from perf_recipes.resolve import shape
+from perf_recipes.resolve.resolution import Resolution
+from perf_recipes.resolve.shape import EP, PP, TP, WEIGHT_SHARDS
+
+_CP = "model.context_parallel_size"
+_INSTANCES = "ddp.num_distributed_optimizer_instances"
+
+
+def shrink_to_cluster(resolution: Resolution) -> None:
+    """Fit every inherited size to `target.num_gpus`, and note what that leaves unrepresented."""
+    cfg = resolution.config
+    if cfg.target.num_gpus % resolution.original.target.num_gpus:
+        _share_gpus(resolution)
+        if cfg.model.num_moe_experts:
+            _keep_experts_per_rank(resolution)
+        _share_state(resolution)
+        _shrink_depth(resolution)
+    batch = num_microbatches(resolution.original) * cfg.train.micro_batch_size * max(data_parallel_size(cfg), 1)
+    resolution.adapt("train.global_batch_size", batch, "each rank keeps the recipe's number of microbatches")
+    resolution.notes.append(_not_represented(resolution.original, cfg))
+
+
+def _share_gpus(resolution: Resolution) -> None:
+    cfg, gpus = resolution.config, resolution.config.target.num_gpus
+    resolution.adapt(PP, 1, "a proxy has no pipeline")
+    left, why = max(gpus // cfg.get(PP), 1), f"as much of the recipe's parallelism as {gpus} GPUs can hold"
+    resolution.adapt(TP, math.gcd(cfg.get(TP), left), why)
+    resolution.adapt(_CP, math.gcd(cfg.get(_CP), max(left // cfg.get(TP), 1)), why)
+    resolution.adapt(EP, math.gcd(cfg.get(EP), max(left // expert_tensor_parallel_size(cfg), 1)), why)
+
+
+def _keep_experts_per_rank(resolution: Resolution) -> None:
+    model, tuned_for = resolution.config.model, resolution.original.get(EP)
+    each = max((model.num_moe_experts or 1) // tuned_for, 1)
+    experts = each * model.expert_model_parallel_size
+    resolution.adapt("model.num_moe_experts", experts, f"each rank keeps its {each} experts")
+    experts = model.num_moe_experts or 1
+    why = f"the router has {experts} experts to choose from"
+    resolution.adapt("model.moe_router_topk", min(model.moe_router_topk, experts), why)
+    groups, chosen = model.moe_router_num_groups, model.moe_router_group_topk
+    if groups and chosen and (experts % groups or experts // groups * chosen < model.moe_router_topk):
+        resolution.adapt("model.moe_router_num_groups", 1, why)
+        resolution.adapt("model.moe_router_group_topk", 1, why)
+    if model.moe_router_topk == 1 and model.moe_router_score_function == "softmax":
+        resolution.adapt("model.moe_router_pre_softmax", True, "a softmax over one chosen expert is constant")
+
+
+def _share_state(resolution: Resolution) -> None:
+    cfg, why = resolution.config, "there are fewer ranks to shard over"
+    replicas = max(data_parallel_size(cfg), 1)
+    if cfg.get(WEIGHT_SHARDS):
+        resolution.adapt(WEIGHT_SHARDS, math.gcd(weight_shards(cfg), replicas) * cfg.get(TP), why)
+    if resolution.adapt(_INSTANCES, math.gcd(cfg.get(_INSTANCES), replicas, expert_data_parallel_size(cfg)), why):
+        for key in ("ddp.outer_dp_sharding_strategy", "ddp.expert_outer_dp_sharding_strategy"):
+            if cfg.get(_INSTANCES) == 1 and cfg.get(key):
+                resolution.adapt(key, "no_shard", why)
+
+
+def _shrink_depth(resolution: Resolution) -> None:
+    """As many layers as a GPU of the recipe has, or fewer if their state would leave activations less room."""
+    cfg = resolution.config
+    if resolution.is_typed("model.num_layers") or resolution.is_typed(shape.PATTERN):
+        return
+    ranks, kinds = cfg.get(PP), len(set(decoder_symbols(cfg)))
+    high = min(-(-cfg.model.num_layers // resolution.original.get(PP)) * ranks, cfg.model.num_layers)
+    low = min(max(kinds, ranks), high)
+    room = max(static_memory_gib(resolution.original), GPUS[cfg.target.gpu].memory_gib / 3 if cfg.target.gpu else 0)
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if _static_memory_at(cfg, middle) <= room else (low, middle - 1)
+    resolution.adapt("model.num_layers", low, "each GPU keeps about its share of the layers, as far as they fit")
+
+
+def _static_memory_at(cfg: ConfigContainer, depth: int) -> float:
+    trial = Resolution(cfg.copy())
+    trial.config.model.update(num_layers=depth, pipeline_model_parallel_layout=None)
+    shape.follow_depth(trial)
+    return static_memory_gib(trial.config)
+
+
+def _not_represented(recipe: ConfigContainer, proxy: ConfigContainer) -> str:
+    missing = []
+    if recipe.get(PP) > proxy.get(PP):
+        missing.append("pipeline traffic and bubbles")
+    for key, what in ((EP, "token exchange"), (TP, "tensor parallelism"), (_CP, "context parallelism")):
+        if recipe.get(key) > proxy.get(key):
+            missing.append(f"{what} among {recipe.get(key)} ranks (it has {proxy.get(key)})")
+    if recipe.get(TP) * recipe.get(_CP) > proxy.get(TP) * proxy.get(_CP):
+        missing.append("the matmul shapes that go with that split")
+    for key, noun in (("model.num_moe_experts", "experts"), ("model.num_layers", "layers")):
+        if (recipe.get(key) or 0) > (proxy.get(key) or 0):
+            missing.append(f"the convergence or step time of {recipe.get(key)} {noun} (it has {proxy.get(key)})")
+    if recipe.target.num_gpus > proxy.target.num_gpus:
+        missing.append(f"collectives and memory use on {recipe.target.num_gpus} GPUs")
+    return (
+        f"This proxy does not represent {'; '.join(missing)}." if missing else "The whole recipe fits: nothing is cut."
+    )
