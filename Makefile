@@ -4,7 +4,7 @@ PYTHON ?= $(firstword $(shell for p in python3.12 python3; do \
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: setup demo test test-gpu lint bench
+.PHONY: setup demo test test-gpu lint bench rehearse-all
 
 setup: $(VENV)/.installed
 
@@ -38,3 +38,6 @@ lint: setup
 
 bench: setup
 	$(BIN)/python benchmarks/train_speed.py
+
+rehearse-all: setup
+	PYTHONPATH=tests $(BIN)/python tests/rehearsal/sweep.py $(ARGS)

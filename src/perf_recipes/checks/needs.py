@@ -94,9 +94,9 @@ def _experts(cfg: ConfigContainer) -> Iterator[Need]:
         key = "model.use_transformer_engine_op_fuser"
         without = f"{key}=false model.moe_mlp_glu_interleave_size=null" + (f" {_EAGER_MOE}" if static else "")
         yield Need("The fused expert MLP", key, without, {ENGINE: "2.14"})
-        if cfg.mixed_precision.fp4_param_gather:  # before 2.17, it gives some weights an activation's quantizer
-            gather = "mixed_precision.fp4_param_gather"
-            yield Need("NVFP4 parameters in the fused expert MLP", gather, f"{gather}=false", {ENGINE: "2.17"})
+        if cfg.mixed_precision.fp4 and (static or cfg.mixed_precision.fp4_param_gather):
+            # Until then it reads token counts on the host, and gives some weights an activation's quantizer.
+            yield Need("The fused expert MLP in NVFP4", key, without, {ENGINE: "2.17"})
         if cfg.mixed_precision.fp8 or cfg.mixed_precision.fp4:
             yield Need("The fused expert MLP's kernels", key, without, {CUDNN_FRONTEND: "", CUTLASS_DSL: ""})
 

@@ -84,7 +84,9 @@ class Ledger:
         self.live = self.peak = 0
         self.tally = Tally()
         self.stand_ins: set[str] = set()
-        self.capturing: Pool | None = None
+        self.capturing = False
+        self.pool: Pool | None = None
+        """Where new tensors go, if not to ordinary memory."""
         self.routed_rows: int | None = None
         """How many of the rows that this rank's experts were last given are tokens. The rest are padding."""
 
@@ -134,7 +136,7 @@ class Ledger:
 
     def refuse_in_capture(self) -> None:
         """Fail as CUDA does when the host waits for a stream that is being captured."""
-        if self.capturing is not None:
+        if self.capturing:
             raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
 
 

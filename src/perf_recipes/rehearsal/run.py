@@ -53,7 +53,9 @@ def rehearse(
         result.errors = [Failure(problem.message, keys=problem.keys) for problem in problems]
         return result
 
-    jobs = [Job(_to_run(cfg, count), rank, _measure) for rank in chosen for count in counts]
+    jobs = [
+        Job(_to_run(cfg, count, for_slope=count != counts[-1]), rank, _measure) for rank in chosen for count in counts
+    ]
     outcomes = iter(run_jobs(jobs, te, processes or min(os.cpu_count() or 1, _MAX_AT_ONCE)))
     by_stage = {}
     for rank in chosen:
@@ -79,10 +81,13 @@ def _chosen_ranks(cfg: ConfigContainer, ranks: Sequence[int] | None) -> list[int
     return sorted(set(ranks)) if ranks else sampling.telling_ranks(cfg)
 
 
-def _to_run(cfg: ConfigContainer, microbatches: int) -> ConfigContainer:
+def _to_run(cfg: ConfigContainer, microbatches: int, for_slope: bool = False) -> ConfigContainer:
     """Tokens' values play no part, and the data may exist only on the cluster."""
     shorter = sampling.with_microbatches(cfg, microbatches)
     shorter.dataset.kind = "mock"
+    if for_slope:  # the last step's counts do not depend on the warm-up, of which a paged stash needs two steps
+        least = 2 if cfg.model.moe_paged_stash else 1
+        shorter.model.cuda_graph_warmup_steps = min(cfg.model.cuda_graph_warmup_steps, least)
     return shorter
 
 

@@ -31,7 +31,7 @@ def serve(connection: Connection, engine_folder: str, gpu_name: Any) -> None:
 
 
 def _warm_up(engine_folder: str, gpu_name: Any) -> None:
-    os.environ.update(TORCHDYNAMO_DISABLE="1", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+    os.environ.update(TORCHDYNAMO_DISABLE="1", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", TQDM_DISABLE="1")
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     gc.disable()
@@ -86,6 +86,7 @@ def _run(job: Job) -> Any:
 
     from perf_recipes.rehearsal import gpu
     from perf_recipes.rehearsal.ledger import LEDGER
+    from perf_recipes.rehearsal.stand_ins import engine
     from perf_recipes.runtime.backends.nvidia.backend import NvidiaBackend
     from perf_recipes.runtime.ranks import Ranks
 
@@ -94,6 +95,7 @@ def _run(job: Job) -> Any:
     on_node = min(target.gpus_per_node or target.num_gpus, target.num_gpus)
     ranks = Ranks(job.rank, target.num_gpus, job.rank % on_node, on_node)
     with gpu.posing_as(cfg, ranks):
+        engine.forget_gpu()
         return job.function(cfg, NvidiaBackend(cfg, ranks, torch.device("cuda", 0)), LEDGER, *job.args)
 
 

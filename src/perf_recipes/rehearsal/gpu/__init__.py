@@ -32,7 +32,7 @@ def posing_as(cfg: ConfigContainer, ranks: Ranks) -> Iterator[None]:
     ROUTING.follow(cfg, _router_padding(cfg))
     collectives.join(ranks)
     torch.set_num_threads(1)
-    with OnMeta():
+    with OnMeta():  # type: ignore[no-untyped-call]
         yield
 
 

@@ -67,7 +67,7 @@ def install() -> None:
     """Make every new group a fake one, with the methods that libraries expect of NCCL's."""
     import torch.testing._internal.distributed.fake_pg  # noqa: F401 (registers the backend)
 
-    real_new_group = dist.new_group
+    real_new_group: Any = dist.new_group
 
     def new_group(ranks: Any = None, timeout: Any = None, backend: Any = None, *args: Any, **kwargs: Any) -> Any:
         return real_new_group(ranks, timeout, None, *args, **kwargs | {"pg_options": None})
@@ -85,4 +85,4 @@ def install() -> None:
 
 def join(ranks: Ranks) -> None:
     """Start the job's process group."""
-    dist.init_process_group("fake", rank=ranks.rank, world_size=ranks.world_size, store=dist.HashStore())
+    dist.init_process_group("fake", rank=ranks.rank, world_size=ranks.world_size, store=_c10d.HashStore())

@@ -21,6 +21,7 @@ Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 _aten = torch.ops.aten
 _Tensor, _PLAIN = torch.Tensor, (torch.Tensor, torch.nn.Parameter)
 _empty_strided = torch.empty_strided
+_MAX_FOLLOWED = 1 << 21  # elements; enough for the expert numbers of the tokens that DeepEP delivers
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 
 
@@ -35,7 +36,7 @@ class _State:
 STATE = _State()
 
 
-class OnMeta(TorchDispatchMode):
+class OnMeta(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """The mode that a rehearsed rank runs under."""
 
     @classmethod
@@ -134,7 +135,7 @@ def _compute(func: Any, args: Any, kwargs: Any) -> Any:
     where = STATE.placing or (device_of(tensors[0]) if tensors else GPU)
     for output in _outputs(result):
         place(output, where)
-        if output.dtype in values.COUNT_TYPES:
+        if output.dtype in values.COUNT_TYPES or (tensors and values.is_known(tensors[0])):
             _follow_values(func, args, kwargs, tensors, output, result)
     return result
 
@@ -162,16 +163,20 @@ def _follow_values(func: Any, args: Any, kwargs: Any, tensors: list[Any], output
     if func is _aten.sum.dim_IntList and _is_routing_map(args[0]) and args[1] == [0]:
         LEDGER.routed_rows = args[0].shape[0] * ROUTING.topk * ROUTING.copies
         values.write(output, even_shares(args[0].shape[0] * ROUTING.topk, ROUTING.experts, ROUTING.multiple))
-    elif output is result and tensors and all(map(values.is_known, tensors)) and "empty" not in func.__name__:
-        values.write(output, _on_host(func, args, kwargs))
-    elif not tensors and func in _CONSTANTS and output.numel() <= 4096:
+    elif output is result and _is_determined(func, tensors, output):
         values.write(output, _on_host(func, args, kwargs))
     elif func._schema.is_mutable:
         values.forget(output)
 
 
+def _is_determined(func: Any, tensors: list[torch.Tensor], output: torch.Tensor) -> bool:
+    if not tensors:
+        return func in _CONSTANTS and output.numel() <= 4096
+    return all(map(values.is_known, tensors)) and "empty" not in func.__name__ and output.numel() <= _MAX_FOLLOWED
+
+
 def _is_routing_map(tensor: torch.Tensor) -> bool:
-    return tensor.dtype is torch.bool and tensor.shape[1:] == (ROUTING.experts,)
+    return tensor.dtype in values.COUNT_TYPES and not values.is_known(tensor) and tensor.shape[1:] == (ROUTING.experts,)
 
 
 def _on_host(func: Any, args: Any, kwargs: Any) -> Any:
@@ -235,7 +240,7 @@ def _transfer(target: torch.Tensor, source: torch.Tensor, non_blocking: bool) ->
     are_counts = source.dtype in values.COUNT_TYPES and _is_small(source)
     if from_gpu and not to_gpu:
         # Counts are copied for the host to wait for. Anything else that goes in the background is being offloaded.
-        if not non_blocking or (are_counts and not is_meta(target) and LEDGER.capturing is None):
+        if not non_blocking or (are_counts and not is_meta(target) and not LEDGER.capturing):
             LEDGER.read_on_host()
         else:
             LEDGER.tally.events["bytes offloaded"] += source.nbytes

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import types
-from collections.abc import Iterator
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -91,6 +91,9 @@ class _Generator(torch.Generator):
         return 0
 
 
+_generator = _Generator()
+
+
 class MemPool:
     """A pool with an allocator of its own, as NCCL's user buffers have."""
 
@@ -101,9 +104,10 @@ class MemPool:
         return []
 
 
-@contextlib.contextmanager
-def _no_change(*args: Any, **kwargs: Any) -> Iterator[None]:
-    yield
+class _NoChange:
+    """A context that chooses a device or a pool, neither of which matters here."""
+
+    __init__ = __enter__ = __exit__ = nothing
 
 
 def describe(name: GpuName, count: int) -> None:
@@ -111,13 +115,13 @@ def describe(name: GpuName, count: int) -> None:
     gpu = GPUS[name]
     major, minor = gpu.compute_capability
     vars(_properties).update(name=f"NVIDIA {name.upper()} (rehearsed)", major=major, minor=minor, count=count)
+    vars(torch.cuda).update(default_generators=(_generator,) * count)
     vars(_properties).update(total_memory=int(gpu.memory_gib * 2**30), multi_processor_count=132 if major < 10 else 148)
 
 
 def install(gpu: GpuName) -> None:
     """Replace what would reach the driver."""
     describe(gpu, 1)
-    generator = _Generator()
     changes = {
         "_initialized": True,
         "_lazy_call": lambda call, **options: call(),
@@ -137,15 +141,15 @@ def install(gpu: GpuName) -> None:
         "set_stream": lambda stream: _current.__setitem__(0, stream),
         "stream": lambda stream: stream or contextlib.nullcontext(),
         "synchronize": _wait,
-        "default_generators": (generator,),
-        "get_rng_state": lambda *args, **kwargs: generator.get_state(),
+        "get_rng_state": lambda *args, **kwargs: _generator.get_state(),
         "MemPool": MemPool,
         "memory_allocated": lambda device=None: LEDGER.live,
         "memory_reserved": lambda device=None: LEDGER.live,
         "max_memory_allocated": lambda device=None: LEDGER.peak,
         "max_memory_reserved": lambda device=None: LEDGER.peak,
         "mem_get_info": lambda device=None: (_properties.total_memory - LEDGER.live, _properties.total_memory),
-        **dict.fromkeys(("device", "use_mem_pool"), _no_change),
+        "memory_stats": lambda device=None: defaultdict(lambda: LEDGER.live),
+        **dict.fromkeys(("device", "use_mem_pool"), _NoChange),
         **dict.fromkeys(("_lazy_init", "init", "set_device", "empty_cache", "reset_peak_memory_stats"), nothing),
         **dict.fromkeys(("manual_seed", "manual_seed_all", "set_rng_state"), nothing),
     }

@@ -32,12 +32,13 @@ class CUDAGraph:
     def capture_begin(self, pool: object = None, **options: Any) -> None:
         LEDGER.refuse_in_capture()
         self._handle = pool or _new_handle()
-        LEDGER.capturing = _pools[self._handle]
-        LEDGER.capturing.graphs += 1
+        LEDGER.capturing, LEDGER.pool = True, _pools[self._handle]
+        LEDGER.pool.graphs += 1
         self._outside, LEDGER.tally = LEDGER.tally, Tally()
 
     def capture_end(self) -> None:
-        self._work, LEDGER.tally, LEDGER.capturing = LEDGER.tally, self._outside, None
+        self._work, LEDGER.tally = LEDGER.tally, self._outside
+        LEDGER.capturing, LEDGER.pool = False, None
         LEDGER.tally.events["graph captures"] += 1
 
     def replay(self) -> None:
@@ -75,6 +76,10 @@ def install() -> None:
             CUDAGraph=CUDAGraph,
             graph=_capture,
             graph_pool_handle=_new_handle,
-            is_current_stream_capturing=lambda: LEDGER.capturing is not None,
+            is_current_stream_capturing=lambda: LEDGER.capturing,
         )
-    vars(torch._C).update(_graph_pool_handle=_new_handle)
+    vars(torch._C).update(
+        _graph_pool_handle=_new_handle,
+        _cuda_beginAllocateCurrentThreadToPool=lambda device, handle: setattr(LEDGER, "pool", _pools[handle]),
+        _cuda_endAllocateToPool=lambda device, handle: setattr(LEDGER, "pool", None),
+    )

@@ -6,7 +6,7 @@ import torch
 
 from perf_recipes.rehearsal.ledger import LEDGER, Matmul
 
-_aten = torch.ops.aten
+_aten: Any = torch.ops.aten
 _OPERANDS = {_aten.mm: 0, _aten.addmm: 1, _aten.addmm_: 1, _aten.bmm: 0, _aten.baddbmm: 1}
 OPS = {getattr(op, overload) for op in _OPERANDS for overload in op.overloads()}
 

@@ -24,7 +24,7 @@ class _Block:
     __slots__ = ("pool", "size")
 
     def __init__(self, size: int) -> None:
-        self.size, self.pool = size, LEDGER.capturing
+        self.size, self.pool = size, LEDGER.pool
         LEDGER.allocate(size, self.pool)
 
     def __del__(self) -> None:
@@ -59,10 +59,12 @@ def like(tensor: torch.Tensor) -> torch.Tensor:
 
 def unowned(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor over the same address that does not keep the memory, as one made from a raw pointer."""
+    theirs = storage_of(tensor)
     with without_dispatch():
-        alias = _empty(tuple(tensor.shape), dtype=tensor.dtype, device=META)
-    storage_of(alias).posing, storage_of(alias).address = GPU, tensor.data_ptr()
-    return alias
+        ours = storage_of(_empty(theirs.nbytes(), dtype=torch.uint8, device=META))
+        ours.posing, ours.address, ours.values = GPU, address(theirs), theirs.values
+        alias = _empty(0, dtype=tensor.dtype, device=META)
+        return alias.set_(ours, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def address(storage: Any) -> int:

@@ -4,6 +4,7 @@ Libraries take "meta" to mean "not allocated yet", and use it so themselves, so 
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +31,7 @@ def _meant(device: Any) -> torch.device:
 
 
 def _device(tensor: torch.Tensor) -> torch.device:
-    return device_of(tensor) if is_meta(tensor) and not STATE.in_kernel else _real_device(tensor)  # type: ignore[no-any-return]
+    return device_of(tensor) if is_meta(tensor) and not STATE.in_kernel else _real_device(tensor)
 
 
 def _placing(device: torch.device, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -39,6 +40,10 @@ def _placing(device: torch.device, function: Callable[..., Any], /, *args: Any, 
         return function(*args, **kwargs)
     finally:
         STATE.placing = before
+
+
+def _is_huge(size: tuple[Any, ...]) -> bool:
+    return bool(math.prod(size[0] if size and isinstance(size[0], list | tuple) else size) >= 1 << 24)
 
 
 def _factory(real: Callable[..., Any], has_default: bool) -> Callable[..., Any]:
@@ -54,7 +59,9 @@ def _factory(real: Callable[..., Any], has_default: bool) -> Callable[..., Any]:
             on_meta = _placing(HOST, real, *args, **kwargs | {"device": META})
             if on_meta.numel() > values.MAX_ELEMENTS or on_meta.dtype not in values.COUNT_TYPES:
                 return on_meta
-        if meant is None or meant is HOST:
+        if meant in (None, HOST) and real.__name__ in ("empty", "zeros", "ones") and _is_huge(args):
+            meant = HOST  # such as a weight initialised on the host, for which this machine may have no room
+        elif meant is None or meant is HOST:
             return real(*args, **kwargs)
         return _placing(meant, real, *args, **kwargs | {"device": META})
 
@@ -129,6 +136,16 @@ def _is_finite(tensor: torch.Tensor) -> torch.Tensor:
     return values.write(result, True) if is_meta(result) and result.numel() <= values.MAX_ELEMENTS else result
 
 
+def _direct(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A `__torch_function__` would send torch's own method back to its replacement here, with the device swapped."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            return method(*args, **kwargs)
+
+    return call
+
+
 def install() -> None:
     """Replace the attributes of `torch` and `torch.Tensor` that name a device."""
     memory.install()
@@ -137,12 +154,8 @@ def install() -> None:
         setattr(torch, name, _factory(getattr(torch, name), has_default=name in _FACTORIES))
     for name in ("tensor", "as_tensor"):
         setattr(torch, name, _from_data(getattr(torch, name)))
-    methods = {
+    methods: dict[str, Callable[..., Any]] = {
         **{name: _factory(getattr(_Base, name), has_default=False) for name in _NEW},
-        "device": property(_device),
-        "is_cuda": property(lambda tensor: _device(tensor) is GPU),
-        "is_cpu": property(lambda tensor: _device(tensor) == HOST),
-        "is_meta": property(lambda tensor: _device(tensor) == META),
         "get_device": lambda tensor: 0 if tensor.is_cuda else -1,
         "to": _to,
         "cuda": lambda tensor, device=None, non_blocking=False: tensor.to(GPU, non_blocking=non_blocking),
@@ -154,13 +167,21 @@ def install() -> None:
         "type": _type,
         "tolist": _to_list,
         "isfinite": _is_finite,
-        "_make_wrapper_subclass": staticmethod(_wrapper),
+        "_make_wrapper_subclass": _wrapper,
     }
+    properties: dict[str, Callable[[torch.Tensor], Any]] = {
+        "device": _device,
+        "is_cuda": lambda tensor: _device(tensor) is GPU,
+        "is_cpu": lambda tensor: _device(tensor) == HOST,
+        "is_meta": lambda tensor: _device(tensor) == META,
+    }
+    for name, getter in properties.items():
+        setattr(torch.Tensor, name, property(_direct(getter)))
     for name, method in methods.items():
-        setattr(torch.Tensor, name, method)
+        setattr(torch.Tensor, name, _direct(method))
     interchangeable = torch._has_compatible_shallow_copy_type
     vars(torch).update(
-        isfinite=_is_finite,
+        isfinite=_direct(_is_finite),
         # Modules ask this to know whether moving a parameter off the meta device makes a new one.
         _has_compatible_shallow_copy_type=lambda a, b: a.is_meta == b.is_meta and interchangeable(a, b),
     )

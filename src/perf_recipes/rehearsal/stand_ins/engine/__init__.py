@@ -46,6 +46,13 @@ def _from_pointer(real: Any) -> Any:
     return lambda value: memory.unowned(value) if getattr(value, "is_cuda", False) else real(value)
 
 
+def forget_gpu() -> None:
+    """Drop what was learnt of the GPU while importing: one warm process serves a whole generation."""
+    for function in vars(sys.modules["transformer_engine.pytorch.utils"]).values():
+        if hasattr(function, "cache_clear"):
+            function.cache_clear()
+
+
 def install(folder: str) -> None:
     """Import the Transformer Engine that lies in `folder`."""
     provide(

@@ -61,7 +61,7 @@ def _count(role: Role, q: Any, v: Any, layout: Any, mask: Any, window: Any) -> N
 
 
 def _forward(*args: Any) -> list[Any]:
-    layout, o_format, _, _, mask, softmax, window = args[6:13]
+    layout, o_format, _, _, mask, _, window = args[6:13]
     q, _, v, dtype = args[16:20]
     o_quantizer, bias, softmax_offset, _, _, wants_max_logit = args[25:31]
     _count("forward", q, v, layout, mask, window)

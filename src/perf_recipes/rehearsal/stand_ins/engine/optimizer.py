@@ -37,6 +37,7 @@ _IN_PLACE = (
 
 KERNELS: dict[str, Callable[..., Any]] = {
     **{f"multi_tensor_{name}": _update for name in _UPDATES},
-    **dict.fromkeys(("multi_tensor_l2norm", "multi_tensor_unscale_l2norm"), _norm),
+    "multi_tensor_l2norm": _norm,
+    "multi_tensor_unscale_l2norm": _norm,
     **dict.fromkeys(_IN_PLACE, in_place),
 }

@@ -1,0 +1,66 @@
+"""The analytic counts that rehearsals are held to, and the recipes that must all rehearse."""
+
+from perf_recipes.config import data_parallel_size, flops_per_token, parameter_count
+from perf_recipes.rehearsal import rehearse
+from perf_recipes.rehearsal.sampling import first_rank_of
+from support.command_lines import resolved
+
+_FOUR, _THREE = ("bf16", "fp8cs", "fp8mx", "nvfp4"), ("bf16", "fp8mx", "nvfp4")
+NAMED = [
+    *(f"llama3_8b_pretrain_8gpu_vrnvl72_{precision}" for precision in _FOUR),
+    *(f"llama3_70b_pretrain_64gpu_vrnvl72_{precision}" for precision in _THREE),
+    *(f"nemotronh_56b_pretrain_{end}" for end in ("64gpu_b200_fp8cs", "256gpu_b200_bf16", "256gpu_b200_fp8cs")),
+    *(f"nemotron_3_super_pretrain_64gpu_b200_{precision}" for precision in _THREE),
+    *(
+        f"nemotron_3_{model}_pretrain_8gpu_b200_{precision}"
+        for model in ("nano", "5_lightning")
+        for precision in _THREE
+    ),
+    *(f"deepseek_v3_pretrain_{gpus}gpu_vrnvl72_{precision}_proxy" for gpus in (4, 64) for precision in _THREE[1:]),
+    *(f"deepseek_v3_pretrain_{gpus}gpu_vrnvl72_{precision}" for gpus in (128, 256) for precision in _FOUR),
+]
+
+# NVIDIA's DeepSeek-V3 WorkloadRun guide.
+GUIDE = """-a dummy -p dummy -m deepseek -s v3 -c bf16 -g gb300 -ng 64 -gn 4 -ms 50 -mb 1 -pp 1 -ep 64 --no-detach
+    model.hidden_size=1024 model.kv_channels=64 model.pipeline_model_parallel_layout=null
+    model.virtual_pipeline_model_parallel_size=null logger.log_throughput=true train.manual_gc=true
+    train.manual_gc_interval=100"""
+
+
+def every_stage(cfg):
+    """One rank from each pipeline stage, which between them hold the whole model."""
+    return [first_rank_of(cfg, stage) for stage in range(cfg.model.pipeline_model_parallel_size)]
+
+
+def parameters_missing(cfg, result):
+    """The analytic count less the rehearsed one."""
+    return parameter_count(cfg) - sum(rank.stage_parameters for rank in result.ranks)
+
+
+def flops_ratio(cfg, result):
+    """Rehearsed FLOPs over the formula's, without the recompute, routers and padding that the formula leaves out."""
+    counted = sum(
+        matmul["flops"]
+        for rank in result.ranks
+        for matmul in rank.matmuls
+        if matmul["role"] not in ("recompute", "padding") and "router" not in matmul["name"]
+    )
+    tokens = cfg.train.global_batch_size // data_parallel_size(cfg) * cfg.model.seq_length
+    sharing = cfg.model.tensor_model_parallel_size * cfg.model.context_parallel_size
+    return counted * sharing / (tokens * flops_per_token(cfg))
+
+
+def shortened(line, microbatches=2):
+    """Resolve a command line, with few microbatches and graph warm-up steps."""
+    resolution = resolved(line)
+    cfg = resolution.config
+    cfg.train.global_batch_size = microbatches * cfg.train.micro_batch_size * data_parallel_size(cfg)
+    cfg.model.cuda_graph_warmup_steps = 2 if cfg.model.moe_paged_stash else 1
+    return resolution
+
+
+def rehearsed(resolution, **options):
+    """Rehearse every pipeline stage, which must succeed."""
+    result = rehearse(resolution, every_stage(resolution.config), **options)
+    assert result.ok, "\n".join(error.traceback or error.message for error in result.errors)
+    return result
