@@ -13,7 +13,7 @@ def groups(dp=(0, 1), cp=(0, 1)):
     def group(rank, size):
         return SimpleNamespace(rank=lambda: rank, size=lambda: size)
 
-    return SimpleNamespace(dp=group(*dp), cp=group(*cp))
+    return SimpleNamespace(dp_gtp_remat=group(*dp), cp=group(*cp))
 
 
 @settings(max_examples=40, derandomize=True, deadline=None)

@@ -106,3 +106,25 @@ def test_a_gpu_gives_the_losses_of_the_cpu(family, bf16, tolerance):
     cfg.mixed_precision.bf16 = bf16
     for got, wanted in zip(same_weights.train(Ranks(), cfg, "cuda"), expected, strict=True):
         assert (got.loss, got.grad_norm) == pytest.approx((wanted.loss, wanted.grad_norm), rel=tolerance)
+
+
+@pytest.mark.parametrize("family", ["deepseek", "hybrid"])
+def test_mtp_and_router_losses_do_not_pile_up_from_step_to_step(family):
+    cfg = tiny.FAMILIES[family]()
+    cfg.optimizer.update(lr=1e-9, min_lr=1e-9)
+    first, *_, last = same_weights.train(Ranks(), cfg)
+    assert len(first.other_losses) >= 2
+    assert last.other_losses == pytest.approx(first.other_losses, rel=0.15)
+
+
+def test_masked_positions_count_in_neither_the_loss_nor_the_mtp_loss():
+    def first_step(scramble):
+        with trainer(tiny.deepseek()) as started:
+            for batch in started._microbatches:
+                batch["loss_mask"][:, 8:] = 0
+                if scramble:
+                    batch["labels"][:, 8:] = 0
+            record = started.step()
+        return record.loss, record.other_losses["mtp_1 loss"]
+
+    assert first_step(scramble=True) == first_step(scramble=False)

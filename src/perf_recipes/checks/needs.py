@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from perf_recipes.config import ConfigContainer
+from perf_recipes.config.arithmetic import weight_shards
 from perf_recipes.config.layers import decoder_symbols, mtp_symbols
 
 ENGINE = "transformer-engine"
@@ -51,6 +52,9 @@ def needs(cfg: ConfigContainer) -> Iterator[Need]:
         yield Need("Fused gradient accumulation", key, f"{key}=false", {APEX: ""})
     if cfg.ddp.use_megatron_fsdp and cfg.get("ddp.megatron_fsdp_version") == 2:
         yield Need("Megatron-FSDP 2", "ddp.megatron_fsdp_version", "ddp.megatron_fsdp_version=1", {ENGINE: "2.18"})
+    if weight_shards(cfg) > 1:
+        key = "model.tensor_parallel_num_weight_shards"
+        yield Need("Sharding weights beyond tensor parallelism", key, f"{key}=null", {ENGINE: "2.19"})
     yield from _precision(cfg)
     layers = decoder_symbols(cfg) + mtp_symbols(cfg)
     if "E" in layers:

@@ -77,6 +77,9 @@ NVIDIA_ONLY: dict[str, dict[str, object]] = {
         "model.use_mamba_mem_eff_path": True,
         "model.mamba_kernel_backend": "triton",
         "model.defer_embedding_wgrad_compute": False,
+        "model.tensor_parallel_num_weight_shards": None,
+        "model.expert_tensor_parallel_num_weight_shards": None,
+        "model.gtp_remat_nccl_ub": None,
     },
     "context parallelism needs Transformer Engine's attention": {"model.context_parallel_size": 1},
 }

@@ -71,8 +71,9 @@ class StepData:
         self._samples, self._device = open_samples(cfg), device
         self._global_batch, micro_batch = cfg.train.global_batch_size, cfg.train.micro_batch_size
         # Data-parallel ranks take microbatches in turn, so a microbatch holds the same samples under any layout.
-        turns = np.arange(self._global_batch).reshape(-1, groups.dp.size(), micro_batch)
-        self._places = turns[:, groups.dp.rank()]
+        readers = groups.dp_gtp_remat  # ranks that only shard weights among themselves have their own samples too
+        turns = np.arange(self._global_batch).reshape(-1, readers.size(), micro_batch)
+        self._places = turns[:, readers.rank()]
         self._columns = _context_parallel_columns(cfg.model.seq_length, groups.cp.size(), groups.cp.rank())
         self._position_ids = torch.from_numpy(np.tile(self._columns, (micro_batch, 1))).to(device)
         self._loss_mask = torch.ones(self._position_ids.shape, device=device)

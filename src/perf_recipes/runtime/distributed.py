@@ -41,7 +41,7 @@ def joined(cfg: ConfigContainer, ranks: Ranks, device: torch.device) -> Iterator
 
 
 @contextlib.contextmanager
-def parallel_groups(cfg: ConfigContainer) -> Iterator[Any]:
+def parallel_groups(cfg: ConfigContainer, config: Any) -> Iterator[Any]:
     """Megatron-Core's process groups for the config's layout, with its random number generators seeded."""
     model = cfg.model
     megatron_flags.set_experimental_flag(cfg.dist.enable_megatron_core_experimental)
@@ -53,9 +53,14 @@ def parallel_groups(cfg: ConfigContainer) -> Iterator[Any]:
         expert_model_parallel_size=model.expert_model_parallel_size,
         expert_tensor_parallel_size=model.expert_tensor_parallel_size,
         num_distributed_optimizer_instances=cfg.get("ddp.num_distributed_optimizer_instances"),
+        expert_num_distributed_optimizer_instances=cfg.get("ddp.expert_num_distributed_optimizer_instances"),
         distributed_timeout_minutes=cfg.dist.distributed_timeout_minutes,
-        pipeline_model_parallel_comm_backend=cfg.get("model.pipeline_model_parallel_comm_backend"),
-        hierarchical_context_parallel_sizes=cfg.get("model.hierarchical_context_parallel_sizes"),
+        pipeline_model_parallel_comm_backend=config.pipeline_model_parallel_comm_backend,
+        hierarchical_context_parallel_sizes=config.hierarchical_context_parallel_sizes,
+        high_priority_stream_groups=cfg.dist.high_priority_stream_groups,
+        gtp_remat_size=config.gtp_weight_remat_size,
+        expert_gtp_remat_size=config.expert_gtp_weight_remat_size,
+        gtp_remat_num_sequence_shards=config.gtp_remat_num_sequence_shards,
         create_gloo_process_groups=False,  # only the legacy checkpoint format uses them
     )
     groups = ProcessGroupCollection.use_mpu_process_groups()

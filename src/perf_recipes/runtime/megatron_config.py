@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
-from megatron.core.activations import quick_gelu, squared_relu
+from megatron.core.activations import squared_relu
 from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.enums import AttnBackend

@@ -25,10 +25,9 @@ from perf_recipes.runtime.record import StepRecord
 class Trainer:
     """One rank's model, optimizer and data. Get one from `training`."""
 
-    def __init__(self, cfg: ConfigContainer, backend: Backend, groups: Any) -> None:
-        self.cfg, self.backend, self.groups = cfg, backend, groups
-        self.config = transformer_config(cfg, **backend.model_settings())
-        backend.before_model(self.config)
+    def __init__(self, cfg: ConfigContainer, config: Any, backend: Backend, groups: Any) -> None:
+        self.cfg, self.config, self.backend, self.groups = cfg, config, backend, groups
+        backend.before_model(config, groups)
         self.model = build_model(cfg, self.config, backend, groups)
         self.optimizer = build_optimizer(cfg, backend, self.model)
         self.schedule = build_schedule(cfg, self.optimizer)
@@ -135,14 +134,11 @@ def _deterministic(wanted: bool) -> Iterator[None]:
 @contextlib.contextmanager
 def training(cfg: ConfigContainer, backend: Backend) -> Iterator[Trainer]:
     """Set up a resolved config for training on this rank, and leave the process as it was afterwards."""
-    with (
-        backend.active(),
-        _deterministic(cfg.get("model.deterministic_mode")),
-        distributed.joined(cfg, backend.ranks, backend.device),
-        distributed.parallel_groups(cfg) as groups,
-    ):
-        trainer = Trainer(cfg, backend, groups)
-        with _manual_gc(cfg.train.manual_gc):
-            yield trainer
-        trainer.gather.switch_off(gather_now=True)
-        trainer.duties.close()
+    with backend.active(), _deterministic(cfg.get("model.deterministic_mode")):
+        config = transformer_config(cfg, **backend.model_settings())  # its checks come before any collective
+        with distributed.joined(cfg, backend.ranks, backend.device), distributed.parallel_groups(cfg, config) as groups:
+            trainer = Trainer(cfg, config, backend, groups)
+            with _manual_gc(cfg.train.manual_gc):
+                yield trainer
+            trainer.gather.switch_off(gather_now=True)
+            trainer.duties.close()

@@ -10,6 +10,7 @@ from support import tiny
 from support.runs import trainer
 
 from perf_recipes.runtime.backends.portable.cross_entropy import cross_entropy
+from perf_recipes.runtime.megatron_config import transformer_config
 from perf_recipes.runtime.patches import kernels
 from perf_recipes.runtime.patches.patch import Patch, applied
 from perf_recipes.runtime.trainer import Trainer
@@ -57,13 +58,13 @@ def test_training_fails_without(ending):
     with trainer(cfg) as started:
         started.step()
         with applied(undo), pytest.raises(Exception, match=message):
-            Trainer(cfg, started.backend, started.groups).step()
+            Trainer(cfg, transformer_config(cfg, transformer_impl="local"), started.backend, started.groups).step()
 
 
 def test_models_pass_our_cross_entropy_by_without_the_patch():
     cfg, undo = tiny.llama(), undoing("get_backend_from_config")
     with trainer(cfg) as started, applied(undo):
-        unpatched = Trainer(cfg, started.backend, started.groups)
+        unpatched = Trainer(cfg, transformer_config(cfg, transformer_impl="local"), started.backend, started.groups)
     assert started.model[0].module.vocab_parallel_cross_entropy is cross_entropy
     assert unpatched.model[0].module.vocab_parallel_cross_entropy is not cross_entropy
 

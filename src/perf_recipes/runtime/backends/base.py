@@ -78,7 +78,7 @@ class Backend(abc.ABC):
     def hybrid_spec(self, config: Any) -> Any:
         """The spec of a Mamba hybrid's layer stack."""
 
-    def before_model(self, config: Any) -> None:  # noqa: B027 (optional)
+    def before_model(self, config: Any, groups: Any) -> None:  # noqa: B027 (optional)
         """Duties that fall after process groups and seeds, and before the first layer is built."""
 
     def build_optimizer(self, build: Callable[[], Any]) -> Any:

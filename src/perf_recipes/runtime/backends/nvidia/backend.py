@@ -11,7 +11,7 @@ from megatron.core.utils import get_te_version
 
 from perf_recipes.errors import ConfigError
 from perf_recipes.runtime.backends.base import Backend, StepDuties, TrainingParts
-from perf_recipes.runtime.backends.nvidia import userbuffers
+from perf_recipes.runtime.backends.nvidia import userbuffers, weight_shards
 from perf_recipes.runtime.backends.nvidia.duties import NvidiaDuties
 from perf_recipes.runtime.backends.nvidia.precision import quantization_recipe
 
@@ -44,8 +44,9 @@ class NvidiaBackend(Backend):
     def model_settings(self) -> dict[str, Any]:
         return {"transformer_impl": "transformer_engine", "quant_recipe": quantization_recipe(self.cfg)}
 
-    def before_model(self, config: Any) -> None:
+    def before_model(self, config: Any, groups: Any) -> None:
         userbuffers.allocate(self.cfg, config)
+        weight_shards.configure(self.cfg, config, groups)
 
     def gpt_specs(self, config: Any, vp_stage: int | None) -> tuple[Any, Any]:
         if config.num_moe_experts:

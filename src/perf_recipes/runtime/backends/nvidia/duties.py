@@ -10,6 +10,7 @@ from megatron.core.transformer.moe.paged_stash import PagedStashRunner
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.runtime.backends.base import StepDuties, TrainingParts
+from perf_recipes.runtime.backends.nvidia import weight_shards
 from perf_recipes.runtime.backends.nvidia.graphs import LayerGraphs
 
 
@@ -18,6 +19,7 @@ class NvidiaDuties(StepDuties):
 
     def __init__(self, cfg: ConfigContainer, parts: TrainingParts) -> None:
         self._cfg, self._parts = cfg, parts
+        weight_shards.connect(parts.config, parts.chunks)
         self._layer_graphs = LayerGraphs(cfg, parts) if cfg.model.cuda_graph_impl == "transformer_engine" else None
         self._gathers_through_gradients = (
             cfg.mixed_precision.reuse_grad_buf_for_mxfp8_param_ag and cfg.comm_overlap.overlap_param_gather
@@ -67,6 +69,7 @@ class NvidiaDuties(StepDuties):
     def close(self) -> None:
         if self._layer_graphs:
             self._layer_graphs.close()
+        weight_shards.release(self._parts.config)
         if self._cfg.ddp.nccl_ub and not self._cfg.ddp.use_megatron_fsdp:
             for chunk in self._parts.chunks:  # NCCL cannot shut down while it holds them
                 for buffer in chunk.buffers + chunk.expert_parallel_buffers:

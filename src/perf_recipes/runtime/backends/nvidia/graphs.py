@@ -19,10 +19,10 @@ class LayerGraphs:
         # The helper asks this process-wide calculator how many microbatches it must capture.
         calculator.destroy_num_microbatches_calculator()
         calculator.init_num_microbatches_calculator(
-            rank=parts.groups.dp.rank(),
+            rank=parts.groups.dp_gtp_remat.rank(),
             global_batch_size=cfg.train.global_batch_size,
             micro_batch_size=cfg.train.micro_batch_size,
-            data_parallel_size=parts.groups.dp.size(),
+            data_parallel_size=parts.groups.dp_gtp_remat.size(),
         )
         self._helper = TECudaGraphHelper(
             model=parts.chunks,
