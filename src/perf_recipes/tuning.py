@@ -65,8 +65,6 @@ def recipe(function: Recipe) -> Recipe:
 def benchmark(cfg: ConfigContainer) -> ConfigContainer:
     """Turn on the fused kernels that every recipe uses and, for MoE, the even routing of a trained router."""
     cfg.model.update(
-        masked_softmax_fusion=True,
-        persist_layer_norm=True,
         gradient_accumulation_fusion=True,
         cross_entropy_loss_fusion=True,
         cross_entropy_fusion_impl="te",

@@ -32,6 +32,13 @@ def test_every_key_of_a_megatron_section_reaches_megatron_or_the_runtime():
             *("hf_model_id", "hf_model_revision", "seq_length", "vocab_size", "make_vocab_size_divisible_by"),
             *("share_embeddings_and_output_weights", "position_embedding_type", "rope_scaling", "rope_scaling_factor"),
             *("hybrid_layer_pattern", "quant_recipe"),
+            *(
+                "yarn_rotary_scaling_factor",
+                "yarn_original_max_position_embeddings",
+                "yarn_beta_fast",
+                "yarn_beta_slow",
+            ),
+            *("yarn_mscale", "yarn_mscale_all_dim", "yarn_correction_range_round_to_int"),
         )
     }
 

@@ -54,6 +54,15 @@ DEVIATIONS = {
     },
     "deepseek.*(256gpu_gb300_fp8mx_hsdp|fullcg)": {"env_vars.CUDNNFE_CLUSTER_OVERLAP_MARGIN": 0},
     "deepseek.*_b300_fp8mx_large_scale|qwen3_30b_a3b_pretrain_64gpu_b200_bf16": _NO_HYBRID_EP,
+    "deepseek.*_(gb200|b300)_(fp8mx|fp8mx_large_scale|nvfp4)|deepseek.*(fullcg|128gpu_gb300_fp8mx_hsdp)": {
+        "env_vars.NVTE_ALLOW_NONDETERMINISTIC_ALGO": 1
+    },
+    "deepseek.*deterministic": {"env_vars.NVTE_CUTEDSL_FUSED_GROUPED_MLP": 0},
+    ".*": {
+        "model.masked_softmax_fusion": False,
+        "model.persist_layer_norm": False,
+        "optimizer.main_grads_dtype": "float32",
+    },
     "llama31_8b.*": {
         "rerun_state_machine.check_for_nan_in_loss": False,
         "model.overlap_p2p_comm": False,
@@ -143,7 +152,7 @@ def as_we_spell_it(recipe):
     if not recipe["resolved"]:  # It cannot start upstream, so nothing has settled these.
         whole_step = raw["model.cuda_graph_scope"] == ["full_iteration"]
         values["model.cuda_graph_impl"] = "full_iteration" if whole_step else raw["model.cuda_graph_impl"]
-        values["model.cuda_graph_modules"] = [] if whole_step else raw["model.cuda_graph_scope"]
+        values["model.cuda_graph_modules"] = [] if whole_step else raw["model.cuda_graph_scope"] or []
         values["model.moe_flex_dispatcher_num_sms"] = raw.get("model.moe_hybridep_num_sms")
     for key in {ALIASES.get(key, key) for key in recipe["resolved"]} - {"model.recompute_modules"}:
         values.pop(key, None)
@@ -185,6 +194,8 @@ def test_resolved_values_and_environment(name):
     if recipe["resolved"]:  # Megatron-Core fills these in, where we leave them to it.
         ours["model.expert_tensor_parallel_size"] = config.expert_tensor_parallel_size(cfg)
         ours["model.hybrid_layer_pattern"] = config.full_hybrid_pattern(cfg) if cfg.model.is_hybrid_model else None
+        if cfg.model.recompute_granularity and cfg.model.recompute_modules is None:
+            ours["model.recompute_modules"] = ["core_attn"]
     assert ours == expected
     if not any(issue.startswith("fatal") for issue in recipe.get("issues", [])):
         batch_ratio = cfg.train.global_batch_size / recipe["values"]["train.global_batch_size"]

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from support.command_lines import DEEPSEEK, LLAMA, resolved
 
@@ -24,7 +26,8 @@ def test_it_reproduces_the_hand_made_proxies(precision, gpus, batch, microbatche
 
 @pytest.mark.parametrize("gpus", [4, 8, 64])
 def test_every_recipe_shrinks_and_keeps_each_ranks_work(gpus):
-    for recipe in list_recipes():
+    # `make test-proxies` takes every recipe at every size.
+    for recipe in list_recipes()[:: 1 if os.environ.get("ALL_PROXIES") else {4: 2, 8: 5, 64: 3}[gpus]]:
         resolution = resolved(f"{recipe.name} --proxy {gpus}")
         proxy, parent = resolution.config, resolution.original
         assert check(resolution).errors == [], recipe.name

@@ -57,6 +57,8 @@ MISTAKES = {
     "constant-decay": f"{LLAMA} scheduler.start_weight_decay=0.1 scheduler.end_weight_decay=0.2",
     "wsd-length": f"{SUPER} scheduler.lr_wsd_decay_iters=null",
     "deterministic-environment": f"{LLAMA} --deterministic env_vars.NVTE_ALLOW_NONDETERMINISTIC_ALGO=1",
+    "deterministic-experts": f"{DEEPSEEK_MX} env_vars.NVTE_ALLOW_NONDETERMINISTIC_ALGO=0",
+    "optimizer-graph": f"{LLAMA} optimizer.optimizer_cuda_graph=true optimizer.store_param_remainders=true",
     "fp8-or-fp4": f"{LLAMA} mixed_precision.fp8=e4m3 mixed_precision.fp4=e2m1",
     "quantized-weights": f"{LLAMA} mixed_precision.fp8_param_gather=true",
     "router-padding": f"{QWEN} model.moe_router_padding_for_quantization=true",
@@ -119,7 +121,7 @@ MISTAKES = {
     "mxfp8-gather-buffer": f"{FP8} ddp.reuse_grad_buf_for_mxfp8_param_ag=true",
     "fsdp-registration": f"{LLAMA} ddp.fsdp_manual_registration=true",
     "fsdp-settings": f"{LLAMA_FSDP} optimizer.use_distributed_optimizer=false",
-    "fsdp-meta-device": f"{H100} --use_megatron_fsdp true ddp.data_parallel_sharding_strategy=no_shard "
+    "fsdp-meta-device": f"{LLAMA} --use_megatron_fsdp true ddp.data_parallel_sharding_strategy=no_shard "
     "model.init_model_with_meta_device=true",
     "fsdp-grouped-weights": f"{OFFLOADING} model.moe_single_grouped_weight=true",
     "needs-distributed-optimizer": f"{LLAMA} optimizer.use_distributed_optimizer=false ddp.overlap_param_gather=true",

@@ -6,6 +6,7 @@ from perf_recipes.checks.findings import Problem, error, setting, warning
 from perf_recipes.config import GPUS, ConfigContainer, expert_tensor_parallel_size
 from perf_recipes.config.container import ENV_PREFIX
 from perf_recipes.resolve.shape import EP, TP
+from perf_recipes.tuning import precision_of
 
 _RANKS = "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN"
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
@@ -46,6 +47,14 @@ def _engine(cfg: ConfigContainer, env: dict[str, str]) -> Iterator[Problem]:
         if cfg.get(key) and cfg.target.gpu and env.get(name) != wanted:
             message = f"{setting(cfg, key)} needs {name}={wanted}, not {env.get(name, 'unset')}. {_FIX}"
             yield error(rule, (ENV_PREFIX + name, key), message, {ENV_PREFIX + name: int(wanted)})
+    free, kernel = "NVTE_ALLOW_NONDETERMINISTIC_ALGO", "NVTE_CUTEDSL_FUSED_GROUPED_MLP"
+    gated = model.use_transformer_engine_op_fuser and model.gated_linear_unit and model.moe_mlp_glu_interleave_size
+    if gated and precision_of(cfg) in ("fp8mx", "nvfp4") and (env.get(free), env.get(kernel)) == ("0", "1"):
+        name, value = (kernel, 0) if cfg.get("model.deterministic_mode") else (free, 1)
+        message = f"The fused gated experts of {kernel}=1 have no deterministic form for {free}=0. Set {name}={value}."
+        yield error(
+            "deterministic-experts", (ENV_PREFIX + free, ENV_PREFIX + kernel), message, {ENV_PREFIX + name: value}
+        )
     on_hopper = cfg.target.gpu is not None and GPUS[cfg.target.gpu].architecture == "Hopper"
     needs_queues = cfg.ddp.use_megatron_fsdp or cfg.comm_overlap.overlap_moe_expert_parallel_comm
     split = model.tensor_model_parallel_size * model.context_parallel_size > 1

@@ -45,6 +45,15 @@ def _attention(cfg: ConfigContainer) -> Iterator[Problem]:
         key, fitting = "model.window_size", [*(model.window_size or [127])[:1], 0]
         message = f"{setting(cfg, key)} must be the earlier tokens seen, then 0 later ones. Try [{fitting[0]},0]."
         yield error("causal-window", (key,), message, {key: fitting})
+    if (
+        cfg.target.backend == "portable"
+        and model.multi_latent_attention
+        and model.qk_layernorm
+        and not model.q_lora_rank
+    ):
+        message = "The portable backend cannot combine model.q_lora_rank=null with model.qk_layernorm=true."
+        keys = ("model.q_lora_rank", "model.qk_layernorm")
+        yield error("portable-backend", keys, f"{message} Try {keys[1]}=false.", {keys[1]: False})
     if model.position_embedding_type == "yarn" and model.yarn_original_max_position_embeddings is None:
         key = "model.yarn_original_max_position_embeddings"
         message = f"YaRN needs the length that it scales from. Try {key}={model.seq_length}."

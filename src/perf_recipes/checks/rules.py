@@ -11,7 +11,8 @@ IMPOSSIBLE = _names("""
     heads-per-rank heads-per-group rotary-pairs mlp-width mtp-width mamba-groups yarn-length context-heads
     context-method no-experts experts-per-rank expert-width expert-bias-split router-topk router-bias router-top-one
     balancing-losses routing-groups routing-group-size quantization-alignment gpu-generation
-    warmup-length schedule-order constant-decay wsd-length deterministic-environment
+    warmup-length schedule-order constant-decay wsd-length deterministic-environment deterministic-experts
+    optimizer-graph
     fp8-or-fp4 quantized-weights router-padding fp8-lm-head delayed-scaling bf16-edge-layers
     precision-aware-adam narrow-optimizer-state optimizer-offload step-overlap averaged-gradients bucket-size-or-count
     sequence-parallel-alone moe-sequence-parallel distributed-activations p2p-overlap-or-batch deferred-embedding

@@ -206,6 +206,11 @@ class ModelConfig(MegatronSection):
     """Quantize the LM head too."""
     quant_recipe: dict[str, Literal["bf16", "mxfp8"]] | None = None
     """Exceptions to `mixed_precision`: a glob over module paths, and its precision. The first match counts."""
+    gtp_remat_nccl_ub: list[Literal["ag", "rs"]] | None = None
+    """Under generalized tensor parallelism, which collectives use buffers registered with NCCL."""
+    fp8_amax_history_len: Size = 1
+    """Under delayed scaling, the steps that a scale looks back over."""
+    fp8_amax_compute_algo: Literal["most_recent", "max"] = "most_recent"
 
     # CUDA graphs
     cuda_graph_impl: GraphImpl = "none"

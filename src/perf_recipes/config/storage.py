@@ -33,7 +33,7 @@ def load_config(path: str | os.PathLike[str]) -> ConfigContainer:
     """Read a saved config, checking every key and value."""
     document = _read(Path(path))
     version = document.pop("version", None)
-    if version != FORMAT_VERSION:
+    if str(version) != str(FORMAT_VERSION):
         found = "has no version line" if version is None else f"has format version {version}"
         raise ConfigError(
             f"{path} {found}, and this perf-recipes reads version {FORMAT_VERSION}. "
@@ -58,7 +58,8 @@ def _read(path: Path) -> dict[Any, Any]:
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except (UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
-        raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}.") from None
+        hint = " It has no-break spaces: retype them." if b"\xc2\xa0" in raw else ""
+        raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}.{hint}") from None
     if not isinstance(document, dict):
         raise ConfigError(f"{path} holds no sections. Give a config.yaml that a run wrote.")
     return document

@@ -68,13 +68,12 @@ def deepseek_v3_tuned() -> ConfigContainer:
     cfg.dist.enable_megatron_core_experimental = True
     cfg.ddp.average_in_collective = True
     bf16_moments(cfg)
-    cfg.optimizer.main_grads_dtype = "bfloat16"
     cfg.train.global_batch_size = 4096
     return cfg
 
 
 def allow_nondeterminism(cfg: ConfigContainer, allowed: bool) -> None:
-    """Say whether Transformer Engine may choose attention kernels whose results vary from run to run."""
+    """Say whether Transformer Engine may choose kernels whose results vary from run to run, as fused experts' do."""
     cfg.env_vars["NVTE_ALLOW_NONDETERMINISTIC_ALGO"] = int(allowed)
 
 

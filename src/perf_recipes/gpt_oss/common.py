@@ -51,7 +51,7 @@ def gpt_oss_120b() -> ConfigContainer:
 def _tuned(cfg: ConfigContainer, precision: tuning.Precision) -> ConfigContainer:
     tuning.set_precision(tuning.benchmark(cfg), precision)
     # Of the ways to share a sequence, only all-to-all has both sinks and windows.
-    cfg.model.update(bias_activation_fusion=True, persist_layer_norm=False, cp_comm_type="a2a")
+    cfg.model.update(bias_activation_fusion=True, cp_comm_type="a2a")
     return cfg
 
 

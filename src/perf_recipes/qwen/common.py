@@ -50,9 +50,7 @@ def qwen3_tuned(cfg: ConfigContainer, precision: tuning.Precision) -> ConfigCont
     tuning.set_precision(tuning.benchmark(cfg), precision)
     tuning.dispatch(cfg, "hybridep")
     tuning.layer_graphs(cfg, "attn", "moe_router", "moe_preprocess")
-    cfg.model.update(
-        apply_rope_fusion=True, bias_activation_fusion=True, moe_router_fusion=True, persist_layer_norm=False
-    )
+    cfg.model.update(apply_rope_fusion=True, bias_activation_fusion=True, moe_router_fusion=True)
     cfg.comm_overlap.tp_comm_overlap = precision != "nvfp4"  # It counts once tensor parallelism is turned on.
     cfg.ddp.average_in_collective = True
     return cfg

@@ -6,7 +6,7 @@ pipeline, the width of the expert groups, and depth.
 
 import math
 
-from perf_recipes.config import GPUS, ConfigContainer, data_parallel_size, expert_data_parallel_size, num_microbatches
+from perf_recipes.config import GPUS, ConfigContainer, data_parallel_size, num_microbatches
 from perf_recipes.config.arithmetic import expert_tensor_parallel_size, weight_shards
 from perf_recipes.config.layers import decoder_symbols
 from perf_recipes.config.static_memory import static_memory_gib
@@ -15,7 +15,6 @@ from perf_recipes.resolve.resolution import Resolution
 from perf_recipes.resolve.shape import EP, PP, TP, WEIGHT_SHARDS
 
 _CP = "model.context_parallel_size"
-_INSTANCES = "ddp.num_distributed_optimizer_instances"
 
 
 def shrink_to_cluster(resolution: Resolution) -> None:
@@ -25,7 +24,7 @@ def shrink_to_cluster(resolution: Resolution) -> None:
         _share_gpus(resolution)
         if cfg.model.num_moe_experts:
             _keep_experts_per_rank(resolution)
-        _share_state(resolution)
+        _share_weights(resolution)
         _shrink_depth(resolution)
     batch = num_microbatches(resolution.original) * cfg.train.micro_batch_size * max(data_parallel_size(cfg), 1)
     resolution.adapt("train.global_batch_size", batch, "each rank keeps the recipe's number of microbatches")
@@ -57,15 +56,11 @@ def _keep_experts_per_rank(resolution: Resolution) -> None:
         resolution.adapt("model.moe_router_pre_softmax", True, "a softmax over one chosen expert is constant")
 
 
-def _share_state(resolution: Resolution) -> None:
+def _share_weights(resolution: Resolution) -> None:
     cfg, why = resolution.config, "there are fewer ranks to shard over"
     replicas = max(data_parallel_size(cfg), 1)
     if cfg.get(WEIGHT_SHARDS):
         resolution.adapt(WEIGHT_SHARDS, math.gcd(weight_shards(cfg), replicas) * cfg.get(TP), why)
-    if resolution.adapt(_INSTANCES, math.gcd(cfg.get(_INSTANCES), replicas, expert_data_parallel_size(cfg)), why):
-        for key in ("ddp.outer_dp_sharding_strategy", "ddp.expert_outer_dp_sharding_strategy"):
-            if cfg.get(_INSTANCES) == 1 and cfg.get(key):
-                resolution.adapt(key, "no_shard", why)
 
 
 def _shrink_depth(resolution: Resolution) -> None:

@@ -120,7 +120,10 @@ def _kernels(cfg: ConfigContainer) -> Environment:
     if model.fine_grained_activation_offloading:
         env["NVTE_CPU_OFFLOAD_V1"] = 1
     if model.num_moe_experts and model.use_transformer_engine_op_fuser:
-        env["NVTE_CUTEDSL_FUSED_GROUPED_MLP"] = 1
+        # The gated kernel sums the routers' gradients with atomics, in no fixed order.
+        env["NVTE_CUTEDSL_FUSED_GROUPED_MLP"] = int(
+            not (model.gated_linear_unit and cfg.get("model.deterministic_mode"))
+        )
         if cfg.comm_overlap.overlap_moe_expert_parallel_comm and precision.fp8:
             env["CUDNNFE_CLUSTER_OVERLAP_MARGIN"] = 8
     return env

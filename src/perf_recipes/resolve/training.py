@@ -1,8 +1,12 @@
 """What follows from the GPU count and the length of the run: the batch and the schedules."""
 
-from perf_recipes.config import GPUS, data_parallel_size
+import math
+
+from perf_recipes.config import GPUS, data_parallel_size, expert_data_parallel_size
 from perf_recipes.config.arithmetic import is_interleaved
 from perf_recipes.resolve.resolution import Resolution
+
+_CP = "model.context_parallel_size"
 
 
 def follow_gpu_count(resolution: Resolution) -> None:
@@ -13,7 +17,9 @@ def follow_gpu_count(resolution: Resolution) -> None:
         resolution.adapt("target.gpus_per_node", GPUS[cfg.target.gpu].gpus_per_node, "follows target.gpu")
     if gpus < cfg.target.gpus_per_node:
         resolution.adapt("target.gpus_per_node", gpus, "the job is smaller than a node")
-    if gpus == tuned_for or resolution.changed("train.global_batch_size"):
+    _follow_replicas(resolution)
+    lost_context = resolution.changed(_CP) and not resolution.is_typed(_CP)
+    if (gpus == tuned_for and not lost_context) or resolution.changed("train.global_batch_size"):
         return
     if resolution.is_typed("target.proxy") and cfg.target.proxy:  # The proxy has chosen its own batch.
         return
@@ -23,7 +29,17 @@ def follow_gpu_count(resolution: Resolution) -> None:
         smallest *= cfg.model.pipeline_model_parallel_size
     batch = max(scaled // smallest, 1) * smallest
     why = f"the batch scales with the GPU count, from {tuned_for} to {gpus}"
+    why = why if gpus != tuned_for else f"the batch follows {_CP}"
     resolution.adapt("train.global_batch_size", batch, why + ("" if batch == scaled else ", in whole microbatches"))
+
+
+def _follow_replicas(resolution: Resolution) -> None:
+    """Hybrid sharding has no more groups than there are copies of each weight."""
+    cfg, key, why = resolution.config, "ddp.num_distributed_optimizer_instances", "there are fewer ranks to shard over"
+    copies = math.gcd(data_parallel_size(cfg) * cfg.get(_CP), expert_data_parallel_size(cfg))
+    if resolution.adapt(key, math.gcd(cfg.get(key), copies), why) and cfg.get(key) == 1:
+        for outer in filter(cfg.get, ("ddp.outer_dp_sharding_strategy", "ddp.expert_outer_dp_sharding_strategy")):
+            resolution.adapt(outer, "no_shard", why)
 
 
 def follow_schedule(resolution: Resolution) -> None:

@@ -61,6 +61,7 @@ def deepseek_v3_pretrain_256gpu_b200_fp8mx_ep16_ncclep_fullcg_config() -> Config
     cfg = _nccl_ep(deepseek_v3_pretrain_256gpu_b200_fp8mx_config())
     tuning.parallelize(cfg, pp=8, vp=2, ep=16)
     tuning.overlap_experts_in_one_graph(cfg, capacity=1.2)
+    allow_nondeterminism(cfg, True)
     tuning.cluster_margin(cfg, 0)
     cfg.env_vars.update(NCCL_EP_HT_EM_PULL_PUSH=0, TORCH_NCCL_AVOID_RECORD_STREAMS=1)
     return cfg

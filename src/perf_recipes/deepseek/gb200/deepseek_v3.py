@@ -33,7 +33,7 @@ def _in_less_memory(cfg: ConfigContainer) -> ConfigContainer:
     """Spread a GB300 recipe over four pipeline ranks, and recompute attention's up-projections."""
     tuning.parallelize(cfg, pp=4, vp=4, ep=64)
     tuning.recompute(cfg, "mla_up_proj")
-    allow_nondeterminism(cfg, False)
+    allow_nondeterminism(cfg, cfg.model.use_transformer_engine_op_fuser)
     return cfg
 
 

@@ -80,7 +80,6 @@ def deepseek_v3_pretrain_256gpu_gb300_fp8mx_partial_cg_dev_config() -> ConfigCon
     tuning.combined_1f1b(cfg)
     cfg.model.update(cuda_graph_warmup_steps=1, moe_router_padding_for_quantization=True)
     cfg.dist.enable_megatron_core_experimental = False
-    cfg.optimizer.main_grads_dtype = "float32"
     cfg.train.manual_gc_interval = 10
     return cfg
 
@@ -151,7 +150,7 @@ def deepseek_v3_pretrain_128gpu_gb300_fp8mx_hsdp_config() -> ConfigContainer:
     cfg = _hybrid_sharded()
     tuning.parallelize(cfg, ep=32)
     tuning.recompute(cfg, "layernorm", "mla_up_proj", "moe_act")
-    common.allow_nondeterminism(cfg, False)
+    common.allow_nondeterminism(cfg, True)
     cfg.model.moe_hybridep_num_sms_preprocessing = 108
     return cfg
 

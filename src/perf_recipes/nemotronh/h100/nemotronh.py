@@ -69,7 +69,7 @@ def nemotron_3_super_pretrain_64gpu_h100_bf16_config() -> ConfigContainer:
     tuning.recompute(cfg, "layernorm", "moe_act", "moe", "core_attn")
     tuning.bf16_moments(cfg)
     cfg.model.update(seq_length=4096, moe_expert_capacity_factor=1.1, moe_pad_expert_input_to_capacity=True)
-    cfg.optimizer.update(main_grads_dtype="bfloat16", main_params_dtype="float16")
+    cfg.optimizer.main_params_dtype = "float16"
     cfg.comm_overlap.update(overlap_grad_reduce=False, overlap_param_gather=False)
     cfg.dist.distributed_timeout_minutes = 15
     cfg.env_vars["NUM_OF_TOKENS_PER_CHUNK_COMBINE_API"] = 64

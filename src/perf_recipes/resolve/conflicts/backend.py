@@ -24,6 +24,8 @@ def conflicts(cfg: ConfigContainer) -> Iterator[Conflict]:
         yield Conflict(
             "portable-backend", "the portable backend exchanges tokens by all-to-all", {DISPATCHER: "alltoall"}
         )
+    if cfg.get(key := "ddp.num_distributed_optimizer_instances") != 1:
+        yield Conflict("portable-backend", "the portable backend has no hybrid sharding", {key: 1}, ("target.backend",))
     for key in (WEIGHT_SHARDS, "model.expert_tensor_parallel_num_weight_shards"):
         yield from needs(
             cfg, "portable-backend", key, False, "sharded weights need Transformer Engine's layers", "target.backend"

@@ -79,6 +79,9 @@ def _state(cfg: ConfigContainer) -> Iterator[Conflict]:
         if cfg.get(key := f"optimizer.{state}_dtype") != "float32" and not optimizer.use_precision_aware_optimizer:
             why = "only the precision-aware optimizer keeps narrower state"
             yield Conflict("narrow-optimizer-state", why, {key: "float32", _PRECISION_AWARE: True})
+    if cfg.get(graph := "optimizer.optimizer_cuda_graph") and optimizer.use_precision_aware_optimizer:
+        why = "a captured Adam step needs whole FP32 main weights"
+        yield from needs(cfg, "optimizer-graph", "optimizer.store_param_remainders", False, why, graph)
     if cfg.get(_ON_HOST):
         if not optimizer.use_precision_aware_optimizer:
             yield Conflict(

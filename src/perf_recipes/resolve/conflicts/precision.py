@@ -42,7 +42,7 @@ def conflicts(cfg: ConfigContainer) -> Iterator[Conflict]:
     yield from needs(
         cfg, "fp8-lm-head", "model.fp8_output_proj", mxfp8 or precision.fp4, "it needs MXFP8 or FP4", FP8, recipe
     )
-    met = mxfp8 and precision.fp8_param_gather
+    met = bool(mxfp8 and precision.fp8_param_gather)
     yield from needs(
         cfg,
         "mxfp8-gather-buffer",
