@@ -114,13 +114,12 @@ def test_a_token_budget_is_checked_after_each_step_and_combined_1f1b_is_planned(
 
 
 def test_the_optimizer_can_be_a_graph_too():
-    recorded = run(
-        f"{BF16} --cuda_graph_impl full_iteration optimizer.optimizer_cuda_graph=true optimizer.store_param_remainders=false"
-    )
+    graphed = "optimizer.optimizer_cuda_graph=true optimizer.store_param_remainders=false"
+    recorded = run(f"{BF16} --cuda_graph_impl full_iteration {graphed}")
     assert ["update" in step for step in recorded["steps"]] == [True, True, True, True, False]
 
 
-def test_fsdp_registers_its_buffers_after_the_first_step_and_keeps_its_own_hooks():
+def test_fsdp_registers_its_buffers_after_step_one_and_keeps_its_own_hooks():
     recorded = run(FSDP)
     assert recorded["wrapper"].startswith("FullyShardedDataParallel")
     assert [only(step, "update alone", "register", "hook on") for step in recorded["steps"]] == [

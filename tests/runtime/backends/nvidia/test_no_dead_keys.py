@@ -66,7 +66,8 @@ OURS = ("target.", "model.hf_model_", "train.manual_gc")
 
 # Variables of libraries that come with the container, and so cannot be searched here.
 ELSEWHERE = {
-    "DeepEP": "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN NUM_OF_TOKENS_PER_CHUNK_COMBINE_API NVLINK_DOMAIN_SIZE USE_MNNVL",
+    "DeepEP": """NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN NUM_OF_TOKENS_PER_CHUNK_COMBINE_API NVLINK_DOMAIN_SIZE
+        USE_MNNVL""",
     "libnccl_ep.so": "NCCL_EP_COMBINE_SMS NCCL_EP_HT_EM_PULL_PUSH",
     "libtransformer_engine.so": """NVTE_CUDNN_MXFP8_NORM_OUTPUT_IN_INPUT_DTYPE NVTE_NORM_BWD_USE_CUDNN
         NVTE_TENSOR_HANDLE_POOL_SIZE_MB""",

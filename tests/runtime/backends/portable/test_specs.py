@@ -4,6 +4,7 @@ import pytest
 from support import same_weights, tiny
 from support.runs import trainer
 
+from perf_recipes.runtime.megatron_config import transformer_config
 from perf_recipes.runtime.trainer import Trainer
 
 
@@ -31,7 +32,8 @@ def first_step(cfg):
 )
 def test_refused(family, settings):
     with trainer(tiny.llama()) as started, pytest.raises(NotImplementedError, match=f"model.{next(iter(settings))}"):
-        Trainer(changed(family, settings), started.backend, started.groups)
+        cfg = changed(family, settings)
+        Trainer(cfg, transformer_config(cfg, transformer_impl="local"), started.backend, started.groups)
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def attention(
     if window is not None and window < length:
         y = windowed_attention(query, key, value, scale, dropout, window=window, sink=sinks is not None)
     else:
-        y = causal_attention(query, key, value, scale, dropout).unflatten(2, (heads, -1))
+        y = causal_attention(query, key, value, scale, dropout).reshape(len(query), query.shape[1], heads, -1)
     return y.flatten(2) if sinks is None else y[-length:, ..., :width].flatten(2)
 
 

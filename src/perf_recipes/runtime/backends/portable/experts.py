@@ -97,7 +97,7 @@ class ExpertLinear(nn.Module):
             ]
 
         def merge(pieces: list[Tensor]) -> Tensor:
-            return torch.cat(pieces).unflatten(0, (local, -1))
+            return torch.cat(pieces).view(local, -1, *pieces[0].shape[1:])
 
         key, replica = f"{prefix}experts.{name}", self.groups.expt_dp.rank()
         extra_states = []
