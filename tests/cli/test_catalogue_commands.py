@@ -70,7 +70,7 @@ def test_check_gives_a_verdict(run):
 
 def test_check_loads_no_torch():
     program = f"import sys; from perf_recipes.cli import main; main(['check', '{DEEPSEEK}']); "
-"sys.exit('torch' in sys.modules)"
+    program += "sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
