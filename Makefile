@@ -4,7 +4,7 @@ PYTHON ?= $(firstword $(shell for p in python3.12 python3; do \
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: setup demo test test-gpu lint bench rehearse-all
+.PHONY: setup demo test test-gpu lint bench rehearse-all rehearse-catalogue
 
 setup: $(VENV)/.installed
 
@@ -41,3 +41,6 @@ bench: setup
 
 rehearse-all: setup
 	PYTHONPATH=tests $(BIN)/python tests/rehearsal/sweep.py $(ARGS)
+
+rehearse-catalogue: setup
+	PYTHONPATH=tests $(BIN)/python tests/rehearsal/sweep_catalogue.py $(ARGS)

@@ -10,7 +10,7 @@ import sys
 import traceback
 import warnings
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import Any, NoReturn
 
 from perf_recipes.errors import ConfigError
 from perf_recipes.rehearsal.processes import Job, RehearsalError
@@ -19,15 +19,21 @@ from perf_recipes.rehearsal.processes import Job, RehearsalError
 def serve(connection: Connection, engine_folder: str, gpu_name: Any) -> None:
     """Answer lists of jobs until the caller hangs up."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the caller hears it too, and stops this process
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # which, unlike the default, also ends the forks
+    signal.signal(signal.SIGTERM, _leave)
     _warm_up(engine_folder, gpu_name)
     while True:
         try:
             jobs, at_once, path = connection.recv()
         except EOFError:
-            return
+            _leave()
         sys.path += [folder for folder in path if folder not in sys.path]
-        connection.send(_fork_each(jobs, at_once))
+        connection.send(_fork_each(jobs, at_once, connection))
+
+
+def _leave(*signal_and_frame: object) -> NoReturn:
+    for fork in multiprocessing.active_children():
+        fork.terminate()
+    os._exit(0)
 
 
 def _warm_up(engine_folder: str, gpu_name: Any) -> None:
@@ -45,7 +51,7 @@ def _warm_up(engine_folder: str, gpu_name: Any) -> None:
     gc.enable()
 
 
-def _fork_each(jobs: list[bytes], at_once: int) -> list[bytes]:
+def _fork_each(jobs: list[bytes], at_once: int, caller: Connection) -> list[bytes]:
     context = multiprocessing.get_context("fork")
     waiting, results = list(enumerate(jobs)), [b""] * len(jobs)
     running: dict[Any, tuple[int, Any]] = {}
@@ -57,7 +63,9 @@ def _fork_each(jobs: list[bytes], at_once: int) -> list[bytes]:
             process.start()
             writer.close()
             running[reader] = index, process
-        ready: Any = wait(list(running))[0]
+        ready: Any = wait([caller, *running])[0]
+        if ready is caller:  # it has nothing more to say, so it has died
+            _leave()
         index, process = running.pop(ready)
         with ready:
             try:

@@ -60,7 +60,10 @@ def _check_sizes(op: str, sizes: list[int], ranks: int) -> None:
 
 
 def _gather_objects(gathered: list[Any], own: Any, group: Any = None, **options: Any) -> None:
-    gathered[:] = [own] * len(gathered)
+    """The others are like this rank, but for a list of sizes: FSDP adds up its uneven shards', so theirs are empty."""
+    is_shape = isinstance(own, list) and all(isinstance(size, int) for size in own)
+    gathered[:] = [[0] * len(own) if is_shape else own] * len(gathered)
+    gathered[dist.get_rank(group)] = own
 
 
 def install() -> None:

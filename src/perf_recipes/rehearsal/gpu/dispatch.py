@@ -19,7 +19,7 @@ from perf_recipes.rehearsal.routing import ROUTING, even_shares
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 _aten = torch.ops.aten
-_Tensor, _PLAIN = torch.Tensor, (torch.Tensor, torch.nn.Parameter)
+_Tensor = torch.Tensor
 _empty_strided = torch.empty_strided
 _MAX_FOLLOWED = 1 << 21  # elements; enough for the expert numbers of the tokens that DeepEP delivers
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
@@ -47,7 +47,7 @@ class OnMeta(TorchDispatchMode):  # type: ignore[no-untyped-call]
         if torch._C._get_dispatch_mode(_FAKE_MODE) is not None:  # DTensor is working out a sharding: no real work
             return _as_kernel(_as_is, func, args, kwargs)
         for kind in types:
-            if kind not in _PLAIN:
+            if kind.__torch_dispatch__ is not _Tensor.__torch_dispatch__:
                 return NotImplemented  # a quantized or sharded tensor unwraps itself, and comes back
         handler = _handler(func)
         if handler is None:  # a library's own op, whose Python body is what launches its kernels

@@ -17,6 +17,7 @@ from perf_recipes.rehearsal.gpu.memory import GPU, HOST, META, device_of, is_met
 
 _Base: Any = torch._C.TensorBase
 _real_device = _Base.device.__get__
+_have_one_type = torch._has_compatible_shallow_copy_type
 _FACTORIES = ("empty", "zeros", "ones", "full", "arange", "rand", "randn", "randint", "eye", "empty_strided")
 _LIKE = ("empty_like", "zeros_like", "ones_like", "full_like")
 _NEW = ("new_empty", "new_zeros", "new_ones", "new_full")
@@ -57,7 +58,7 @@ def _factory(real: Callable[..., Any], has_default: bool) -> Callable[..., Any]:
         meant = None if device is None else _meant(device)
         if kwargs.pop("pin_memory", False):
             on_meta = _placing(HOST, real, *args, **kwargs | {"device": META})
-            if on_meta.numel() > values.MAX_ELEMENTS or on_meta.dtype not in values.COUNT_TYPES:
+            if on_meta.numel() > values.MAX_ELEMENTS:
                 return on_meta
         if meant in (None, HOST) and real.__name__ in ("empty", "zeros", "ones") and _is_huge(args):
             meant = HOST  # such as a weight initialised on the host, for which this machine may have no room
@@ -111,6 +112,20 @@ def _wrapper(cls: type, *args: Any, device: Any = None, **kwargs: Any) -> Any:
     wrapper = _Base._make_wrapper_subclass(cls, *args, device=META, **kwargs)
     memory.storage_of(wrapper).posing = meant
     return wrapper
+
+
+def _set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    """A tensor may move between host and GPU in this way, but torch does not allow it between host and meta."""
+    if is_meta(tensor) == is_meta(data):
+        _Base.data.__set__(tensor, data)
+    else:
+        torch._C._swap_tensor_impl(tensor, data.detach().requires_grad_(tensor.requires_grad))
+
+
+def _interchangeable(old: torch.Tensor, new: torch.Tensor) -> bool:
+    """Modules ask this to know whether moving a parameter makes a new one, as leaving the true meta device does."""
+    are_plain = {type(old), type(new)} <= {torch.Tensor, torch.nn.Parameter}
+    return old.is_meta == new.is_meta and (are_plain or _have_one_type(old, new))
 
 
 def _address(tensor: torch.Tensor) -> int:
@@ -179,9 +194,5 @@ def install() -> None:
         setattr(torch.Tensor, name, property(_direct(getter)))
     for name, method in methods.items():
         setattr(torch.Tensor, name, _direct(method))
-    interchangeable = torch._has_compatible_shallow_copy_type
-    vars(torch).update(
-        isfinite=_direct(_is_finite),
-        # Modules ask this to know whether moving a parameter off the meta device makes a new one.
-        _has_compatible_shallow_copy_type=lambda a, b: a.is_meta == b.is_meta and interchangeable(a, b),
-    )
+    torch.Tensor.data = property(_direct(_Base.data.__get__), _direct(_set_data))  # type: ignore[assignment]
+    vars(torch).update(isfinite=_direct(_is_finite), _has_compatible_shallow_copy_type=_interchangeable)

@@ -1,0 +1,74 @@
+"""`make rehearse-catalogue`: every recipe at its real width and with its features, a few layers deep."""
+
+import argparse
+import sys
+
+from support.rehearsals import flops_ratio, parameters_missing, shortened
+
+from perf_recipes.catalog import list_recipes, load_recipe
+from perf_recipes.config import GPUS
+from perf_recipes.config.layers import decoder_symbols
+from perf_recipes.errors import ConfigError
+from perf_recipes.rehearsal import rehearse
+from perf_recipes.resolve import resolve
+
+
+def shallow(name):
+    """Overrides that keep each kind of layer and of schedule, in at most two pipeline ranks of two chunks."""
+    cfg = load_recipe(name)
+    model, symbols = cfg.model, decoder_symbols(cfg)
+    ranks = min(model.pipeline_model_parallel_size, 2)
+    chunks = min(model.virtual_pipeline_model_parallel_size or 1, 2) if ranks > 1 else 1
+    layers = max(ranks * chunks, 2)
+    words = [name, f"-pp {ranks}", f"-vp {chunks}" * (chunks > 1), f"-gb {cfg.target.num_gpus * 16}"]
+    if model.hybrid_layer_pattern is not None:
+        kinds = "".join(kind for kind in "ME-*" if kind in symbols)
+        words.append(f"""model.hybrid_layer_pattern='"{"|".join([kinds] * ranks * chunks)}"'""")
+    else:
+        words.append(f"model.num_layers={layers}")
+        if "E" in symbols and "-" in symbols:
+            words.append(f"model.moe_layer_freq=[0{',1' * (layers - 1)}]")
+    for key in ("cpu_offloading_num_layers", "recompute_num_layers", "num_layers_at_end_in_bf16"):
+        if (cfg.get(f"model.{key}") or 0) > 1:
+            words.append(f"model.{key}=1")
+    return " ".join(words)
+
+
+def faults(line):
+    resolution = shortened(line)
+    cfg = resolution.config
+    last = cfg.target.num_gpus - 1
+    result = rehearse(resolution, [0, last] if cfg.model.pipeline_model_parallel_size > 1 else [last], processes=1)
+    if not result.ok:
+        return list(dict.fromkeys(error.message for error in result.errors))
+    missing, ratio = parameters_missing(cfg, result), flops_ratio(cfg, result)
+    # The formula leaves out the projection before a hybrid's MTP layers, which tells in so shallow a model.
+    return [f"{missing:,} parameters are missing"] * bool(missing) + [f"FLOPs are {ratio:.3f} of the formula"] * (
+        abs(ratio - 1) > (0.04 if cfg.model.hybrid_layer_pattern and cfg.model.mtp_num_layers else 0.01)
+    )
+
+
+def warm_process(name):
+    """Sorted by this, recipes that can share a warm process come together."""
+    cfg = resolve([name]).config
+    variables = [key for key in cfg.env_vars if key.startswith(("NVTE_CUTEDSL", "NVTE_DPA", "NVTE_CPU"))]
+    return GPUS[cfg.target.gpu].compute_capability[0], sorted(variables)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recipes", nargs="*", default=[recipe.name for recipe in list_recipes()])
+    names, failed = parser.parse_args().recipes, 0
+    for name in sorted(names, key=warm_process):
+        try:
+            problems = faults(shallow(name))
+        except ConfigError as error:
+            problems = [str(error)]
+        failed += bool(problems)
+        print("FAILED" if problems else "ok    ", name, *(f"\n  {problem}" for problem in problems), flush=True)
+    print(f"{len(names) - failed} of {len(names)} passed.")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
