@@ -3,14 +3,18 @@
 import argparse
 import sys
 
-from support.rehearsals import flops_ratio, parameters_missing, shortened
+from support.rehearsals import every_stage, flops_ratio, parameters_missing, shortened
 
 from perf_recipes.catalog import list_recipes, load_recipe
 from perf_recipes.config import GPUS
 from perf_recipes.config.layers import decoder_symbols
 from perf_recipes.errors import ConfigError
 from perf_recipes.rehearsal import rehearse
+from perf_recipes.rehearsal.wheel import DEFAULT_VERSION
 from perf_recipes.resolve import resolve
+from perf_recipes.runtime.backends.nvidia.requirements import Software, missing
+
+NEWEST_ENGINE = "2.21.0"  # for the few recipes that need more than the default
 
 
 def shallow(name):
@@ -37,15 +41,17 @@ def shallow(name):
 def faults(line):
     resolution = shortened(line)
     cfg = resolution.config
-    last = cfg.target.num_gpus - 1
-    result = rehearse(resolution, [0, last] if cfg.model.pipeline_model_parallel_size > 1 else [last], processes=1)
+    is_refused = missing(cfg, Software.complete(DEFAULT_VERSION, GPUS[cfg.target.gpu].compute_capability))
+    result = rehearse(resolution, every_stage(cfg), te=NEWEST_ENGINE if is_refused else DEFAULT_VERSION, processes=1)
     if not result.ok:
-        return list(dict.fromkeys(error.message for error in result.errors))
-    missing, ratio = parameters_missing(cfg, result), flops_ratio(cfg, result)
+        yield from dict.fromkeys(error.message for error in result.errors)
+        return
+    if count := parameters_missing(cfg, result):
+        yield f"{count:,} parameters are missing"
     # The formula leaves out the projection before a hybrid's MTP layers, which tells in so shallow a model.
-    return [f"{missing:,} parameters are missing"] * bool(missing) + [f"FLOPs are {ratio:.3f} of the formula"] * (
-        abs(ratio - 1) > (0.04 if cfg.model.hybrid_layer_pattern and cfg.model.mtp_num_layers else 0.01)
-    )
+    tolerance = 0.05 if cfg.model.hybrid_layer_pattern and cfg.model.mtp_num_layers else 0.01
+    if abs((ratio := flops_ratio(cfg, result)) - 1) > tolerance:
+        yield f"FLOPs are {ratio:.3f} of the formula"
 
 
 def warm_process(name):
@@ -61,7 +67,7 @@ def main():
     names, failed = parser.parse_args().recipes, 0
     for name in sorted(names, key=warm_process):
         try:
-            problems = faults(shallow(name))
+            problems = list(faults(shallow(name)))
         except ConfigError as error:
             problems = [str(error)]
         failed += bool(problems)

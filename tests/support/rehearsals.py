@@ -28,8 +28,9 @@ GUIDE = """-a dummy -p dummy -m deepseek -s v3 -c bf16 -g gb300 -ng 64 -gn 4 -ms
 
 
 def every_stage(cfg):
-    """One rank from each pipeline stage, which between them hold the whole model."""
-    return [first_rank_of(cfg, stage) for stage in range(cfg.model.pipeline_model_parallel_size)]
+    """One rank from each pipeline stage, which between them hold the whole model. The job's last is one of them."""
+    earlier = range(cfg.model.pipeline_model_parallel_size - 1)
+    return [*(first_rank_of(cfg, stage) for stage in earlier), cfg.target.num_gpus - 1]
 
 
 def parameters_missing(cfg, result):

@@ -98,6 +98,10 @@ def _experts(cfg: ConfigContainer) -> Iterator[Need]:
         key = "model.use_transformer_engine_op_fuser"
         without = f"{key}=false model.moe_mlp_glu_interleave_size=null" + (f" {_EAGER_MOE}" if static else "")
         yield Need("The fused expert MLP", key, without, {ENGINE: "2.14"})
+        offloaded = model.fine_grained_activation_offloading and "fused_group_mlp" in (model.offload_modules or [])
+        if offloaded and cfg.get(payload := "model.moe_dispatch_fwd_dtype") == "mxfp8":
+            # Until then its grouped tensor refuses the view that autograd takes of it.
+            yield Need("Offloading tokens dispatched in MXFP8", payload, f"{payload}=bf16", {ENGINE: "2.21"})
         if cfg.mixed_precision.fp4 and (static or cfg.mixed_precision.fp4_param_gather):
             # Until then it reads token counts on the host, and gives some weights an activation's quantizer.
             yield Need("The fused expert MLP in NVFP4", key, without, {ENGINE: "2.17"})

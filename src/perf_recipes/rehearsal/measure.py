@@ -1,6 +1,7 @@
 """One rank's rehearsal: the product's own loop, stepped until nothing new happens."""
 
 import gc
+import math
 import resource
 import time
 from collections import defaultdict
@@ -50,10 +51,17 @@ def _count(cfg: ConfigContainer, parameters: list[tuple[str, Any]]) -> tuple[int
     own = stage = 0
     for name, parameter in parameters:
         original = getattr(parameter, "orig_param", parameter)  # Megatron-FSDP shows shards in its place
-        own += original.numel()
+        size = math.prod(_shape(parameter))
+        own += size
         if not getattr(original, "shared", False):  # a copy of the first stage's embedding
-            stage += original.numel() * _shards(cfg, name, original)
+            stage += size * _shards(cfg, name, original)
     return own, stage
+
+
+def _shape(parameter: Any) -> tuple[int, ...]:
+    """The shape that a parameter has once it is gathered for use."""
+    is_shard = getattr(parameter, "is_gtp_weight_remat", False)
+    return tuple(parameter._unsharded_shape if is_shard else getattr(parameter, "orig_param", parameter).shape)
 
 
 def _shards(cfg: ConfigContainer, name: str, parameter: Any) -> int:
@@ -68,7 +76,7 @@ def _names_by_shape(parameters: list[tuple[str, Any]]) -> dict[tuple[bool, tuple
     """Kernels see a weight's shape and not its name, so matmuls are named by the modules that have that shape."""
     names: defaultdict[tuple[bool, tuple[int, ...]], set[str]] = defaultdict(set)
     for name, parameter in parameters:
-        shape = tuple(getattr(parameter, "orig_param", parameter).shape[-2:])
+        shape = _shape(parameter)[-2:]
         module = ".".join(part for part in name.split(".")[:-1] if not part.isdecimal()).split(".")[-2:]
         label = "output_layer" if module[-1] in ("word_embeddings", "output_layer") else ".".join(module)
         names[".experts." in name, shape].add(label)
