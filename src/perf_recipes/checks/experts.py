@@ -24,6 +24,7 @@ def problems(cfg: ConfigContainer) -> Iterator[Problem]:
             f"model.moe_layer_freq has {len(model.moe_layer_freq)} entries, but model.num_layers={model.num_layers}. "
             "Give one for each layer, or use --first_k_dense_replace.",
         )
+    yield from _router(cfg)  # Megatron-Core holds a dense model to these as well.
     if model.num_moe_experts is None:
         if model.expert_model_parallel_size > 1:
             yield error(
@@ -52,7 +53,6 @@ def problems(cfg: ConfigContainer) -> Iterator[Problem]:
     if model.moe_router_topk > model.num_moe_experts:
         message = f"{setting(cfg, _TOPK)} is more than {setting(cfg, _EXPERTS)}. Lower it, or add experts."
         yield error("router-topk", (_TOPK, _EXPERTS), message, {_TOPK: model.num_moe_experts})
-    yield from _router(cfg)
     if model.add_bias_linear and expert_tensor_parallel_size(cfg) > 1:
         message = f"Experts with model.add_bias_linear=true cannot be split. Try {_ETP}=1."
         yield error("expert-bias-split", (_ETP, "model.add_bias_linear"), message, {_ETP: 1})
@@ -96,7 +96,7 @@ def _groups(cfg: ConfigContainer, experts: int, chosen: int) -> Iterator[Problem
     needed = -(-topk // chosen) * groups
     if topk <= experts < needed:
         yield error(
-            "routing-group-size",
+            "fused-routing-group-size" if cfg.model.moe_router_fusion else "routing-group-size",
             (_EXPERTS, _GROUPS, _GROUP_TOPK, _TOPK),
             f"{setting(cfg, _EXPERTS)} in {setting(cfg, _GROUPS)} groups leaves too few in each: a token takes "
             f"{topk} experts from {chosen} groups. Try {needed} experts, or lower {_TOPK}.",

@@ -12,7 +12,7 @@ IMPOSSIBLE = _names("""
     context-method no-experts experts-per-rank expert-width expert-bias-split router-topk router-bias router-top-one
     balancing-losses routing-groups routing-group-size quantization-alignment gpu-generation
     warmup-length schedule-order constant-decay wsd-length deterministic-environment deterministic-experts
-    optimizer-graph
+    optimizer-graph fsdp-pipeline
     fp8-or-fp4 quantized-weights router-padding fp8-lm-head delayed-scaling bf16-edge-layers
     precision-aware-adam narrow-optimizer-state optimizer-offload step-overlap averaged-gradients bucket-size-or-count
     sequence-parallel-alone moe-sequence-parallel distributed-activations p2p-overlap-or-batch deferred-embedding
@@ -26,6 +26,7 @@ IMPOSSIBLE = _names("""
 
 POLICY = _names("""
     input portable-backend whole-nodes static-memory hybrid-layout hybrid-depth causal-window routing-group-scores
+    fused-routing-group-size fsdp-layer-graphs
     deepep-on-racks experts-leave-nvlink tp-leaves-nvlink tp-overlap-leaves-nvlink
     typed-and-exported hybridep-ranks fsdp-connections graph-registration offload-environment hopper-connections
     quantized-needs-bf16 needs-quantization mxfp8-gather-buffer fsdp-registration fsdp-settings fsdp-meta-device

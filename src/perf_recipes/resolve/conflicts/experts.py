@@ -94,6 +94,9 @@ def _dispatcher(cfg: ConfigContainer) -> Iterator[Conflict]:
         if cfg.get(key) != "bf16" and not (backend == "ncclep" and cfg.get(FUSER)):
             why = "only NCCL EP sends quantized tokens, to fused experts"
             yield Conflict("quantized-dispatch", why, {key: "bf16"}, (FLEX_BACKEND, FUSER))
+    if model.moe_shared_expert_intermediate_size and model.moe_latent_size:
+        why = "it is not built for latent experts"
+        yield from needs(cfg, "shared-expert-overlap", _SHARED_OVERLAP, False, why, "model.moe_latent_size")
     if model.moe_shared_expert_intermediate_size and model.moe_token_dispatcher_type == "allgather":
         yield from needs(
             cfg, "shared-expert-overlap", _SHARED_OVERLAP, False, "it needs the alltoall or flex dispatcher", DISPATCHER

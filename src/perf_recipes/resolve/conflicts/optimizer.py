@@ -10,12 +10,13 @@ from perf_recipes.resolve.conflicts.conflict import (
     FP8,
     FSDP,
     GATHER_OVERLAP,
+    GRAPHS,
     REUSE_GRAD_BUFFER,
     STEP_OVERLAP,
     Conflict,
     needs,
 )
-from perf_recipes.resolve.shape import VP, WEIGHT_SHARDS
+from perf_recipes.resolve.shape import PP, VP, WEIGHT_SHARDS
 
 _PRECISION_AWARE = "optimizer.use_precision_aware_optimizer"
 _DISTRIBUTED = "optimizer.use_distributed_optimizer"
@@ -38,6 +39,11 @@ def _fsdp(cfg: ConfigContainer) -> Iterator[Conflict]:
     if not ddp.use_megatron_fsdp:
         return
     graphs = cfg.model.cuda_graph_impl
+    if version == 1 and cfg.model.pipeline_model_parallel_size > 1:
+        yield Conflict("fsdp-pipeline", "Megatron-FSDP's device mesh has no pipeline", {FSDP: False}, (PP,))
+    if graphs == "transformer_engine":
+        why = "layers cannot be captured with Megatron-FSDP's hooks on them"
+        yield Conflict("fsdp-layer-graphs", why, {GRAPHS: "none", FSDP: False})
     required: dict[str, object] = {REUSE_GRAD_BUFFER: False, "ddp.megatron_fsdp_cuda_graph_mode": graphs != "none"}
     if version == 1:
         required |= {_DISTRIBUTED: True, "ddp.megatron_fsdp_use_decoupled_grad": cfg.get(_PRECISION_AWARE)}

@@ -42,6 +42,9 @@ def conflicts(cfg: ConfigContainer) -> Iterator[Conflict]:
     yield from needs(
         cfg, "fp8-lm-head", "model.fp8_output_proj", mxfp8 or precision.fp4, "it needs MXFP8 or FP4", FP8, recipe
     )
+    tied = "model.share_embeddings_and_output_weights"
+    met, why = not (mxfp8 and cfg.get(tied)), "a quantized LM head has its own weight"
+    yield from needs(cfg, "fp8-lm-head", "model.fp8_output_proj", met, why, tied)
     met = bool(mxfp8 and precision.fp8_param_gather)
     yield from needs(
         cfg,
