@@ -44,3 +44,6 @@ rehearse-all: setup
 
 rehearse-catalogue: setup
 	PYTHONPATH=tests $(BIN)/python tests/rehearsal/sweep_catalogue.py $(ARGS)
+
+differential: setup
+	PYTHONPATH=tests $(BIN)/python tests/checks/run_differential.py $(ARGS)

@@ -80,7 +80,8 @@ def _precision(cfg: ConfigContainer) -> Iterator[Need]:
             "mixed_precision.fp8_dot_product_attention",
             precision.fp4 or precision.fp8_recipe == "mxfp8",
         )
-        yield Need("FP8 attention", key, f"{key}=false", {ENGINE: "2.15"} if scaled_by_block else {}, HOPPER)
+        least = HOPPER if precision.fp8_recipe == "delayed" and not precision.fp4 else BLACKWELL  # cuDNN's kernels
+        yield Need("FP8 attention", key, f"{key}=false", {ENGINE: "2.15"} if scaled_by_block else {}, least)
 
 
 def _experts(cfg: ConfigContainer) -> Iterator[Need]:

@@ -26,9 +26,11 @@ _LATE_MODULES = (
     "megatron.core.models.hybrid.hybrid_model",
     "megatron.training.models.dist_utils",
 )
-_KEPT_STREAMS = (
+# Streams and tensors that Megatron-Core makes once for the process, on the device of its first run.
+_KEPT_ON_DEVICE = (
     "megatron.core.pipeline_parallel.utils:_COMM_STREAM",
     "megatron.core.pipeline_parallel.utils:_COMP_STREAM",
+    "megatron.core.transformer.moe.moe_utils:MoEAuxLossAutoScaler.main_loss_backward_scale",
     "megatron.core.transformer.moe.shared_experts:SharedExpertMLP.stream",
     "megatron.core.transformer.moe.token_dispatcher:MoEAlltoAllTokenDispatcher.cuda_dtoh_stream",
 )
@@ -136,12 +138,12 @@ def _as_cuda_type(real: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def torch_views() -> list[Patch]:
-    """One patch for each Megatron-Core module that imports torch, and for each stream that one of them keeps."""
+    """One patch for each Megatron-Core module that imports torch, and for each thing that one of them keeps on a device."""
     for name in _LATE_MODULES:
         importlib.import_module(name)
     host = _host_torch()
-    streams = [Patch(kept, lambda _: None, "a run on a GPU must not inherit a CPU's stream") for kept in _KEPT_STREAMS]
-    return streams + [
+    kept_state = [Patch(kept, lambda _: None, "a later run on a GPU would inherit it") for kept in _KEPT_ON_DEVICE]
+    return kept_state + [
         Patch(f"{name}:torch", lambda _: host, "it allocates on, and takes streams from, the current CUDA device")
         for name, module in list(sys.modules.items())
         if name.startswith("megatron.") and vars(module).get("torch") is torch

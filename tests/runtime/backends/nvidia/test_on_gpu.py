@@ -29,7 +29,7 @@ MODELS = {
     "llama": "llama3_8b_pretrain_8gpu_gb300_bf16 model.kv_channels=128",
     "deepseek": f"""deepseek_v3_pretrain_256gpu_gb300_bf16 {EXPERTS} model.q_lora_rank=128 model.kv_lora_rank=128
         model.qk_head_dim=128 model.qk_pos_emb_head_dim=64 model.v_head_dim=128""",
-    "hybrid": f"nemotron_3_5_lightning_pretrain_8gpu_b200_bf16 {EXPERTS} model.kv_channels=128 model.mamba_head_dim=64",
+    "hybrid": f"nemotron_3_5_lightning_pretrain_8gpu_b200_bf16 {EXPERTS} model.kv_channels=128 model.mamba_num_heads=32",
 }
 for _name, _recipe in {
     "qwen": "qwen3_30b_a3b_pretrain_8gpu_gb300_bf16",
@@ -53,9 +53,9 @@ def words(model, overrides=""):
 
 def config(model, overrides=""):
     resolution = resolve(words(model, overrides))
-    assert check(resolution).errors == []
     if lacking := missing(resolution.config, Software.here()):
         pytest.skip(lacking[0].message)
+    assert check(resolution).errors == []
     return resolution.config
 
 
@@ -113,10 +113,12 @@ def test_each_precision_follows_bf16(model, precision):
     assert losses(model, PRECISIONS[precision])[0] != losses(model)[0], "nothing was quantized"
 
 
-def test_fp8_attention_follows_bf16():
-    overrides = f"{FP8} mixed_precision.fp8_dot_product_attention=true"
+@pytest.mark.parametrize("scaling", ["delayed", "tensorwise", "mxfp8"])
+def test_fp8_attention_follows_bf16(scaling):
+    linears = f"{FP8} mixed_precision.fp8_recipe={scaling}"
+    overrides = f"{linears} mixed_precision.fp8_dot_product_attention=true"
     assert_follows("llama", overrides, "", 2e-2)
-    assert losses("llama", overrides)[0] != losses("llama", FP8)[0], "attention was not quantized"
+    assert losses("llama", overrides)[0] != losses("llama", linears)[0], "attention was not quantized"
 
 
 def test_modules_named_in_the_quant_recipe_stay_in_bf16():
@@ -160,7 +162,7 @@ def test_graphs_follow_eager(model, graphs, precision):
         ("llama", "ddp.use_megatron_fsdp=true model.init_model_with_meta_device=false"),
         ("llama", "model.recompute_num_layers=2"),
         ("deepseek", "model.recompute_modules=[mla_up_proj,mlp]"),
-        ("deepseek", "model.use_transformer_engine_op_fuser=true"),
+        ("deepseek", "model.use_transformer_engine_op_fuser=true model.recompute_modules=[mla_up_proj]"),
     ],
 )
 def test_features_that_should_not_change_the_loss(model, feature):
