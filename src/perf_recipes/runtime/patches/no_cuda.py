@@ -138,7 +138,7 @@ def _as_cuda_type(real: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def torch_views() -> list[Patch]:
-    """One patch for each Megatron-Core module that imports torch, and for each thing that one of them keeps on a device."""
+    """One patch for each Megatron-Core module that imports torch, and for what they keep on a device."""
     for name in _LATE_MODULES:
         importlib.import_module(name)
     host = _host_torch()

@@ -29,7 +29,8 @@ MODELS = {
     "llama": "llama3_8b_pretrain_8gpu_gb300_bf16 model.kv_channels=128",
     "deepseek": f"""deepseek_v3_pretrain_256gpu_gb300_bf16 {EXPERTS} model.q_lora_rank=128 model.kv_lora_rank=128
         model.qk_head_dim=128 model.qk_pos_emb_head_dim=64 model.v_head_dim=128""",
-    "hybrid": f"nemotron_3_5_lightning_pretrain_8gpu_b200_bf16 {EXPERTS} model.kv_channels=128 model.mamba_num_heads=32",
+    "hybrid": f"""nemotron_3_5_lightning_pretrain_8gpu_b200_bf16 {EXPERTS} model.kv_channels=128
+        model.mamba_num_heads=32""",
 }
 for _name, _recipe in {
     "qwen": "qwen3_30b_a3b_pretrain_8gpu_gb300_bf16",
