@@ -16,8 +16,9 @@ def refusals(line):
 def test_a_refusal_has_a_cause_and_a_way_round(name):
     cfg, problems = resolved(name).config, refusals(name)
     lacks_nccl_ep = cfg.model.moe_flex_dispatcher_backend == "ncclep"
-    lacks_fused_fp4 = bool(cfg.model.use_transformer_engine_op_fuser and cfg.mixed_precision.fp4)
-    assert len(problems) == lacks_nccl_ep + lacks_fused_fp4
+    is_newer_kind = bool(cfg.mixed_precision.fp4) or cfg.model.activation_func == "squared_relu"
+    lacks_fused_mlp = cfg.model.use_transformer_engine_op_fuser and is_newer_kind
+    assert len(problems) == lacks_nccl_ep + lacks_fused_mlp
     assert not refusals(" ".join([name, *(problem.message.partition("add: ")[2] for problem in problems)]))
 
 

@@ -106,6 +106,8 @@ def _experts(cfg: ConfigContainer) -> Iterator[Need]:
         if cfg.mixed_precision.fp4 and (static or cfg.mixed_precision.fp4_param_gather):
             # Until then it reads token counts on the host, and gives some weights an activation's quantizer.
             yield Need("The fused expert MLP in NVFP4", key, without, {ENGINE: "2.17"})
+        elif model.activation_func == "squared_relu":
+            yield Need("The fused expert MLP with squared ReLU", key, without, {ENGINE: "2.17"})
         if cfg.mixed_precision.fp8 or cfg.mixed_precision.fp4:
             yield Need("The fused expert MLP's kernels", key, without, {CUDNN_FRONTEND: "", CUTLASS_DSL: ""})
 
