@@ -4,7 +4,7 @@ PYTHON ?= $(firstword $(shell for p in python3.12 python3; do \
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: setup demo test test-gpu lint bench rehearse-all rehearse-catalogue
+.PHONY: setup demo test test-gpu lint bench rehearse-all rehearse-catalogue differential
 
 setup: $(VENV)/.installed
 
@@ -26,7 +26,7 @@ demo: setup
 		mixed_precision.bf16=false logger.log_interval=20
 
 test: setup
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
 test-gpu: setup
 	$(BIN)/python -m pytest -q -m device --require-gpu

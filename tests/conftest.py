@@ -5,6 +5,8 @@ import pytest
 
 # Forked ranks and commands under test import `support` too.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+# Test files run side by side, and threads that spin for a busy core slow everything many times over.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_addoption(parser):

@@ -116,7 +116,7 @@ def gpu_of(cfg: ConfigContainer) -> GpuName:
 def _server_for(cfg: ConfigContainer, te: str) -> _Server:
     gpu = gpu_of(cfg)
     if absent := [name for name in _NEEDED if not _is_installed(name)]:
-        raise ConfigError(f"A rehearsal needs {', '.join(absent)}. Run: pip install 'perf-recipes[rehearse]'")
+        raise ConfigError(f"A rehearsal needs {', '.join(absent)}. Install this package with its [rehearse] extra.")
     variables = {
         name: str(value)
         for name, value in (dict(os.environ) | cfg.env_vars).items()
