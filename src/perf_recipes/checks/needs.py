@@ -103,12 +103,16 @@ def _experts(cfg: ConfigContainer) -> Iterator[Need]:
         if offloaded and cfg.get(payload := "model.moe_dispatch_fwd_dtype") == "mxfp8":
             # Until then its grouped tensor refuses the view that autograd takes of it.
             yield Need("Offloading tokens dispatched in MXFP8", payload, f"{payload}=bf16", {ENGINE: "2.21"})
-        if cfg.mixed_precision.fp4 and (static or cfg.mixed_precision.fp4_param_gather):
+        is_quantized = cfg.mixed_precision.fp8 or cfg.mixed_precision.fp4
+        some_bf16 = not is_quantized or cfg.mixed_precision.first_last_layers_bf16
+        if some_bf16 and model.recompute_granularity == "selective" and "moe_act" in (model.recompute_modules or []):
+            yield Need("The fused expert MLP with moe_act recompute in BF16 layers", key, without, {ENGINE: "2.20"})
+        elif cfg.mixed_precision.fp4 and (static or cfg.mixed_precision.fp4_param_gather):
             # Until then it reads token counts on the host, and gives some weights an activation's quantizer.
             yield Need("The fused expert MLP in NVFP4", key, without, {ENGINE: "2.17"})
         elif model.activation_func == "squared_relu":
             yield Need("The fused expert MLP with squared ReLU", key, without, {ENGINE: "2.17"})
-        if cfg.mixed_precision.fp8 or cfg.mixed_precision.fp4:
+        if is_quantized:
             yield Need("The fused expert MLP's kernels", key, without, {CUDNN_FRONTEND: "", CUTLASS_DSL: ""})
 
 
