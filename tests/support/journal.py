@@ -38,7 +38,7 @@ WATCHED = {
     "register": f"{_FSDP}.param_and_grad_buffer:ParamAndGradBuffer.manual_buffer_registration",
     "finalize fsdp 2": f"{_FSDP}.experimental:FsdpContext.finalize_gradients",
 }
-_ARGUMENTS = {"param_sync", "te_rng_tracker", "shape", "tp_size", "quantization_modes"}
+_ARGUMENTS = {"param_sync", "te_rng_tracker", "shape", "tp_size", "quantization_modes", "mode"}
 
 
 def _watch(label, target, calls, keywords):
