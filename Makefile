@@ -4,7 +4,7 @@ PYTHON ?= $(firstword $(shell for p in python3.12 python3; do \
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: setup demo test test-gpu lint bench rehearse-all rehearse-catalogue differential
+.PHONY: setup demo test test-proxies test-gpu lint bench rehearse-all rehearse-catalogue differential
 
 setup: $(VENV)/.installed
 
@@ -27,6 +27,9 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+
+test-proxies: setup
+	ALL_PROXIES=1 $(BIN)/python -m pytest -q tests/resolve/test_proxy.py
 
 test-gpu: setup
 	$(BIN)/python -m pytest -q -m device --require-gpu
