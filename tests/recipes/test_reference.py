@@ -141,6 +141,7 @@ def one_spelling(values):
         ALIASES.get(key, key): value
         for key, value in ordered
         if key not in (*REFUSED, *DTYPE_KEYS, "comm_overlap.present", "dataset.seq_length")
+        and key not in ("train.eval_iters", "checkpoint.ckpt_format")  # Idle: no recipe evaluates or saves.
         and not key.endswith(("num_sms", "graph_modules", "graph_scope", ".fp8_param", ".fp4_param"))
         and not (key.startswith("comm_overlap.") and value is None)
     }

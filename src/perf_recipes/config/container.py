@@ -14,6 +14,7 @@ from perf_recipes.config.values import conform
 from perf_recipes.errors import ConfigError, UnknownKeyError
 
 ENV_PREFIX = "env_vars."
+_SECRET = re.compile(r"env_vars\.(?!\w*DISABLE)(\w*(SECRET|PASSWORD|PASSWD)\w*|(\w*_)?(API|AUTH)?(TOKEN|KEY))", re.I)
 
 
 class _Tracked:
@@ -47,6 +48,8 @@ class ConfigContainer(_Tracked):
     dataset: sections.DatasetConfig = field(default_factory=sections.DatasetConfig)
     tokenizer: sections.TokenizerConfig = field(default_factory=sections.TokenizerConfig)
     logger: sections.LoggerConfig = field(default_factory=sections.LoggerConfig)
+    checkpoint: sections.CheckpointConfig = field(default_factory=sections.CheckpointConfig)
+    profiling: sections.ProfilingConfig = field(default_factory=sections.ProfilingConfig)
     rng: sections.RNGConfig = field(default_factory=sections.RNGConfig)
     dist: sections.DistributedInitConfig = field(default_factory=sections.DistributedInitConfig)
     rerun_state_machine: sections.RerunStateMachineConfig = field(default_factory=sections.RerunStateMachineConfig)
@@ -144,6 +147,9 @@ def canonical_key(key: str) -> str:
         return ALIASES[key]
     if key in REFUSED:
         raise UnknownKeyError(f"{key} would have no effect: {REFUSED[key]}. Leave it out.", [key])
+    if _SECRET.fullmatch(key):
+        name = key.removeprefix(ENV_PREFIX)
+        raise ConfigError(f"{key} looks like a secret, and a config is logged and saved. Export {name} instead.", [key])
     if key in _DECLARED or re.fullmatch(r"env_vars\.[A-Za-z_]\w*", key, re.ASCII) or key in _megatron_fields():
         return key
     raise UnknownKeyError(f"Unknown key {key}. {_suggestion(key)}", [key])

@@ -27,6 +27,8 @@ class TargetConfig(Section):
     """Whose kernels to use. Until one is chosen, the config is resolved as for NVIDIA's."""
     proxy: Literal["local", "cluster"] | None = None
     """Set when the model is a reduced stand-in: for one machine, or for fewer of the same GPUs."""
+    mode: Literal["benchmark", "pretrain"] = "benchmark"
+    """Whether the run is for its speed or for the model that it trains."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -42,6 +44,14 @@ class TrainingConfig(Section):
     """Collect Python's garbage on the same steps on every rank, so that no rank waits for another's pause."""
     manual_gc_interval: Count = 100
     """Steps between collections; 0 for none."""
+    eval_interval: Size | None = None
+    """Steps between measurements of the validation loss; null for none."""
+    eval_iters: Count = 10
+    """Global batches in each measurement. Typing 0 turns evaluation off."""
+    exit_duration_in_mins: NonNegative | None = None
+    """Save and exit once the run has lasted this long."""
+    exit_interval: Size | None = None
+    """Save and exit after a step that is a multiple of this."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -184,6 +194,54 @@ class LoggerConfig(Section):
     log_interval: Size = 1
     log_throughput: bool = False
     """Add TFLOP/s per GPU to each iteration line."""
+    tensorboard_dir: str | None = None
+    wandb_project: str | None = None
+    """Turns on Weights & Biases, which reads its key from the exported WANDB_API_KEY."""
+    wandb_exp_name: str | None = None
+    wandb_entity: str | None = None
+    wandb_save_dir: str | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class CheckpointConfig(Section):
+    """Saving, resuming, and the weights to start from."""
+
+    NAME = "checkpoint"
+
+    save_interval: Size | None = None
+    """Steps between saves; the last step is saved too. Null for no saves."""
+    save: str | None = None
+    """The folder of this run's checkpoints; null for `checkpoints` in the run folder."""
+    load: str | None = None
+    """A folder of checkpoints to resume from, while `save` holds none."""
+    most_recent_k: Literal[-1] | Size = 3
+    """How many checkpoints to keep; -1 for all."""
+    async_save: bool = True
+    """Write while training goes on."""
+    pretrained_checkpoint: str | None = None
+    """Weights alone to start from: a Hugging Face folder or hub id, or a checkpoint."""
+    ckpt_format: Literal["torch_dist", "fsdp_dtensor"] | None = None
+    """It chooses nothing: the format is fsdp_dtensor under Megatron-FSDP, else torch_dist. A value must agree."""
+
+
+@dataclass(slots=True, kw_only=True)
+class ProfilingConfig(Section):
+    """Traces and memory snapshots of a few steps."""
+
+    NAME = "profiling"
+
+    use_pytorch_profiler: bool = False
+    use_nsys_profiler: bool = False
+    """Mark the steps for Nsight Systems, under which the job must have been started."""
+    profile_step_start: Count = 10
+    """Profiling starts once this many steps are done."""
+    profile_step_end: Size = 11
+    """The last step that is profiled."""
+    profile_ranks: list[Count] = field(default_factory=lambda: [0])
+    record_memory_history: bool = False
+    """Record the CUDA allocator's history, for a snapshot."""
+    memory_snapshot_path: str | None = None
+    """Null for a file in the run folder."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -202,6 +260,8 @@ class DistributedInitConfig(Section):
     NAME = "dist"
 
     distributed_timeout_minutes: Size = 10
+    hang_timeout_seconds: Annotated[float, Range(1)] | None = None
+    """A rank that makes no progress for this long ends the job; null for `distributed_timeout_minutes`."""
     high_priority_stream_groups: list[str] = field(default_factory=list)
     """Process groups, by Megatron-Core's names such as "ep", whose collectives go ahead of other kernels."""
     enable_megatron_core_experimental: bool = False

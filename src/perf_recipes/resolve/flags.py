@@ -35,6 +35,10 @@ def _names(text: str) -> list[str]:
     return [name.strip() for name in text.strip("[]").split(",") if name.strip()]
 
 
+def _wholes(text: str) -> list[int]:
+    return [_whole(name) for name in _names(text)]
+
+
 def _proxy(text: str) -> str | int:
     if text != "local" and not (text.isascii() and text.isdecimal() and int(text) > 0):
         raise argparse.ArgumentTypeError(f"must be local or a number of GPUs, not {text!r}")
@@ -44,7 +48,13 @@ def _proxy(text: str) -> str | int:
 DATA_KINDS = {"mock": "mock", "text": "text", "indexed": "indexed", "rp2": "indexed", "c4": "indexed"}
 """Each value of `--data`, and the `dataset.kind` that it means."""
 
-_METAVARS: dict[Callable[[str], object], str] = {_whole: "N", _whole_or_none: "N", _boolean: "BOOL", _names: "A,B"}
+_METAVARS: dict[Callable[[str], object], str] = {
+    _whole: "N",
+    _whole_or_none: "N",
+    _boolean: "BOOL",
+    _names: "A,B",
+    _wholes: "N,N",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,28 +104,35 @@ KEY_FLAGS = (
     Flag("--min_lr", "optimizer.min_lr", float),
     Flag("--warmup_iters", "scheduler.lr_warmup_iters"),
     Flag("--distributed_timeout_minutes", "dist.distributed_timeout_minutes"),
+    Flag("--save_dir -cpd --checkpoint_dir", "checkpoint.save", str),
+    Flag("--save_interval -cpi --checkpoint_interval", "checkpoint.save_interval"),
+    Flag("--load_dir -cpl --checkpoint_load_path", "checkpoint.load", str),
+    Flag("--most_recent_k", "checkpoint.most_recent_k"),
+    Flag("--pretrained_checkpoint --megatron_ckpt", "checkpoint.pretrained_checkpoint", str),
+    Flag("-wdp --wandb_project_name --wandb_prj_name", "logger.wandb_project", str),
+    Flag("-wdj --wandb_experiment_name --wandb_exp_name", "logger.wandb_exp_name", str),
+    Flag("-wde --wandb_entity_name", "logger.wandb_entity", str),
+    Flag("-wds --wandb_save_dir", "logger.wandb_save_dir", str),
+    Flag("-pyp --pytorch_profiler", "profiling.use_pytorch_profiler", _boolean),
+    Flag("--profiling_start_step", "profiling.profile_step_start"),
+    Flag("--profiling_stop_step", "profiling.profile_step_end"),
+    Flag("--profiling_ranks", "profiling.profile_ranks", _wholes),
+    Flag("-mh --record_memory_history", "profiling.record_memory_history", _boolean),
 )
 
 # Flags of Megatron-Bridge's runner that nothing here acts on. A command that defines one of them itself takes it.
 _UNSUPPORTED = {
     "it belongs to a job launcher; set it in your job script": (
-        "--detach -t --time_limit -i --container_image -l --log_dir -nh --nemo_home -cm --custom_mounts -hf --hf_token "
+        "--detach -t --time_limit -i --container_image -l --log_dir -nh --nemo_home -cm --custom_mounts "
         "--additional_slurm_params -vb --enable_vboost -ce --custom_env_vars -E --env -cs --custom_srun_args -cb "
         "--custom_bash_cmds --gres --packager --enable_pct_binding --max_retries --preempt_time --offline -lgc "
         "--lock_gpu_freq -lmc --peak_mem_clk --csp"
     ),
-    "runs do not save or load checkpoints": (
-        "-cps --checkpoint_save -cpi --checkpoint_interval -cpd --checkpoint_dir -cpl --checkpoint_load_path "
-        "--save_dir --save_interval --load_dir --most_recent_k --megatron_ckpt --pretrained_checkpoint"
-    ),
     "it is for fine-tuning data, and recipes are for pretraining": "--dataset_root --dataset_name --packed_sequence",
-    "metrics go to the run folder, not to Weights & Biases": (
-        "-wdk --wandb_key -wdp --wandb_prj_name --wandb_project_name -wdj --wandb_exp_name --wandb_experiment_name "
-        "-wde --wandb_entity_name -wds --wandb_save_dir"
-    ),
-    "runs do not start a profiler": (
-        "-pyp --pytorch_profiler -en --enable_nsys --profiling_start_step --profiling_stop_step --profiling_ranks "
-        "--profiling_gpu_metrics --export_nsys_sqlite --nsys_trace --nsys_extra_args -mh --record_memory_history"
+    "a command line is no place for a secret; export WANDB_API_KEY, and name a project with -wdp": "-wdk --wandb_key",
+    "a command line is no place for a secret; export HF_TOKEN": "-hf --hf_token",
+    "it is an option of nsys; start the job under `nsys profile --capture-range=cudaProfilerApi`, with -en": (
+        "--profiling_gpu_metrics --export_nsys_sqlite --nsys_trace --nsys_extra_args"
     ),
     "the run folder's config.yaml holds the final config and environment": "--save_config_filepath --dump_env",
     "only the performance recipes are here, with their own optimizer": "--use_recipes --optimizer_type",
@@ -151,9 +168,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--backend", choices=["nvidia", "portable"], help="Transformer Engine's kernels, or PyTorch's")
 
     add = parser.add_argument_group("changing it", "Any key can be set too: model.hidden_size=1024").add_argument
+    add("--mode", choices=["benchmark", "pretrain"], help="pretrain turns a benchmark recipe into one for training")
     for flag in KEY_FLAGS:
         metavar = _METAVARS.get(flag.parse, "VALUE")
         add(*flag.names.split(), type=flag.parse, default=argparse.SUPPRESS, metavar=metavar, help=flag.key)
+    add("-cps", "--checkpoint_save", type=_boolean, metavar="BOOL", help="save: by default, after the last step")
+    add("-en", "--enable_nsys", action="store_true", help="profiling.use_nsys_profiler")
     add("--first_k_dense_replace", type=_whole, metavar="N", help="how many dense layers come before the MoE ones")
     add("--use_tokendrop", type=_boolean, metavar="BOOL", help="capacity-limited routing, instead of forced balance")
     add("--deterministic", action="store_true", help="model.deterministic_mode, with the environment that it needs")

@@ -37,6 +37,7 @@ class Resolution:
         exported: The exported environment variables that the config has a value for.
         dense_layers: `--first_k_dense_replace`, which can be applied only once the depth is final.
         hf_model: `--hf-model`, which is read once its revision is final.
+        saving: `-cps true`, which asks for checkpoints without saying where or how often.
         force: `--force`, under which the checks' errors become warnings.
     """
 
@@ -49,6 +50,7 @@ class Resolution:
         self.exported: dict[str, str] = {}
         self.dense_layers: int | None = None
         self.hf_model: str | None = None
+        self.saving = False
         self.force = False
         self._before_deriving: tuple[Resolution, dict[str, Any]] | None = None
         self._adapted: dict[str, Adaptation] = {}

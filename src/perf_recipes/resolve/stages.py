@@ -81,6 +81,8 @@ def apply_flags(resolution: Resolution, args: argparse.Namespace) -> Resolution:
         ("--proxy", "target.proxy", "cluster" if isinstance(args.proxy, int) else args.proxy),
         ("--proxy", "target.num_gpus", args.proxy if isinstance(args.proxy, int) else None),
         ("--backend", "target.backend", args.backend),
+        ("--mode", "target.mode", args.mode),
+        ("-en", "profiling.use_nsys_profiler", args.enable_nsys or None),
         ("--data", "dataset.kind", DATA_KINDS.get(args.data)),
         ("--c4_root", "dataset.paths", _c4_shards(args)),
         ("--dataset_paths", "dataset.paths", args.dataset_paths),
@@ -98,6 +100,10 @@ def apply_flags(resolution: Resolution, args: argparse.Namespace) -> Resolution:
         resolution.set_typed("model.moe_expert_capacity_factor", capacity, "--use_tokendrop")
         resolution.adapt("model.moe_pad_expert_input_to_capacity", args.use_tokendrop, "follows --use_tokendrop")
         resolution.adapt("model.moe_router_force_load_balancing", not args.use_tokendrop, "follows --use_tokendrop")
+    if args.checkpoint_save is False:
+        for key in ("checkpoint.save_interval", "checkpoint.save"):
+            resolution.set_typed(key, None, "-cps")
+    resolution.saving = bool(args.checkpoint_save)
     resolution.dense_layers = args.first_k_dense_replace
     resolution.hf_model, resolution.force = args.hf_model, args.force
     resolution.mark()
@@ -136,6 +142,7 @@ def derive(
     settle_conflicts(resolution)
     training.follow_gpu_count(resolution)
     training.follow_schedule(resolution)
+    training.follow_intervals(resolution)
     derive_environment(resolution, os.environ if environ is None else environ)
     resolution.mark()
     return resolution

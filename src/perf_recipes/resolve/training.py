@@ -69,3 +69,22 @@ def follow_schedule(resolution: Resolution) -> None:
         if resolution.is_typed(source):
             for end in ends:
                 resolution.adapt(end, cfg.get(source), f"follows {source}")
+
+
+def follow_intervals(resolution: Resolution) -> None:
+    """Saving, evaluation and profiling happen if any part of them was asked for."""
+    cfg = resolution.config
+    steps, checkpoint, profiling = cfg.train.train_iters, cfg.checkpoint, cfg.profiling
+    stops_early = cfg.train.exit_interval or cfg.train.exit_duration_in_mins is not None
+    if checkpoint.save_interval is None and (resolution.saving or checkpoint.save or stops_early):
+        resolution.adapt("checkpoint.save_interval", steps, "with no interval, the run saves when it ends")
+    if cfg.train.eval_iters == 0:
+        resolution.adapt("train.eval_interval", None, "follows train.eval_iters")
+    elif cfg.train.eval_interval is None and resolution.is_typed("train.eval_iters"):
+        resolution.adapt("train.eval_interval", steps, "with no interval, the run evaluates when it ends")
+    start, end, why = "profiling.profile_step_start", "profiling.profile_step_end", "at least one step is profiled"
+    if profiling.profile_step_end <= profiling.profile_step_start:
+        resolution.adapt(end, profiling.profile_step_start + 1, why)
+    if profiling.use_pytorch_profiler or profiling.use_nsys_profiler or profiling.record_memory_history:
+        resolution.adapt(end, min(profiling.profile_step_end, steps), "the profiled steps are within the run")
+    resolution.adapt(start, min(profiling.profile_step_start, profiling.profile_step_end - 1), why)
