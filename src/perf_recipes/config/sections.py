@@ -171,8 +171,12 @@ class DatasetConfig(Section):
     kind: Literal["mock", "text", "indexed"] = "mock"
     paths: list[str] = field(default_factory=list)
     """Text files; or, for indexed data, each pair's path without its .bin and .idx."""
+    weights: list[NonNegative] | None = None
+    """Each indexed file's share of the samples, in any unit; null for shares that follow their sizes."""
+    split: str = "99,1,0"
+    """The shares for training, validation and neither: of each indexed file's documents, or of the text."""
     path_to_cache: str | None = None
-    """The folder for indexed data's sample order."""
+    """The folder for indexed data's sample order; null for one beside the first file."""
 
 
 @dataclass(slots=True, kw_only=True)

@@ -58,13 +58,18 @@ ALIASES: dict[str, str] = {
 """Each other spelling, and the field that it leads to."""
 
 _REFUSED: dict[str, tuple[str, ...]] = {
-    "batches are made in the training process, with no data loader, index files or attention mask": (
+    "batches are made in the training process, with no data loader or attention mask": (
         "dataset.num_workers",
         "dataset.mmap_bin_files",
         "dataset.defer_npy_index_mmap",
         "dataset.fast_cache_load",
         "dataset.create_attention_mask",
         "dataset.skip_getting_attention_mask_from_dataset",
+    ),
+    "the data is dataset.paths, with dataset.weights and dataset.split": (
+        "dataset.blend",
+        "dataset.blend_per_split",
+        "dataset.data_path",
     ),
     "model.vocab_size is the vocabulary": (
         "tokenizer.vocab_size",

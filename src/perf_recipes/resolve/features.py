@@ -31,7 +31,6 @@ _COMPANIONS: dict[str, tuple[dict[str, object], dict[str, object]]] = {
         {"model.moe_token_dispatcher_type": "flex"},
         {"model.moe_token_dispatcher_type": "alltoall"},
     ),
-    "dataset.paths": ({"dataset.kind": "text"}, {}),
 }
 
 
@@ -49,6 +48,10 @@ def follow_typed_features(resolution: Resolution) -> None:
         resolution.adapt("model.moe_use_grouped_tensor", grouped, "follows model.moe_flex_dispatcher_backend")
     if resolution.is_typed("dataset.kind") and cfg.dataset.kind == "mock":
         resolution.adapt("dataset.paths", [], "follows dataset.kind")
+    if resolution.changed("dataset.paths"):
+        resolution.adapt("dataset.weights", None, "follows dataset.paths")
+        if cfg.dataset.paths and cfg.dataset.kind == "mock":
+            resolution.adapt("dataset.kind", "indexed" if cfg.dataset.weights else "text", "follows dataset.paths")
     _follow_recompute(resolution)
     _follow_graphs(resolution)
     wants_precision_aware = precision_of(cfg) == "bf16" and cfg.optimizer.optimizer == "adam"

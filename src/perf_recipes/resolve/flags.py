@@ -182,7 +182,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         choices=list(DATA_KINDS),
         help="synthetic tokens (the default), UTF-8 text as bytes, or .bin/.idx files",
     )
-    add("--dataset_paths", nargs="+", action="extend", metavar="FILE", help="text files, or .bin/.idx prefixes")
+    add(
+        "--dataset_paths",
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+        help="text files, or .bin/.idx prefixes, with or without a weight before each",
+    )
     add("--c4_root", metavar="DIR", help="the folder of the tokenized C4 shards, for --data c4")
     add("--c4_train_shards", type=_whole, nargs="+", metavar="N", help="which of those shards (default: 6)")
     add("--hf-model", "--hf_model", metavar="ID_OR_FOLDER", help="take the architecture from this model's config.json")

@@ -8,7 +8,12 @@ from perf_recipes.resolve.environment import variable_value
 from perf_recipes.resolve.resolution import Resolution
 
 # Their values are full of characters that mean something to Hydra, so they are taken as typed unless quoted.
-_NOTATIONS = ("model.pipeline_model_parallel_layout", "model.hybrid_layer_pattern", "model.mtp_hybrid_override_pattern")
+_NOTATIONS = (
+    "model.pipeline_model_parallel_layout",
+    "model.hybrid_layer_pattern",
+    "model.mtp_hybrid_override_pattern",
+    "dataset.split",
+)
 
 
 def apply_overrides(resolution: Resolution, overrides: Sequence[str]) -> Resolution:

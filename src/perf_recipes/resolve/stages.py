@@ -3,6 +3,7 @@
 import argparse
 import copy
 import os
+import re
 from collections.abc import Mapping, Sequence
 
 from perf_recipes import catalog
@@ -74,6 +75,7 @@ def apply_flags(resolution: Resolution, args: argparse.Namespace) -> Resolution:
     for flag in KEY_FLAGS:
         if hasattr(args, flag.dest):
             resolution.set_typed(flag.key, getattr(args, flag.dest), flag.names.split()[0])
+    paths, weights = _blend(args.dataset_paths)
     for name, key, value in (
         ("-ng", "target.num_gpus", args.num_gpus),
         ("--nproc", "target.num_gpus", args.nproc),
@@ -85,7 +87,8 @@ def apply_flags(resolution: Resolution, args: argparse.Namespace) -> Resolution:
         ("-en", "profiling.use_nsys_profiler", args.enable_nsys or None),
         ("--data", "dataset.kind", DATA_KINDS.get(args.data)),
         ("--c4_root", "dataset.paths", _c4_shards(args)),
-        ("--dataset_paths", "dataset.paths", args.dataset_paths),
+        ("--dataset_paths", "dataset.paths", paths),
+        ("--dataset_paths", "dataset.weights", weights),
         ("--deterministic", "model.deterministic_mode", args.deterministic or None),
     ):
         if value is not None:
@@ -108,6 +111,20 @@ def apply_flags(resolution: Resolution, args: argparse.Namespace) -> Resolution:
     resolution.hf_model, resolution.force = args.hf_model, args.force
     resolution.mark()
     return resolution
+
+
+def _blend(words: list[str] | None) -> tuple[list[str] | None, list[float] | None]:
+    """Megatron's way to write a blend: `0.7 web 0.3 code`, or the paths alone."""
+    is_weight = [bool(re.fullmatch(r"-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", word)) for word in words or ()]
+    if not words or not any(is_weight):
+        return words, None
+    if is_weight != [True, False] * (len(words) // 2):
+        raise ConfigError(
+            "--dataset_paths takes a weight before every path, or before none: 0.7 web 0.3 code. "
+            "Write a path that is a number as ./NAME.",
+            ["dataset.paths", "dataset.weights"],
+        )
+    return words[1::2], [float(word) for word in words[::2]]
 
 
 def _c4_shards(args: argparse.Namespace) -> list[str] | None:

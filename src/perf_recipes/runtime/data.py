@@ -4,6 +4,7 @@ A sample depends only on the seed and on its number in the run, so every paralle
 """
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,12 +13,14 @@ import numpy.typing as npt
 import torch
 
 from perf_recipes.config import ConfigContainer
+from perf_recipes.data import splits
+from perf_recipes.data.splits import Split
 
 Batch = dict[str, torch.Tensor]
 
 
 class Samples(Protocol):
-    """An endless numbered series of `seq_length + 1` token ids: the inputs, and one more for the last label."""
+    """A numbered series of `seq_length + 1` token ids: the inputs, and one more for the last label."""
 
     def __getitem__(self, number: int) -> npt.NDArray[np.integer[Any]]: ...
 
@@ -25,8 +28,9 @@ class Samples(Protocol):
 class SyntheticTokens:
     """Uniformly random tokens, for benchmarks."""
 
-    def __init__(self, vocab_size: int, seq_length: int, seed: int) -> None:
-        self._vocab_size, self._seq_length, self._seed = vocab_size, seq_length, seed
+    def __init__(self, vocab_size: int, seq_length: int, seed: int, split: Split = "train") -> None:
+        self._vocab_size, self._seq_length = vocab_size, seq_length
+        self._seed = seed if split == "train" else seed + 2**31  # which is no run's seed
 
     def __getitem__(self, number: int) -> npt.NDArray[np.int64]:
         return np.random.default_rng([self._seed, number]).integers(self._vocab_size, size=self._seq_length + 1)
@@ -35,11 +39,14 @@ class SyntheticTokens:
 class TextBytes:
     """The bytes of text files, end to end, cut into sequences. Each pass takes them all once, in a new order."""
 
-    def __init__(self, paths: Sequence[str], seq_length: int, seed: int) -> None:
+    def __init__(
+        self, paths: Sequence[str], seq_length: int, seed: int, shares: str = "1", split: Split = "train"
+    ) -> None:
         self._files = [np.memmap(Path(path), dtype=np.uint8, mode="r") for path in paths]
         self._ends = np.cumsum([len(file) for file in self._files])
         self._seq_length, self._seed = seq_length, seed
-        self._per_pass = (int(self._ends[-1]) - 1) // seq_length
+        self._sequences = splits.sequences(shares, split, (int(self._ends[-1]) - 1) // seq_length)
+        self._per_pass = len(self._sequences)
         self._pass, self._order = -1, np.empty(0, dtype=np.int64)
 
     def __getitem__(self, number: int) -> npt.NDArray[np.uint8]:
@@ -47,7 +54,7 @@ class TextBytes:
         if this_pass != self._pass:
             self._pass = this_pass
             self._order = np.random.default_rng([self._seed, this_pass]).permutation(self._per_pass)
-        start = int(self._order[place]) * self._seq_length
+        start = self._sequences[self._order[place]] * self._seq_length
         stop = start + self._seq_length + 1
         first, last = np.searchsorted(self._ends, [start, stop - 1], side="right")
         pieces = []
@@ -57,18 +64,29 @@ class TextBytes:
         return np.concatenate(pieces)
 
 
-def open_samples(cfg: ConfigContainer) -> Samples:
+def open_samples(cfg: ConfigContainer, split: Split = "train") -> Samples:
     """The samples that the config's dataset section asks for."""
+    if cfg.dataset.kind == "indexed":
+        from perf_recipes.runtime.indexed_data import IndexedTokens
+
+        return IndexedTokens(cfg, split, _steps(cfg, split) * cfg.train.global_batch_size)
     if cfg.dataset.kind == "text":
-        return TextBytes(cfg.dataset.paths, cfg.model.seq_length, cfg.rng.seed)
-    return SyntheticTokens(cfg.model.vocab_size, cfg.model.seq_length, cfg.rng.seed)
+        return TextBytes(cfg.dataset.paths, cfg.model.seq_length, cfg.rng.seed, cfg.dataset.split, split)
+    return SyntheticTokens(cfg.model.vocab_size, cfg.model.seq_length, cfg.rng.seed, split)
+
+
+def _steps(cfg: ConfigContainer, split: Split) -> int:
+    return cfg.train.train_iters if split == "train" else cfg.train.eval_iters
 
 
 class StepData:
-    """Gives this rank its microbatches, with one copy to the device per step."""
+    """Gives this rank its microbatches, with one copy to the device per step. All ranks must build it together."""
 
-    def __init__(self, cfg: ConfigContainer, groups: Any, device: torch.device) -> None:
-        self._samples, self._device = open_samples(cfg), device
+    def __init__(self, cfg: ConfigContainer, groups: Any, device: torch.device, split: Split = "train") -> None:
+        self._samples, self._device, self._steps = open_samples(cfg, split), device, _steps(cfg, split)
+        # Indexed samples are scattered over storage that may be slow, so a step's are read during the step before.
+        self._reader = ThreadPoolExecutor(1, "data") if cfg.dataset.kind == "indexed" else None
+        self._ahead: dict[int, Future[npt.NDArray[np.int64]]] = {}
         self._global_batch, micro_batch = cfg.train.global_batch_size, cfg.train.micro_batch_size
         # Data-parallel ranks take microbatches in turn, so a microbatch holds the same samples under any layout.
         readers = groups.dp_gtp_remat  # ranks that only shard weights among themselves have their own samples too
@@ -83,15 +101,21 @@ class StepData:
         return len(self._places)
 
     def load(self, step: int) -> list[Batch]:
-        """The microbatches of `step`, which counts from 1."""
-        first = (step - 1) * self._global_batch
-        ids = np.array([[self._samples[first + int(place)] for place in row] for row in self._places], dtype=np.int64)
-        host = torch.from_numpy(np.ascontiguousarray([ids[..., self._columns], ids[..., self._columns + 1]]))
+        """The microbatches of `step`, which counts from 1. Those for validation go up to `train.eval_iters`."""
+        host = torch.from_numpy(self._ahead[step].result() if step in self._ahead else self._read(step))
+        self._ahead = {}
+        if self._reader and step < self._steps:
+            self._ahead[step + 1] = self._reader.submit(self._read, step + 1)
         if self._device.type == "cuda":
             host = host.pin_memory()
         tokens, labels = host.to(self._device, non_blocking=True)
         shared = {"position_ids": self._position_ids, "loss_mask": self._loss_mask}
         return [{"tokens": x, "labels": y, **shared} for x, y in zip(tokens, labels, strict=True)]
+
+    def _read(self, step: int) -> npt.NDArray[np.int64]:
+        first = (step - 1) * self._global_batch
+        ids = np.array([[self._samples[first + int(place)] for place in row] for row in self._places], dtype=np.int64)
+        return np.ascontiguousarray([ids[..., self._columns], ids[..., self._columns + 1]])
 
 
 def _context_parallel_columns(seq_length: int, size: int, rank: int) -> npt.NDArray[np.int64]:
