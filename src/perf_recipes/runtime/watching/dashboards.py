@@ -1,0 +1,106 @@
+"""TensorBoard and Weights & Biases, with Megatron's names for the curves."""
+
+import contextlib
+import json
+import uuid
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from perf_recipes.config import ConfigContainer, flops_per_token
+from perf_recipes.errors import ConfigError
+from perf_recipes.runtime.record import StepRecord
+
+type Dashboard = Callable[[int, dict[str, float]], None]
+"""Takes a step and its values by name."""
+
+WANDB_RUN, WANDB_RUN_VERSION = "wandb-run.json", 1
+
+
+def scalars(cfg: ConfigContainer, record: StepRecord) -> dict[str, float]:
+    """A step's point on each curve."""
+    tokens_per_s = cfg.train.global_batch_size * cfg.model.seq_length / record.step_s
+    return {
+        "lm loss": record.loss,
+        **record.other_losses,
+        "grad-norm": record.grad_norm,
+        "learning-rate": record.learning_rate,
+        "iteration-time": record.step_s,
+        "tokens-per-second": tokens_per_s,
+        "throughput": flops_per_token(cfg) * tokens_per_s / (cfg.target.num_gpus * 1e12),
+    }
+
+
+@contextlib.contextmanager
+def tensorboard(folder: Path, steps_done: int) -> Iterator[Dashboard]:
+    """A new event file, which tells TensorBoard to drop what older ones hold for the steps to come."""
+    from torch.utils.tensorboard import SummaryWriter
+
+    writer: Any = SummaryWriter(str(folder), purge_step=steps_done + 1)
+
+    def write(step: int, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            writer.add_scalar(name, value, step)
+        writer.flush()  # a step that a checkpoint holds is not repeated, so a kill must not lose it
+
+    with writer:
+        yield write
+
+
+@contextlib.contextmanager
+def weights_and_biases(cfg: ConfigContainer, folder: Path, steps_done: int) -> Iterator[Dashboard]:
+    """The run folder remembers its W&B run, which a resumed run rewinds to `steps_done`."""
+    import wandb
+
+    known = _remembered(folder / WANDB_RUN) if steps_done else None
+    try:
+        run = _resume(cfg, folder, known, steps_done) if known else _start(cfg, folder, id=uuid.uuid4().hex[:12])
+    except wandb.Error as error:
+        raise ConfigError(
+            f"Weights & Biases did not start: {str(error).strip().rstrip('.')}. Export WANDB_API_KEY, or "
+            "WANDB_MODE=offline to upload later.",
+            ["logger.wandb_project"],
+        ) from None
+    with run:
+        if not known:
+            note = {"format_version": WANDB_RUN_VERSION, "id": run.id}
+            (folder / WANDB_RUN).write_text(json.dumps(note) + "\n", encoding="utf-8")
+        yield lambda step, values: run.log(values, step=step)
+
+
+def _remembered(path: Path) -> str | None:
+    try:
+        note = json.loads(path.read_bytes())
+        return str(note["id"]) if note["format_version"] == WANDB_RUN_VERSION else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _resume(cfg: ConfigContainer, folder: Path, run_id: str, steps_done: int) -> Any:
+    import wandb
+
+    try:
+        return _start(cfg, folder, id=run_id, resume_from=f"{run_id}?_step={steps_done}")
+    except wandb.Error:  # not every server can rewind
+        run = _start(cfg, folder, id=run_id, resume="allow")
+    warnings.warn(f"W&B could not rewind its run, and keeps the steps after {steps_done} that it has.", stacklevel=1)
+    return run
+
+
+def _start(cfg: ConfigContainer, folder: Path, **which: Any) -> Any:
+    import wandb
+
+    logger, files = cfg.logger, folder / (cfg.logger.wandb_save_dir or "")
+    files.mkdir(parents=True, exist_ok=True)
+    return wandb.init(
+        project=logger.wandb_project,
+        entity=logger.wandb_entity,
+        name=logger.wandb_exp_name or folder.resolve().name,
+        dir=files,
+        # A key may stand in the environment, the command line, a git remote's address or the console.
+        config={key: value for key, value in cfg.flat(aliases=False).items() if not key.startswith("env_vars.")},
+        settings=wandb.Settings(x_disable_meta=True, disable_git=True, console="off", save_code=False, quiet=True),
+        allow_val_change=True,
+        **which,
+    )
