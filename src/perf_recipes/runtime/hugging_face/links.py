@@ -1,0 +1,207 @@
+"""Where each row of a checkpoint's weights stands in the published Hugging Face files. Both directions use it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from perf_recipes.config import ConfigContainer, expert_tensor_parallel_size
+from perf_recipes.config.layers import decoder_symbols, mamba_heads
+from perf_recipes.config.model import ModelConfig
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    """One matrix or vector of the whole model. Within a layer, `key` is Megatron-Core's key after the layer's part."""
+
+    key: str
+    layer: int | None = None
+    expert: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    """The `rows` of our weight are, in that order, the rows of their tensor `name` from row `at` on.
+
+    Attributes:
+        stacked: Their tensor has every expert along its first axis, each transposed.
+    """
+
+    weight: Weight
+    name: str
+    rows: Sequence[int]
+    at: int = 0
+    stacked: bool = False
+
+
+type _Links = Iterator[Link]
+
+
+def links(cfg: ConfigContainer) -> dict[str, list[Link]]:
+    """The links of each of their tensors, in order. Multi-token prediction and padding have none."""
+    by_name: dict[str, list[Link]] = {}
+    for link in _model(cfg):
+        by_name.setdefault(link.name, []).append(link)
+    return by_name
+
+
+def _model(cfg: ConfigContainer) -> _Links:
+    model, symbols = cfg.model, decoder_symbols(cfg)
+    vocabulary, hidden = range(model.vocab_size), range(model.hidden_size)
+    hybrid = model.hybrid_layer_pattern is not None
+    embedding = "backbone.embeddings.weight" if hybrid else "model.embed_tokens.weight"
+    yield Link(Weight("embedding.word_embeddings.weight"), embedding, vocabulary)
+    for index, symbol in enumerate(symbols):
+        if hybrid:
+            block = _Block(cfg, index, f"backbone.layers.{index}.", "norm", "mixer")
+        else:
+            norm, body = ("input_layernorm", "self_attn") if symbol == "*" else ("post_attention_layernorm", "mlp")
+            block = _Block(cfg, index // 2, f"model.layers.{index // 2}.", norm, body)
+        attention = block.latent_attention if model.multi_latent_attention else block.attention
+        yield from {"*": attention, "-": block.dense, "E": block.moe, "M": block.mamba}[symbol]()
+    if hybrid:
+        yield Link(Weight("decoder.final_norm.weight"), "backbone.norm_f.weight", hidden)
+    else:
+        yield Link(Weight("decoder.final_layernorm.weight"), "model.norm.weight", hidden)
+    if not model.share_embeddings_and_output_weights:
+        yield Link(Weight("output_layer.weight"), "lm_head.weight", vocabulary)
+
+
+class _Block:
+    """A norm and what follows it: a hybrid model's layer, or half of a transformer's."""
+
+    def __init__(self, cfg: ConfigContainer, layer: int, prefix: str, norm: str, body: str) -> None:
+        self._cfg, self._layer, self._norm_name, self._body = cfg, layer, f"{prefix}{norm}.weight", f"{prefix}{body}."
+        self._model: ModelConfig = cfg.model
+        self._hidden = cfg.model.hidden_size
+
+    def _link(self, key: str, name: str, rows: int | Sequence[int], expert: int | None = None, at: int = 0) -> Link:
+        chosen = range(rows) if isinstance(rows, int) else rows
+        return Link(Weight(key, self._layer, expert), self._body + name, chosen, at)
+
+    def _norm(self, key: str) -> Link:
+        return Link(Weight(key, self._layer), self._norm_name, range(self._hidden))
+
+    def _linear(self, key: str, name: str, rows: int | Sequence[int], expert: int | None = None) -> _Links:
+        for kind in ("weight", "bias") if self._model.add_bias_linear else ("weight",):
+            yield self._link(f"{key}.{kind}", f"{name}.{kind}", rows, expert)
+
+    def attention(self) -> _Links:
+        """Megatron-Core stores one group after another: its query heads, its key and its value."""
+        model, head = self._model, self._model.kv_channels
+        queries = model.num_attention_heads // model.num_query_groups * head
+        starts = range(0, model.num_query_groups * (queries + 2 * head), queries + 2 * head)
+        yield self._norm("self_attention.linear_qkv.layer_norm_weight")
+        for name, offset, size in (("q", 0, queries), ("k", queries, head), ("v", queries + head, head)):
+            rows = [start + offset + row for start in starts for row in range(size)]
+            yield from self._linear("self_attention.linear_qkv", f"{name}_proj", rows)
+        yield from self._linear("self_attention.linear_proj", "o_proj", self._hidden)
+        for name in "qk" if model.qk_layernorm else "":
+            yield self._link(f"self_attention.{name}_layernorm.weight", f"{name}_norm.weight", head)
+        if model.softmax_type == "learnable":
+            yield self._link("self_attention.core_attention.softmax_offset", "sinks", model.num_attention_heads)
+
+    def latent_attention(self) -> _Links:
+        model, heads = self._model, self._model.num_attention_heads
+        queries = heads * (model.qk_head_dim + model.qk_pos_emb_head_dim)
+        if model.q_lora_rank is None:
+            table = [("q_proj.weight", "q_proj", queries)]
+        else:
+            table = [
+                ("q_down_proj.weight", "q_a_proj", model.q_lora_rank),
+                ("q_up_proj.layer_norm_weight", "q_a_layernorm", model.q_lora_rank),
+                ("q_up_proj.weight", "q_b_proj", queries),
+            ]
+        table += [
+            ("kv_down_proj.weight", "kv_a_proj_with_mqa", model.kv_lora_rank + model.qk_pos_emb_head_dim),
+            ("kv_up_proj.layer_norm_weight", "kv_a_layernorm", model.kv_lora_rank),
+            ("kv_up_proj.weight", "kv_b_proj", heads * (model.qk_head_dim + model.v_head_dim)),
+            ("proj.weight", "o_proj", self._hidden),
+        ]
+        yield self._norm("input_layernorm.weight")
+        for key, name, rows in table:
+            yield self._link(f"self_attention.linear_{key}", f"{name}.weight", rows)
+
+    def _mlp(self, key: str, name: str, parts: list[Sequence[int]], outputs: int, expert: int | None = None) -> _Links:
+        for kind, rows in zip(("gate", "up")[-len(parts) :], parts, strict=True):
+            yield from self._linear(f"{key}linear_fc1", f"{name}{kind}_proj", rows, expert)
+        yield from self._linear(f"{key}linear_fc2", f"{name}down_proj", outputs, expert)
+
+    def _parts(self, width: int) -> list[Sequence[int]]:
+        """The rows of an MLP's first linear: the gate's if it has one, then the rest."""
+        return [range(width), range(width, 2 * width)] if self._model.gated_linear_unit else [range(width)]
+
+    def _expert_parts(self) -> list[Sequence[int]]:
+        """For fused kernels, each rank's rows alternate in blocks. It stores their halves as if they did not."""
+        width, block = self._model.moe_ffn_hidden_size or 0, self._model.moe_mlp_glu_interleave_size
+        if not (block and self._model.gated_linear_unit):
+            return self._parts(width)
+        local = width // expert_tensor_parallel_size(self._cfg)
+
+        def stored(part: int, row: int) -> int:
+            rank, row = divmod(row, local)
+            half, row = divmod((2 * (row // block) + part) * block + row % block, local)
+            return half * width + rank * local + row
+
+        return [[stored(part, row) for row in range(width)] for part in range(2)]
+
+    def dense(self) -> _Links:
+        yield self._norm("mlp.linear_fc1.layer_norm_weight")
+        yield from self._mlp("mlp.", "", self._parts(self._model.ffn_hidden_size), self._hidden)
+
+    def moe(self) -> _Links:
+        model, count, parts = self._model, self._model.num_moe_experts or 0, self._expert_parts()
+        yield self._norm("pre_mlp_layernorm.weight")
+        if model.softmax_type == "learnable":
+            yield from self._linear("mlp.router", "router", count)
+            yield from self._stacked_experts(count, parts)
+            return
+        yield self._link("mlp.router.weight", "gate.weight", count)
+        if model.moe_router_enable_expert_bias:
+            yield self._link("mlp.router.expert_bias", "gate.e_score_correction_bias", count)
+        outputs = model.moe_latent_size or self._hidden
+        if model.moe_latent_size:
+            yield from self._linear("mlp.fc1_latent_proj", "fc1_latent_proj", outputs)
+            yield from self._linear("mlp.fc2_latent_proj", "fc2_latent_proj", self._hidden)
+        for expert in range(count):
+            yield from self._mlp("mlp.experts.experts.", f"experts.{expert}.", parts, outputs, expert)
+        if shared := model.moe_shared_expert_intermediate_size:
+            yield from self._mlp("mlp.shared_experts.", "shared_experts.", self._parts(shared), self._hidden)
+
+    def _stacked_experts(self, count: int, parts: list[Sequence[int]]) -> _Links:
+        """GPT-OSS, whose gate and linear half alternate row by row."""
+        alternating = [row for pair in zip(*parts, strict=True) for row in pair]
+        for key, name, rows in (("fc1", "gate_up_proj", alternating), ("fc2", "down_proj", range(self._hidden))):
+            for kind, ending in (("weight", ""), ("bias", "_bias")):
+                for expert in range(count):
+                    weight = Weight(f"mlp.experts.experts.linear_{key}.{kind}", self._layer, expert)
+                    yield Link(weight, f"{self._body}experts.{name}{ending}", rows, stacked=True)
+
+    def mamba(self) -> _Links:
+        """A checkpoint holds the parts of the input projection and the convolution under keys of their own."""
+        heads = mamba_heads(self._cfg)
+        inner, state = heads * self._model.mamba_head_dim, self._model.mamba_num_groups * self._model.mamba_state_dim
+        mixed = {"x": inner, "B": state, "C": state}
+        projected = {"z": inner, **mixed, "dt": heads}
+        yield self._norm("mixer.in_proj.layer_norm_weight")
+        for name, parts in (("in_proj.weight", projected), ("conv1d.weight", mixed), ("conv1d.bias", mixed)):
+            at = 0
+            for part, rows in parts.items():
+                yield self._link(f"mixer.{name}.{part}", name, rows, at=at)
+                at += rows
+        whole = {"A_log": heads, "D": heads, "dt_bias": heads, "norm.weight": inner, "out_proj.weight": self._hidden}
+        for name, rows in whole.items():
+            yield self._link(f"mixer.{name}", name, rows)
+
+
+def weight_at(key: str, offset: Sequence[int]) -> tuple[Weight, int]:
+    """Whose shard stands at `offset` under a checkpoint's key, and how many leading axes say so.
+
+    Layers that are all alike share a key and an axis, and so do a layer's experts.
+    """
+    if not key.startswith("decoder.layers."):
+        return Weight(key), 0
+    key = key.removeprefix("decoder.layers.")
+    number, _, rest = key.partition(".")
+    key, layer, axes = (rest, int(number), 0) if number.isdecimal() else (key, offset[0], 1)
+    if key.startswith("mlp.experts."):
+        return Weight(key, layer, offset[axes]), axes + 1
+    return Weight(key, layer), axes
