@@ -58,10 +58,10 @@ def test_force_makes_errors_loud_warnings_but_not_a_wrong_world_size():
     assert [error.rule for error in check(resolution, world_size=8).errors] == ["world-size"]
 
 
-def test_indexed_data_resolves_and_only_a_run_refuses_it():
+def test_indexed_data_that_is_missing_here_stops_only_a_run():
     resolution = resolved(f"{LLAMA} --data c4 --c4_root data/ --c4_train_shards 6 7 --index_mapping_dir cache")
     dataset = resolution.config.dataset
     assert (dataset.kind, dataset.path_to_cache) == ("indexed", "cache")
     assert dataset.paths == ["data/c4-train.en_6_text_document", "data/c4-train.en_7_text_document"]
     assert check(resolution).ok
-    assert check(resolution, running=True).errors[0].rule == "data-reader"
+    assert check(resolution, running=True).errors[0].rule == "data-files"

@@ -8,6 +8,7 @@ from perf_recipes.checks import (
     batch,
     conflicts,
     data,
+    duties,
     environment,
     experts,
     grids,
@@ -67,6 +68,7 @@ def _problems(resolution: Resolution, running: bool, world_size: int | None) -> 
         *environment.problems(cfg),
         *conflicts.problems(cfg),
         *data.problems(cfg, running),
+        *duties.problems(resolution, running),
         *unused.problems(resolution),
     ]
 

@@ -1,14 +1,18 @@
 """The training data, and the benchmark settings that do not suit real data."""
 
 import codecs
+import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from perf_recipes.checks import indexed
 from perf_recipes.checks.findings import Problem, error, setting, warning
 from perf_recipes.config import ConfigContainer
+from perf_recipes.data import splits
 
 _PATHS = "dataset.paths"
+_SPLIT = "dataset.split"
 _BYTE_VALUES = 256
 _SNIFFED_BYTES = 64 * 1024
 _NOT_TEXT = "is not UTF-8 text (it may be compressed, binary or in another encoding)"
@@ -18,7 +22,20 @@ def problems(cfg: ConfigContainer, running: bool) -> Iterator[Problem]:
     """A file that is unusable here may be fine on the cluster, so it stops only a run."""
     dataset = cfg.dataset
     yield from _tokenizer(cfg)
+    if splits.shares(dataset.split) is None:
+        message = (
+            f"{setting(cfg, _SPLIT)} must be up to three shares, the first above 0: training, validation, neither."
+        )
+        yield error("data-source", (_SPLIT,), f"{message} Try 99,1,0.", {_SPLIT: "99,1,0"})
+    if dataset.weights is not None and dataset.kind != "indexed":
+        message = (
+            f"--data {dataset.kind} would ignore dataset.weights. Only indexed data is blended: use --data indexed."
+        )
+        yield error("data-source", ("dataset.weights", "dataset.kind"), message)
     if dataset.kind == "mock":
+        if cfg.target.mode == "pretrain" and not dataset.paths:
+            message = "--mode pretrain on synthetic tokens learns nothing. Add --data indexed --dataset_paths PREFIX."
+            yield warning("pretrain-data", ("target.mode", "dataset.kind"), message)
         if dataset.paths:
             yield error(
                 "data-source",
@@ -31,7 +48,7 @@ def problems(cfg: ConfigContainer, running: bool) -> Iterator[Problem]:
         yield error(
             "data-source", (_PATHS, "dataset.kind"), f"--data {dataset.kind} needs files. Add --dataset_paths FILE."
         )
-    yield from _text(cfg, running) if dataset.kind == "text" else _indexed(cfg, running)
+    yield from _text(cfg, running) if dataset.kind == "text" else indexed.problems(cfg, running)
     if cfg.model.num_moe_experts and cfg.model.moe_router_force_load_balancing:
         key = "model.moe_router_force_load_balancing"
         message = f"{key}=true routes tokens at random, so real data teaches the router nothing. Set it to false."
@@ -43,30 +60,24 @@ def _text(cfg: ConfigContainer, running: bool) -> Iterator[Problem]:
     faults = {path: fault for path in dataset.paths if (fault := _fault(Path(path)))}
     for path, fault in faults.items():
         fix = "Give --dataset_paths a UTF-8 text file." if running else "The job will need UTF-8 text at that path."
+        if path.endswith((".bin", ".idx")) or os.access(path + ".idx", os.F_OK):
+            fix = "For token files, add --data indexed."
         yield Problem((_PATHS,), f"The data file {path} {fault}. {fix}", is_warning=not running, rule="data-files")
     if dataset.paths and not faults:
         size, length = sum(Path(path).stat().st_size for path in dataset.paths), cfg.model.seq_length
         if size <= length:
             message = f"The data has {size} bytes, and one sample of model.seq_length={length} needs {length + 1}."
             fix = "Add text, or shorten the sequence."
-            yield Problem((_PATHS, "model.seq_length"), f"{message} {fix}", is_warning=not running, rule="data-files")
+            yield Problem((_PATHS, "model.seq_length"), f"{message} {fix}", is_warning=not running, rule="data-size")
+        elif size <= 2 * length and cfg.train.eval_interval:
+            message = f"The data has {size} bytes: one sample of model.seq_length={length}, and none for validation."
+            fix = "Add text, or set train.eval_iters=0."
+            yield Problem((_PATHS, "train.eval_interval"), f"{message} {fix}", is_warning=not running, rule="data-size")
     if cfg.model.vocab_size < _BYTE_VALUES:
         message = f"model.vocab_size={cfg.model.vocab_size} is too small for text read as bytes. Try {_BYTE_VALUES}."
         yield error(
             "data-vocabulary", ("model.vocab_size", "dataset.kind"), message, {"model.vocab_size": _BYTE_VALUES}
         )
-
-
-def _indexed(cfg: ConfigContainer, running: bool) -> Iterator[Problem]:
-    message = "Runs do not read indexed data (.bin and .idx files). Use --data text or --data mock."
-    yield Problem(("dataset.kind",), message, is_warning=not running, rule="data-reader")
-    for prefix in cfg.dataset.paths:
-        if prefix.endswith((".bin", ".idx")):
-            message = f"Indexed data is named without its ending. Give --dataset_paths {prefix[:-4]}."
-            yield error("data-source", (_PATHS,), message)
-        elif absent := [prefix + ending for ending in (".bin", ".idx") if not Path(prefix + ending).is_file()]:
-            message = f"The job will need {' and '.join(absent)}, which this machine does not have."
-            yield Problem((_PATHS,), message, is_warning=not running, rule="data-files")
 
 
 def _tokenizer(cfg: ConfigContainer) -> Iterator[Problem]:

@@ -34,6 +34,17 @@ _COMPANIONS: dict[str, tuple[dict[str, object], dict[str, object]]] = {
 }
 
 
+def follow_data(resolution: Resolution) -> None:
+    """Paths choose the kind of data, and the reverse."""
+    cfg = resolution.config
+    if resolution.is_typed("dataset.kind") and cfg.dataset.kind == "mock":
+        resolution.adapt("dataset.paths", [], "follows dataset.kind")
+    if resolution.changed("dataset.paths"):
+        resolution.adapt("dataset.weights", None, "follows dataset.paths")
+        if cfg.dataset.paths and cfg.dataset.kind == "mock":
+            resolution.adapt("dataset.kind", "indexed" if cfg.dataset.weights else "text", "follows dataset.paths")
+
+
 def follow_typed_features(resolution: Resolution) -> None:
     """Apply each changed feature's companions. `settle_conflicts` then turns off what cannot run."""
     cfg = resolution.config
@@ -46,12 +57,6 @@ def follow_typed_features(resolution: Resolution) -> None:
     if resolution.changed("model.moe_flex_dispatcher_backend"):
         grouped = cfg.model.moe_flex_dispatcher_backend == "ncclep"
         resolution.adapt("model.moe_use_grouped_tensor", grouped, "follows model.moe_flex_dispatcher_backend")
-    if resolution.is_typed("dataset.kind") and cfg.dataset.kind == "mock":
-        resolution.adapt("dataset.paths", [], "follows dataset.kind")
-    if resolution.changed("dataset.paths"):
-        resolution.adapt("dataset.weights", None, "follows dataset.paths")
-        if cfg.dataset.paths and cfg.dataset.kind == "mock":
-            resolution.adapt("dataset.kind", "indexed" if cfg.dataset.weights else "text", "follows dataset.paths")
     _follow_recompute(resolution)
     _follow_graphs(resolution)
     wants_precision_aware = precision_of(cfg) == "bf16" and cfg.optimizer.optimizer == "adam"

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from perf_recipes.config.hf_architectures import architecture, family_of
+from perf_recipes.data import hub
 from perf_recipes.errors import ConfigError
 from perf_recipes.resolve.resolution import Resolution
 
@@ -32,7 +33,7 @@ def take_architecture(resolution: Resolution, source: str) -> None:
 
 def _config_file(source: str, revision: str | None) -> Path:
     path = Path(source).expanduser()
-    if not (path.exists() or source.startswith((".", "/", "~")) or source.count("/") > 1):
+    if hub.is_id(source):
         return _download(source, revision)
     if revision is not None:
         raise ConfigError(f"{source} is on this machine, so it has no revision. Leave out --hf-revision.", [_REVISION])
@@ -41,28 +42,11 @@ def _config_file(source: str, revision: str | None) -> Path:
 
 @functools.cache
 def _download(repository: str, revision: str | None) -> Path:
-    """The library reads the token, the cache folder and offline mode from the environment."""
-    try:
-        from huggingface_hub import errors, hf_hub_download
-    except ImportError:
+    if (path := hub.download(repository, "config.json", revision, _FLAG)) is None:
         raise ConfigError(
-            f"{_FLAG} needs huggingface-hub for a model's id. Install it, or give a folder.", [_FLAG]
-        ) from None
-    try:
-        return Path(hf_hub_download(repository, "config.json", revision=revision))
-    except errors.GatedRepoError:
-        cause = "it is gated. Accept its licence on the Hub, and set HF_TOKEN"
-    except errors.RevisionNotFoundError:
-        cause = f"it has no revision {revision}. Check --hf-revision"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        cause = "there is no such folder, or model on the Hub. Check the name; a private model needs HF_TOKEN"
-    except errors.LocalEntryNotFoundError:
-        cause = "it is not in the cache, and the Hub is offline or out of reach. Give a folder with its config.json"
-    except errors.EntryNotFoundError:
-        cause = "it has no config.json. Give a model in Transformers' format"
-    except Exception as error:  # Which class a network fault has depends on the library's version.
-        cause = f"the download failed ({str(error).strip().partition(chr(10))[0]}). Give a folder with its config.json"
-    raise ConfigError(f"{_FLAG} {repository}: {cause}.", [_FLAG])
+            f"{_FLAG} {repository}: it has no config.json. Give a model in Transformers' format.", [_FLAG]
+        )
+    return path
 
 
 def _read(path: Path) -> dict[str, Any]:

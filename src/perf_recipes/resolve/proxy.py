@@ -119,7 +119,9 @@ def _shrink_widths(resolution: Resolution) -> None:
     )
     heads = model.num_attention_heads
     _adapt_model(resolution, _SMALL, num_query_groups=heads // 2 if grouped and heads % (2 * tp) == 0 else heads)
-    _adapt_model(resolution, "one token for each byte", vocab_size=256, make_vocab_size_divisible_by=max(256 // tp, 1))
+    if resolution.config.dataset.kind != "indexed":  # whose token ids need the whole vocabulary
+        divisor = max(256 // tp, 1)
+        _adapt_model(resolution, "one token for each byte", vocab_size=256, make_vocab_size_divisible_by=divisor)
     if model.window_size and model.window_size[0] >= (window := max(model.seq_length // 4, 1)):
         _adapt_model(resolution, "the window stays shorter than the sequence", window_size=[window - 1, 0])
     if model.multi_latent_attention:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from perf_recipes import catalog
 from perf_recipes.errors import ConfigError
-from perf_recipes.resolve import features, shape, training
+from perf_recipes.resolve import features, pretrain, shape, training
 from perf_recipes.resolve.conflicts import settle_conflicts
 from perf_recipes.resolve.environment import derive_environment
 from perf_recipes.resolve.flags import DATA_KINDS, KEY_FLAGS, Parser, add_flags, parse_args
@@ -147,6 +147,9 @@ def derive(
         from perf_recipes.resolve.hf_model import take_architecture
 
         take_architecture(resolution, resolution.hf_model)
+    features.follow_data(resolution)
+    if pretrain.becomes_pretraining(resolution):
+        pretrain.leave_benchmark(resolution)
     if resolution.is_typed("target.proxy") and resolution.config.target.proxy == "local":
         _shrink(resolution, world_size)
     elif resolution.is_typed("target.proxy") and resolution.config.target.proxy == "cluster":

@@ -4,6 +4,7 @@ import math
 
 from perf_recipes.config import GPUS, data_parallel_size, expert_data_parallel_size
 from perf_recipes.config.arithmetic import is_interleaved
+from perf_recipes.resolve.pretrain import becomes_pretraining, fit_warmup
 from perf_recipes.resolve.resolution import Resolution
 
 _CP = "model.context_parallel_size"
@@ -46,12 +47,14 @@ def follow_schedule(resolution: Resolution) -> None:
     """Fit the schedules to the run's length, peak learning rate and weight decay."""
     cfg, original = resolution.config, resolution.original
     now, before = cfg.scheduler, original.scheduler
-    if before.lr_decay_iters == original.train.train_iters:
+    if before.lr_decay_iters == original.train.train_iters or becomes_pretraining(resolution):
         steps = cfg.train.train_iters
         if resolution.is_typed("scheduler.lr_warmup_iters"):
             steps = max(steps, now.lr_warmup_iters + 1)
         resolution.adapt("scheduler.lr_decay_iters", steps, "the learning rate decays over the whole run")
     length = now.lr_decay_iters
+    if becomes_pretraining(resolution):
+        fit_warmup(resolution)
     if now.lr_warmup_iters >= length:
         warmup = min(before.lr_warmup_iters * length // before.lr_decay_iters, length - 1)
         resolution.adapt("scheduler.lr_warmup_iters", warmup, f"warm-up keeps its share of a {length}-step schedule")

@@ -1,0 +1,126 @@
+"""The documents in text and JSON Lines files, plain or compressed, read as a stream."""
+
+import codecs
+import importlib
+import io
+import itertools
+import json
+import sys
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+from perf_recipes.errors import ConfigError
+
+Format = Literal["jsonl", "text"]
+Unit = Literal["line", "paragraph", "file"]
+Lines = Iterator[tuple[int, str]]
+
+_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": _ZSTD, b"\x50\x2a\x4d\x18": _ZSTD}  # The last is pzstd's.
+_JSON_ENDINGS = {".jsonl", ".ndjson", ".json"}
+
+
+class Documents:
+    """Each document that is not blank, in order. A fault is a `ConfigError` that names its file and line.
+
+    Attributes:
+        bytes_read: Of the files as they lie on disk.
+        blank: The JSON records that were left out because their text is blank.
+    """
+
+    def __init__(self, paths: list[Path], format: Format | None, text_key: str, unit: Unit) -> None:
+        self._paths, self._format, self._text_key, self._unit = paths, format, text_key, unit
+        self._finished_bytes, self.blank = 0, 0
+        self._file: io.BufferedReader | None = None
+
+    @property
+    def bytes_read(self) -> int:
+        return self._finished_bytes + (self._file.tell() if self._file and self._file.seekable() else 0)
+
+    def __iter__(self) -> Iterator[str]:
+        for path in self._paths:
+            lines = self._lines(path)
+            start: list[tuple[int, str]] = []
+            for number, line in lines:
+                start.append((number, line))
+                if line.strip():
+                    break
+            lines = itertools.chain(start, lines)
+            is_json = self._format == "jsonl" if self._format else bool(start) and _is_json(path, start[-1][1])
+            yield from self._records(path, lines) if is_json else _passages(lines, self._unit)
+
+    def _lines(self, path: Path) -> Lines:
+        number = 0
+        faults: tuple[type[Exception], ...] = (OSError, EOFError, zlib.error, UnicodeError)
+        try:
+            with path.open("rb") as self._file:
+                stream: Any = self._file
+                for magic, name in _CODECS.items():
+                    if self._file.peek(4).startswith(magic):
+                        codec = importlib.import_module(name)
+                        stream, faults = codec.open(self._file), (*faults, getattr(codec, "ZstdError", OSError))
+                wide = stream.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+                # Bad bytes are let through, to be found in their own line rather than somewhere in a buffer.
+                text = io.TextIOWrapper(stream, "utf-16" if wide else "utf-8", errors="surrogateescape")
+                for number, line in enumerate(text, 1):
+                    if not _is_unicode(line) or (number == 1 and "\0" in line):
+                        raise _bad(path, number, "it is not UTF-8 text. Convert the file, or remove the line")
+                    yield number, line.removeprefix("\ufeff")  # Joined files have one at the start of each part.
+                self._finished_bytes, self._file = self.bytes_read, None
+        except faults as error:
+            cause = getattr(error, "strerror", None) or error
+            raise _bad(path, number + 1, f"the file cannot be read ({cause}). Copy it again") from None
+
+    def _records(self, path: Path, lines: Lines) -> Iterator[str]:
+        key = self._text_key
+        for number, line in lines:
+            if not line or line.isspace():
+                continue
+            try:
+                record = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                cause = (
+                    f"{error.msg}, at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
+                )
+                raise _bad(path, number, f"it is not JSON ({cause}). Each line must be one whole object") from None
+            if not isinstance(record, dict):
+                raise _bad(path, number, f'it is not a JSON object. Each line must be like {{"{key}": "..."}}')
+            if key not in record:
+                keys = ", ".join(map(repr, itertools.islice(record, 8))) or "none"
+                raise _bad(path, number, f"the record has no key {key!r} (it has {keys}). Name one with --text-key")
+            text = record[key]
+            if not isinstance(text, str):
+                raise _bad(path, number, f"{key!r} is {json.dumps(text)[:40]}, not a string. Mend or remove the record")
+            if not _is_unicode(text):
+                raise _bad(path, number, f"{key!r} holds half of a surrogate pair. Mend or remove the record")
+            if text and not text.isspace():
+                yield text
+            else:
+                self.blank += 1
+
+
+def _is_json(path: Path, first_line: str) -> bool:
+    """By any of the name's endings, or else by the first line, since shards often have no ending."""
+    return bool(_JSON_ENDINGS & {ending.lower() for ending in path.suffixes}) or first_line.lstrip().startswith('{"')
+
+
+def _passages(lines: Lines, unit: Unit) -> Iterator[str]:
+    texts = (line for _, line in lines)
+    if unit == "file":
+        return filter(str.strip, ["".join(texts)])
+    if unit == "paragraph":
+        texts = ("".join(run) for _, run in itertools.groupby(texts, lambda line: not line.strip()))
+    return (text.removesuffix("\n") for text in texts if text.strip())
+
+
+def _is_unicode(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
+def _bad(path: Path, line: int, what: str) -> ConfigError:
+    return ConfigError(f"{path}, line {line}: {what}.")

@@ -1,0 +1,49 @@
+"""Writes a `.bin` and `.idx` pair, which appears only when whole."""
+
+import fcntl
+import os
+from array import array
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from perf_recipes.data.index_file import HEADER, finish_index
+from perf_recipes.errors import ConfigError
+
+Append = Callable[["array[int]", "array[int]"], None]
+
+
+@contextmanager
+def writing(prefix: str, typecode: str) -> Iterator[Append]:
+    """Gives a function that takes some documents' tokens, end to end, and their lengths. Nothing is kept in memory."""
+    final_bin, final_idx = Path(prefix + ".bin"), Path(prefix + ".idx")
+    partial_bin, partial_idx = Path(prefix + ".bin.partial"), Path(prefix + ".idx.partial")
+    final_bin.parent.mkdir(parents=True, exist_ok=True)
+    with partial_idx.open("ab") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConfigError(f"Another process is writing {prefix}. Wait for it, or choose another --out.") from None
+        except OSError:  # Some cluster file systems have no locks.
+            pass
+        try:
+            with partial_bin.open("wb") as tokens_file, partial_idx.open("w+b") as index:
+
+                def append(tokens: "array[int]", lengths: "array[int]") -> None:
+                    tokens_file.write(tokens)
+                    index.write(lengths)
+
+                index.write(bytes(HEADER.size))
+                yield append
+                finish_index(index, typecode, (index.tell() - HEADER.size) // 4)
+                for file in (tokens_file, index):
+                    file.flush()
+                    os.fsync(file.fileno())
+            final_idx.unlink(missing_ok=True)  # At no moment may an old index describe the new tokens.
+            partial_bin.replace(final_bin)
+            partial_idx.replace(final_idx)
+        except BaseException:
+            for partial in (partial_bin, partial_idx):
+                with suppress(OSError):
+                    partial.unlink()
+            raise
