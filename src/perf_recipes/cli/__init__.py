@@ -14,6 +14,7 @@ _COMMANDS = {
     "diff": "show what differs between two recipes",
     "check": "find, without a GPU, what would stop a recipe on its cluster",
     "run": "train a recipe on this machine, starting torchrun for you",
+    "data": "prepare training data: tokenize text into Megatron's indexed files",
     "rehearse": "run a recipe at full size without a GPU, to see what it would do on its cluster",
     "completion": "print the shell code for tab completion",
 }
