@@ -4,7 +4,7 @@ PYTHON ?= $(firstword $(shell for p in python3.12 python3; do \
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: setup demo test test-proxies test-gpu lint bench rehearse-all rehearse-catalogue differential
+.PHONY: setup demo test test-proxies test-gpu lint bench rehearse-all rehearse-catalogue differential faults
 
 setup: $(VENV)/.installed
 
@@ -50,3 +50,7 @@ rehearse-catalogue: setup
 
 differential: setup
 	PYTHONPATH=tests $(BIN)/python tests/checks/run_differential.py $(ARGS)
+
+faults: setup
+	PYTHONPATH=tests $(BIN)/python tests/runtime/faults/kill_at_random.py $(ARGS)
+	COLD_START=1 $(BIN)/python -m pytest -q tests/runtime/faults
