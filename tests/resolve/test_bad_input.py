@@ -25,10 +25,11 @@ CASES = {
     f"{LLAMA} -ms 5 train.train_iters=6": "-ms 5 and train.train_iters=6 both set train.train_iters, and disagree",
     f"{LLAMA} model.seq_length=8 dataset.seq_length=16": "disagree",
     f"{LLAMA} --nsys_trace cuda": "start the job under `nsys profile",
+    f"{LLAMA} --dataset_paths 0.7 web code": "a weight before every path, or before none",
     f"{LLAMA} --gres=gpu:8": "--gres is not supported",
     f"{LLAMA} --most_recent_k 0": "one of -1, or a whole number of at least 1, not 0",
     f"{LLAMA} -cps false -cpi 5": "both set checkpoint.save_interval, and disagree",
-    f"{LLAMA} checkpoint.ckpt_format=zarr": "one of torch_dist, fsdp_dtensor",
+    f"{LLAMA} checkpoint.ckpt_format=zarr": "must be one of torch_dist, not 'zarr'",
     f"{LLAMA} --max_step 3": "Unknown flag --max_step. Did you mean --max_steps?",
     f"{LLAMA} --task sft": "invalid choice",
     f"{LLAMA} --first_k_dense_replace 1": "for transformers with MoE layers",
@@ -56,6 +57,28 @@ def test_it_is_refused(line):
         resolved(line)
     assert CASES[line] in str(refusal.value)
     assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["-wdk hush", "--wandb_key=hush", "-hf hush", "env_vars.HF_TOKEN=hush", "+env_vars.WANDB_API_KEY='hush['"]
+    + [f"env_vars.{name}=hush" for name in ("AWS_SECRET_ACCESS_KEY", "db_password")],
+)
+def test_a_secret_is_refused_without_being_repeated(words):
+    with pytest.raises(ConfigError, match=r"[Ee]xport \w+") as refusal:
+        resolved(f"{LLAMA} {words}")
+    assert "hush" not in str(failure_summary(refusal.value))
+
+
+def test_a_secret_in_a_recipe_is_refused_and_names_like_one_are_not(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from perf_recipes.catalog import load_recipe\n"
+        f"def mine():\n    cfg = load_recipe({LLAMA!r})\n    cfg.env_vars['HF_TOKEN'] = 'hush'\n    return cfg\n"
+    )
+    with pytest.raises(ConfigError, match="Export HF_TOKEN instead"):
+        resolved(f"{tmp_path}/mine.py:mine")
+    for name in ("NCCL_IB_PKEY", "TOKENIZERS_PARALLELISM", "HF_TOKEN_PATH", "HF_HUB_DISABLE_IMPLICIT_TOKEN"):
+        assert resolved(f"{LLAMA} env_vars.{name}=1").config.env_vars[name] == 1
 
 
 def test_a_refusal_has_the_same_json_shape_as_a_result():

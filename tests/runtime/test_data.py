@@ -59,3 +59,25 @@ def test_context_parallel_ranks_take_an_early_and_a_late_piece():
     for rank, columns in enumerate([[0, 1, 2, 3, 12, 13, 14, 15], [4, 5, 6, 7, 8, 9, 10, 11]]):
         part = StepData(cfg, groups(cp=(rank, 2)), cpu).load(1)[0]
         assert all(torch.equal(part[key], whole[key][:, columns]) for key in whole)
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(size=st.integers(5, 256), held_out=st.integers(1, 60))
+def test_text_for_validation_is_never_trained_on(tmp_path_factory, size, held_out):
+    path = tmp_path_factory.mktemp("text") / "a"
+    path.write_bytes(bytes(range(size)))
+    train, valid = (
+        {int(samples[n][0]) for n in range(128)}
+        for split in ("train", "valid")
+        for samples in [TextBytes([str(path)], 2, 1, f"{100 - held_out},{held_out}", split)]
+    )
+    assert max(train) < min(valid)
+    assert train | valid == set(range(0, size - 2, 2))
+    assert abs(len(valid) - len(train | valid) * held_out / 100) < 1
+
+
+def test_synthetic_validation_batches_are_their_own_and_repeat():
+    cfg, cpu = tiny.llama(), torch.device("cpu")
+    valid = StepData(cfg, groups(), cpu, "valid")
+    assert torch.equal(valid.load(1)[0]["tokens"], valid.load(1)[0]["tokens"])
+    assert not torch.equal(valid.load(1)[0]["tokens"], StepData(cfg, groups(), cpu).load(1)[0]["tokens"])

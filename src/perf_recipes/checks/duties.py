@@ -7,6 +7,7 @@ from perf_recipes.checks.findings import Problem, error, setting, warning
 from perf_recipes.config import ConfigContainer
 from perf_recipes.data.splits import shares
 from perf_recipes.resolve import Resolution
+from perf_recipes.resolve.saving import checkpoint_keys
 
 _START, _END, _RANKS = (f"profiling.profile_{name}" for name in ("step_start", "step_end", "ranks"))
 _PROFILERS = ("profiling.use_pytorch_profiler", "profiling.use_nsys_profiler")
@@ -34,11 +35,17 @@ def problems(resolution: Resolution, running: bool) -> Iterator[Problem]:
 
 
 def _checkpoints(cfg: ConfigContainer, running: bool) -> Iterator[Problem]:
-    checkpoint, key = cfg.checkpoint, "checkpoint.ckpt_format"
-    written = "fsdp_dtensor" if cfg.ddp.use_megatron_fsdp else "torch_dist"
-    if checkpoint.ckpt_format not in (None, written):
-        message = f"{setting(cfg, key)}, but with {setting(cfg, 'ddp.use_megatron_fsdp')} the format is {written}."
-        yield error("checkpoint-format", (key, "ddp.use_megatron_fsdp"), f"{message} Leave it out.", {key: None})
+    checkpoint, fsdp = cfg.checkpoint, "ddp.use_megatron_fsdp"
+    way_out = "Set --use_megatron_fsdp false, with enough -tp, -pp or -ep for the model to fit."
+    if cfg.get(fsdp) and (keys := checkpoint_keys(cfg)):
+        message = (
+            f"Megatron-FSDP runs cannot save or load checkpoints ({', '.join(setting(cfg, key) for key in keys)})."
+        )
+        yield error("fsdp-checkpoints", (fsdp, *keys), f"{message} {way_out}", {fsdp: False})
+    elif cfg.target.mode == "pretrain" and checkpoint.save_interval is None:
+        cause = f"Megatron-FSDP runs cannot save. {way_out}" if cfg.get(fsdp) else "Add --save_interval N."
+        message = f"NOTHING IS SAVED: what this run learns is lost when it ends. {cause}"
+        yield warning("pretrain-unsaved", ("checkpoint.save_interval", "target.mode"), message)
 
     load, weights = checkpoint.load, checkpoint.pretrained_checkpoint
     faults = {}

@@ -8,11 +8,10 @@ from typing import Any
 from perf_recipes.checks.findings import Problem, error, setting
 from perf_recipes.config import GPUS, ConfigContainer
 from perf_recipes.config.arithmetic import expert_grid_size, model_parallel_size
-from perf_recipes.config.static_memory import static_memory_gib
+from perf_recipes.config.static_memory import STATE_SHARE, static_memory_gib
 from perf_recipes.resolve.shape import EP, PP, TP
 
 _GPUS = "target.num_gpus"
-_SHARE = 0.6  # Of the GPU, for state in a layout that is offered. The rest is for activations.
 
 
 def problems(cfg: ConfigContainer) -> Iterator[Problem]:
@@ -27,7 +26,7 @@ def problems(cfg: ConfigContainer) -> Iterator[Problem]:
         f"Weights, gradients and optimizer state take at least {needed:,.0f} GiB on each GPU, and {cfg.target.gpu} "
         f"has {present:.0f} ({', '.join(setting(cfg, key) for key in keys)})."
     )
-    layout, size = _smallest_layout(cfg, present * _SHARE)
+    layout, size = _smallest_layout(cfg, present * STATE_SHARE)
     words = " ".join(f"{key}={value}" for key, value in layout.items())
     advice = f"Try {words}, where they take about {size:.0f} GiB." if layout else "Shrink the model."
     yield error("static-memory", keys, f"{message} {advice}", layout)

@@ -34,9 +34,9 @@ POLICY = _names("""
     sharded-weights tp-overlap deterministic interleaving-alone p2p-overlap latent-attention-only flex-backend
     recompute-unused offload-unused graph-scope graph-rng graph-host-read graph-step-overlap graph-warmup graph-dropless
     data-source data-files data-size data-repeats data-vocabulary pretrain-data forced-balance
-    checkpoint-format run-paths evaluation profiling unused-setting uncounted idle-recompute
+    fsdp-checkpoints pretrain-unsaved run-paths evaluation profiling unused-setting uncounted idle-recompute
 """)
 """These would be ignored, run wrongly or slowly, or fail only on the real hardware or at Megatron-LM's entry point."""
 
-UNFORCEABLE = _names("world-size")
-"""With this there is nothing to force: the run would report the wrong job."""
+UNFORCEABLE = _names("world-size fsdp-checkpoints")
+"""With these there is nothing to force: the run would report the wrong job, or not save."""

@@ -224,8 +224,8 @@ class CheckpointConfig(Section):
     """Write while training goes on."""
     pretrained_checkpoint: str | None = None
     """Weights alone to start from: a Hugging Face folder or hub id, or a checkpoint."""
-    ckpt_format: Literal["torch_dist", "fsdp_dtensor"] | None = None
-    """It chooses nothing: the format is fsdp_dtensor under Megatron-FSDP, else torch_dist. A value must agree."""
+    ckpt_format: Literal["torch_dist"] = "torch_dist"
+    """Megatron-Core's distributed format is the only one."""
 
 
 @dataclass(slots=True, kw_only=True)

@@ -12,6 +12,8 @@ from perf_recipes.config.counts import layer_parameters
 from perf_recipes.config.layers import mtp_symbols
 from perf_recipes.config.placement import stages
 
+STATE_SHARE = 0.6
+"""Of a GPU, the most that state takes in a layout that is offered or chosen. The rest is for activations."""
 _BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "uint8": 1}
 
 

@@ -64,13 +64,17 @@ def _end_of_text(tokenizer: "Tokenizer", find: Find, source: str) -> int:
     ):
         try:
             token = json.loads(file.read_bytes()).get(key) if (file := find(name)) else None
+        except ConfigError:  # Offline, a file that the model never had looks like one that is out of reach.
+            continue
         except (OSError, ValueError, AttributeError) as error:
             raise ConfigError(f"Cannot read {name} of {source} ({error}). Mend it, or give --eod-token.") from None
         token = token.get("content") if isinstance(token, dict) else token
         eod = tokenizer.token_to_id(token) if isinstance(token, str) else token
         if isinstance(eod, int) and eod >= 0 and tokenizer.id_to_token(eod) is not None:
             return eod
-    raise ConfigError(f"{source} does not say which token ends a text. Give --eod-token. {_candidates(tokenizer)}")
+    raise ConfigError(
+        f"No file within reach says which token of {source} ends a text. Give --eod-token. {_candidates(tokenizer)}"
+    )
 
 
 def _candidates(tokenizer: "Tokenizer") -> str:

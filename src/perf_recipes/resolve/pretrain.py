@@ -1,5 +1,6 @@
 """`--mode pretrain`: what a benchmark recipe needs before it can train a model worth keeping."""
 
+from perf_recipes.config import ConfigContainer
 from perf_recipes.data.splits import shares
 from perf_recipes.resolve.resolution import Resolution
 
@@ -16,7 +17,7 @@ def becomes_pretraining(resolution: Resolution) -> bool:
 
 
 def leave_benchmark(resolution: Resolution) -> None:
-    """Change every inherited value that suits only a benchmark. `follow_schedule` sees to the schedule."""
+    """Change every inherited value that suits only a benchmark. The schedule and saving follow later."""
     cfg = resolution.config
     if vocab_size := _TRUE_VOCABULARY.get((cfg.model.hf_model_id or "", cfg.model.vocab_size)):
         resolution.adapt("model.vocab_size", vocab_size, "pretraining takes the released model's vocabulary")
@@ -25,13 +26,15 @@ def leave_benchmark(resolution: Resolution) -> None:
     resolution.adapt(
         "rerun_state_machine.check_for_nan_in_loss", True, "pretraining stops at a loss that is not finite"
     )
-    steps = cfg.train.train_iters
-    interval = min(max(steps // 10, _SHORTEST_INTERVAL), _LONGEST_INTERVAL, steps)
     holds_out = cfg.dataset.kind == "mock" or (shares(cfg.dataset.split) or (0, 0))[1] > 0
     if cfg.train.eval_interval is None and cfg.train.eval_iters and holds_out:
-        resolution.adapt("train.eval_interval", interval, "pretraining evaluates and saves")
-    if cfg.checkpoint.save_interval is None:
-        resolution.adapt("checkpoint.save_interval", interval, "pretraining evaluates and saves")
+        resolution.adapt("train.eval_interval", interval(cfg), "pretraining evaluates and saves")
+
+
+def interval(cfg: ConfigContainer) -> int:
+    """Steps between evaluations, and between saves: a tenth of the run, within bounds."""
+    steps = cfg.train.train_iters
+    return min(max(steps // 10, _SHORTEST_INTERVAL), _LONGEST_INTERVAL, steps)
 
 
 def _route_for_real(resolution: Resolution) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from perf_recipes import catalog
 from perf_recipes.errors import ConfigError
-from perf_recipes.resolve import features, pretrain, shape, training
+from perf_recipes.resolve import features, pretrain, saving, shape, training
 from perf_recipes.resolve.conflicts import settle_conflicts
 from perf_recipes.resolve.environment import derive_environment
 from perf_recipes.resolve.flags import DATA_KINDS, KEY_FLAGS, Parser, add_flags, parse_args
@@ -158,11 +158,13 @@ def derive(
         shrink_to_cluster(resolution)
     shape.follow_depth(resolution)
     shape.follow_parallelism(resolution)
+    saving.leave_fsdp(resolution)
     features.follow_typed_features(resolution)
     settle_conflicts(resolution)
     training.follow_gpu_count(resolution)
     training.follow_schedule(resolution)
     training.follow_intervals(resolution)
+    saving.follow_saving(resolution)
     derive_environment(resolution, os.environ if environ is None else environ)
     resolution.mark()
     return resolution

@@ -75,12 +75,9 @@ def follow_schedule(resolution: Resolution) -> None:
 
 
 def follow_intervals(resolution: Resolution) -> None:
-    """Saving, evaluation and profiling happen if any part of them was asked for."""
+    """Fit evaluation and the profiled steps to the run."""
     cfg = resolution.config
-    steps, checkpoint, profiling = cfg.train.train_iters, cfg.checkpoint, cfg.profiling
-    stops_early = cfg.train.exit_interval or cfg.train.exit_duration_in_mins is not None
-    if checkpoint.save_interval is None and (resolution.saving or checkpoint.save or stops_early):
-        resolution.adapt("checkpoint.save_interval", steps, "with no interval, the run saves when it ends")
+    steps, profiling = cfg.train.train_iters, cfg.profiling
     if cfg.train.eval_iters == 0:
         resolution.adapt("train.eval_interval", None, "follows train.eval_iters")
     elif cfg.train.eval_interval is None and resolution.is_typed("train.eval_iters"):
