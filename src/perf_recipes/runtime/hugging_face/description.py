@@ -65,11 +65,13 @@ def differences(cfg: ConfigContainer, document: Values) -> dict[str, str]:
         "moe_layer_freq": moe_layer_mask(cfg),
         "mamba_num_heads": mamba_heads(cfg),
         "add_qkv_bias": model.add_qkv_bias or model.add_bias_linear,
+        "window_attn_skip_freq": window_mask(cfg),
     }
-    if isinstance(values.get("window_attn_skip_freq"), list) or isinstance(model.window_attn_skip_freq, list):
-        spelt_out["window_attn_skip_freq"] = window_mask(cfg)
-    if spelt_out.get("window_attn_skip_freq") == [1 - layer % 2 for layer in range(model.num_layers)]:
-        spelt_out["window_attn_skip_freq"] = 2
+    described = ConfigContainer()
+    described.model.update(**values)
+    for name, mask in (("moe_layer_freq", moe_layer_mask), ("window_attn_skip_freq", window_mask)):
+        if name in values:
+            values[name] = mask(described)
     idle = _idle(cfg)
     for name, theirs in (_FIXED | _FAMILIES[family] | values).items():
         ours = spelt_out[name] if name in spelt_out else cfg.get(f"model.{name}")
@@ -167,7 +169,8 @@ def _gpt_oss(cfg: ConfigContainer) -> _Described:
         "beta_slow": model.yarn_beta_slow,
         "truncate": model.yarn_correction_range_round_to_int,
     }
-    values = _transformer(cfg, yarn) | {
+    plain = _transformer(cfg) | {"rope_scaling": {"rope_type": "default"}}  # left out, it would mean YaRN
+    values = (_transformer(cfg, yarn) if model.position_embedding_type == "yarn" else plain) | {
         "attention_bias": True,
         "intermediate_size": model.moe_ffn_hidden_size or model.ffn_hidden_size,
         "num_local_experts": model.num_moe_experts or 1,
