@@ -47,12 +47,15 @@ def importing(folder, **changes):
 def test_the_command_exports_with_a_tokenizer(run, tmp_path, capsys):
     tokenizer, out = tmp_path / "tokenizer", tmp_path / "a folder" / "mödel"
     tokenizer.mkdir()
-    (tokenizer / "tokenizer.json").write_text('{"added_tokens": [{"id": 7, "content": "</s>"}]}')
+    (tokenizer / "tokenizer.json").write_text(
+        '{"added_tokens": [{"id": 7, "content": "</s>"}, {"id": 299, "content": "x"}]}'
+    )
     (tokenizer / "tokenizer_config.json").write_text('{"eos_token": {"content": "</s>"}}')
     (tokenizer / "config.json").write_text("{}")
     assert main(["export", str(run), "--out", str(out), "--tokenizer", str(tokenizer), "--json"]) == 0
-    files = json.loads(capsys.readouterr().out)["files"]
-    assert files == ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+    result = json.loads(capsys.readouterr().out)
+    assert result["notes"] == ["The tokenizer has 300 tokens, and the model knows only the first 256."]
+    assert result["files"] == ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
     document = json.loads((out / "config.json").read_text())
     assert (document["bos_token_id"], document["eos_token_id"], document["dtype"]) == (None, 7, "bfloat16")
     assert load_file(out / "model.safetensors")[NORM].dtype == torch.bfloat16
@@ -95,11 +98,11 @@ def test_files_that_appear_during_an_export_are_kept(run, tmp_path):
     assert [file.read_text() for file in tmp_path.rglob("*.*")] == ["kept"]
 
 
-def test_every_recipe_has_an_exact_counterpart():
-    for recipe in list_recipes()[::4]:
+def test_each_model_of_the_catalogue_and_its_proxy_have_exact_counterparts():
+    for name in {recipe.model: recipe.name for recipe in list_recipes()}.values():
         for words in ([], ["--proxy", "local"]):
-            cfg = resolve([recipe.name, *words], environ={}).config
-            assert differences(cfg, describe(cfg)) == {}, recipe.name
+            cfg = resolve([name, *words], environ={}).config
+            assert differences(cfg, describe(cfg)) == {}, name
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import json
+import logging
 import os
 import shutil
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +18,7 @@ from perf_recipes.runtime import machine, run_folder
 from perf_recipes.runtime.hugging_face.description import describe, differences
 from perf_recipes.runtime.hugging_face.links import Link, links
 from perf_recipes.runtime.hugging_face.tensor_files import INDEX, SINGLE
-from perf_recipes.runtime.hugging_face.tokenizer import special_ids, tokenizer_files
+from perf_recipes.runtime.hugging_face.tokenizer import special_ids, token_count, tokenizer_files
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -63,6 +65,10 @@ def export(
     cfg = load_config(source / run_folder.CONFIG)
     document, notes = _exact_description(cfg), _notes(cfg)
     extras = _tokenizer(cfg, tokenizer, notes)
+    if (tokens := token_count(extras)) > cfg.model.vocab_size:
+        notes.append(
+            f"The tokenizer has {tokens:,} tokens, and the model knows only the first {cfg.model.vocab_size:,}."
+        )
     if not (machine.installed("torch") and machine.installed("safetensors")):
         raise ConfigError("Exporting needs torch and safetensors. Install this package with its [train] extra.")
     with _staged(folder) as stage:
@@ -136,12 +142,25 @@ def _staged(folder: Path) -> Iterator[Path]:
         shutil.rmtree(stage, ignore_errors=True)
 
 
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Importing Megatron-Core warns of every GPU library that is absent, and an export needs none."""
+    logger = logging.getLogger("torch.utils.cpp_extension")
+    logger.disabled, before = True, logger.disabled
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.disabled = before
+
+
 def _tensors(
     source: Path, by_name: dict[str, list[Link]], progress: Callable[[int, int], None] | None
 ) -> Iterator[tuple[str, "Tensor"]]:
     import torch
 
-    from perf_recipes.runtime.hugging_face.stored import StoredWeights
+    with _quietly():
+        from perf_recipes.runtime.hugging_face.stored import StoredWeights
 
     stored = StoredWeights(source)
     if odd := stored.weights ^ {link.weight for parts in by_name.values() for link in parts}:
@@ -180,7 +199,8 @@ def _write_weights(tensors: Iterator[tuple[str, "Tensor"]], stage: Path, shard_b
         parameters, size = parameters + tensor.numel(), size + tensor.nbytes
     flush()
 
-    count, places = len(contents), {}
+    count = len(contents)
+    places: dict[str, str] = {}
     for number, names in enumerate(contents):
         file = SINGLE if count == 1 else f"model-{number + 1:05d}-of-{count:05d}.safetensors"
         shutil.copymode(stage / "config.json", (stage / str(number)).rename(stage / file))  # safetensors writes 0600

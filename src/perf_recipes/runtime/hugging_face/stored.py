@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import ChunkStorageMetadata, DefaultLoadPlanner, LoadPlan, TensorStorageMetadata
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import LoadPlan
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from perf_recipes.runtime.checkpoints.reader import reader
@@ -25,9 +27,9 @@ class StoredWeights:
         self._keys: dict[Weight, tuple[str, int, TensorStorageMetadata]] = {}
         self._chunks: dict[Weight, list[ChunkStorageMetadata]] = defaultdict(list)
         for key, stored in metadata.state_dict_metadata.items():
-            if key.startswith(_MODEL) and isinstance(stored, TensorStorageMetadata):
+            if key.removeprefix("module.").startswith(_MODEL) and isinstance(stored, TensorStorageMetadata):
                 for chunk in stored.chunks:
-                    weight, axes = weight_at(key, chunk.offsets)
+                    weight, axes = weight_at(key.removeprefix("module."), chunk.offsets)
                     self._keys[weight] = key, axes, stored
                     self._chunks[weight].append(chunk)
 

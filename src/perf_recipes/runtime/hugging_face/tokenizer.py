@@ -28,3 +28,10 @@ def special_ids(files: list[Path]) -> dict[str, int | None]:
     tokens = {f"{kind}_token_id": settings.get(f"{kind}_token") for kind in ("bos", "eos")}
     found = {name: ids.get(token["content"] if isinstance(token, dict) else token) for name, token in tokens.items()}
     return found | {"pad_token_id": None}
+
+
+def token_count(files: list[Path]) -> int:
+    """How many tokens a `tokenizer.json` among the files has, or 0."""
+    settings = next((hub.read_json(file) for file in files if file.name == "tokenizer.json"), {})
+    added = [token["id"] + 1 for token in settings.get("added_tokens", [])]
+    return int(max([len(settings.get("model", {}).get("vocab", ())), *added]))
