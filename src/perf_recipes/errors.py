@@ -17,3 +17,7 @@ class UnknownKeyError(ConfigError, AttributeError):
 
 class TrainingError(RuntimeError):
     """A run that started and failed for a reason that a sentence explains."""
+
+
+class RunStopped(Exception):
+    """A run saved and ended before its last step, as a signal or a limit asked. The same command resumes it."""

@@ -8,7 +8,6 @@ from support import same_weights, tiny
 from support.runs import trainer
 
 from perf_recipes.config import parameter_count
-from perf_recipes.errors import TrainingError
 from perf_recipes.runtime.ranks import Ranks
 
 
@@ -86,14 +85,15 @@ def test_garbage_is_collected_on_the_named_steps_only():
     assert gc.isenabled()
 
 
-def test_the_nan_check_stops_before_the_update():
+@pytest.mark.parametrize("setting", [("rerun_state_machine.check_for_nan_in_loss", True), ("target.mode", "pretrain")])
+def test_the_nan_check_comes_before_the_update(setting):
     cfg = tiny.llama()
-    cfg.rerun_state_machine.check_for_nan_in_loss = True
+    cfg.set(*setting)
     with trainer(cfg) as started:
         first, *others = started.model[0].parameters()
         first.data.fill_(torch.nan)
-        with pytest.raises(TrainingError, match="step 1 is not finite"):
-            started.step()
+        record = started.step()
+        assert (record.finite, record.skipped) == (False, True)
         assert all(parameter.isfinite().all() for parameter in others)
 
 

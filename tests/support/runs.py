@@ -13,8 +13,10 @@ from perf_recipes.runtime.backends.portable.backend import PortableBackend
 from perf_recipes.runtime.ranks import Ranks
 from perf_recipes.runtime.trainer import training
 
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["support.runs"])  # importing torch and Megatron-Core takes ten seconds
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(
+    ["support.runs", "support.preloaded"]
+)  # importing torch and Megatron-Core takes ten seconds
 
 
 @contextlib.contextmanager
@@ -45,9 +47,9 @@ def on_ranks(world_size, function, *args, timeout=180):
     rendezvous = ("127.0.0.1", free_port())
     pipes, processes = {}, []
     for rank in range(world_size):
-        receiver, sender = _FORKS.Pipe(duplex=False)
+        receiver, sender = FORKS.Pipe(duplex=False)
         ranks = Ranks(rank, world_size, rank, world_size, rendezvous)
-        processes.append(_FORKS.Process(target=_run_rank, args=(sender, function, ranks, args), daemon=True))
+        processes.append(FORKS.Process(target=_run_rank, args=(sender, function, ranks, args), daemon=True))
         processes[-1].start()
         sender.close()
         pipes[receiver] = rank

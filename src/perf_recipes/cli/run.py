@@ -10,11 +10,11 @@ from pathlib import Path
 from perf_recipes.cli import run_script
 from perf_recipes.cli.progress import follow
 from perf_recipes.cli.run_script import add_arguments
-from perf_recipes.cli.status import FAILED
+from perf_recipes.cli.status import BAD_INPUT, FAILED, STOPPED
 from perf_recipes.errors import ConfigError
 from perf_recipes.runtime import machine, run_folder
-from perf_recipes.runtime.preflight import check_run
 from perf_recipes.runtime.ranks import Ranks
+from perf_recipes.runtime.run import check_here, locked_folders
 
 __all__ = ["add_arguments", "main"]
 
@@ -36,7 +36,9 @@ def main(args: argparse.Namespace) -> int:
             ["target.num_gpus", "target.proxy"],
         )
     folder = Path(args.out) if args.out else run_folder.default_folder(cfg)
-    check_run(resolution, Ranks(0, count, 0, count), folder).raise_errors()
+    check_here(resolution, Ranks(0, count, 0, count), folder)
+    with locked_folders(cfg, folder):
+        pass  # rank 0 takes the locks for the run; this only finds sooner that another run has them
 
     torchrun = [sys.executable, "-m", "perf_recipes.cli.torchrun", "--standalone", "--local-addr=127.0.0.1"]
     command = [*torchrun, f"--nproc-per-node={count}", "--module", "--", run_script.__name__, *args.words]
@@ -49,8 +51,8 @@ def main(args: argparse.Namespace) -> int:
         text=True,
         errors="replace",
     ) as job:
-        for stop in (signal.SIGINT, signal.SIGTERM):  # torchrun then ends its ranks, and so the output
+        for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):  # the ranks then end, and so the output
             signal.signal(stop, lambda number, _: job.send_signal(number))
         assert job.stdout is not None
         follow(job.stdout, folder / run_folder.METRICS, cfg.train.train_iters)
-    return FAILED if job.returncode else 0
+    return job.returncode if job.returncode in (0, BAD_INPUT, STOPPED) else FAILED

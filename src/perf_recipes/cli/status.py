@@ -6,9 +6,11 @@ import sys
 import time
 from collections.abc import Callable
 
-from perf_recipes.errors import ConfigError, TrainingError
+from perf_recipes.errors import ConfigError, RunStopped, TrainingError
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+STOPPED = os.EX_TEMPFAIL
+"""75: the run saved and stopped early, and the same command resumes it."""
 
 
 def exit_status(command: Callable[[], int], *, as_json: bool = False) -> int:
@@ -25,6 +27,8 @@ def exit_status(command: Callable[[], int], *, as_json: bool = False) -> int:
     except TrainingError as error:
         _complain(error)
         return FAILED
+    except RunStopped:  # the log has said so
+        return STOPPED
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:  # the reader, such as `head`, has all it wants

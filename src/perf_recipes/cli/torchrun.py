@@ -1,25 +1,53 @@
-"""torchrun, less the traceback that it prints of itself after a rank has already said what went wrong."""
+"""torchrun, but the ranks get the time they need to save, and it ends with a sentence and their status.
 
+Plain torchrun kills its ranks 30 s after a SIGTERM, reports every other status as 1, and adds a traceback of itself.
+"""
+
+import contextlib
+import signal
 import sys
 
-from torch.distributed.elastic.multiprocessing.api import SignalException
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.run import main
+import psutil
 
-from perf_recipes.cli.status import FAILED
+from perf_recipes.cli.status import BAD_INPUT, FAILED, STOPPED
 
-if __name__ == "__main__":
-    try:
-        main()
-    except ChildFailedError as error:
-        rank, failure = error.get_first_failure()
-        how = (
-            f"was killed by {failure.signal_name()}"
-            if failure.exitcode < 0
-            else f"ended with status {failure.exitcode}"
-        )
-        print(f"The run failed: rank {rank} {how}.", file=sys.stderr)
+
+def _pass_on(number: int, frame: object) -> None:
+    if not (ranks := psutil.Process().children()):
+        print(f"The run was stopped by {signal.Signals(number).name} before it began.", file=sys.stderr)
         sys.exit(FAILED)
+    for rank in ranks:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            rank.send_signal(number)
+
+
+def main() -> int:
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, _pass_on)
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.run import main as torchrun
+
+    try:
+        torchrun(["--signals-to-handle=SIGINT,SIGHUP,SIGQUIT", *sys.argv[1:]])
+    except ChildFailedError as error:
+        if any(failure.exitcode == STOPPED for failure in error.failures.values()):
+            return STOPPED
+        rank, failure = error.get_first_failure()
+        if failure.exitcode < 0:
+            print(f"The run failed: rank {rank} was killed by {failure.signal_name()}.", file=sys.stderr)
+        elif isinstance(failure.message, dict):  # from the rank's error file
+            print(f"The run failed: {failure.message['message']}", file=sys.stderr)
+        elif failure.exitcode == BAD_INPUT:
+            return BAD_INPUT
+        else:
+            print(f"The run failed: rank {rank} ended with status {failure.exitcode}.", file=sys.stderr)
+        return FAILED
     except SignalException as error:
         print(f"The run was stopped by {error.sigval.name}.", file=sys.stderr)
-        sys.exit(FAILED)
+        return FAILED
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

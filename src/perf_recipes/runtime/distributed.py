@@ -76,6 +76,15 @@ def parallel_groups(cfg: ConfigContainer, config: Any) -> Iterator[Any]:
         yield groups
 
 
+def from_first_rank[T](compute: Callable[[], T]) -> T:
+    """Rank 0's result, on every rank."""
+    result: list[Any] = [compute() if dist.get_rank() == 0 else None]
+    if dist.get_world_size() > 1:
+        dist.broadcast_object_list(result)
+    value: T = result[0]
+    return value
+
+
 @contextlib.contextmanager
 def _undone_after(undo: Callable[[], None]) -> Iterator[None]:
     """After an error only a lone process tidies up. Among several, that would wait for ranks that may never come."""

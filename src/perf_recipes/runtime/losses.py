@@ -12,6 +12,7 @@ from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelpe
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.layers import decoder_symbols, mtp_symbols
 from perf_recipes.runtime.data import Batch
+from perf_recipes.runtime.faults.stops import Reason
 
 LM_LOSS = "lm loss"
 _ROUTER_LOSSES = {
@@ -44,6 +45,7 @@ class LossMeter:
         destroy_moe_metrics_tracker()  # both trackers are process-wide, and sized by the first model that uses them
         MTPLossLoggingHelper.reset_metrics_tracker()
         self._device = device
+        self._own = torch.zeros(0, device=device)
         self._stage_ranks: int = dist.get_world_size() // groups.pp.size()
         self._mtp_depth = config.mtp_num_layers or 0
         mtp_copies = min(self._mtp_depth, 1) if config.mtp_use_repeated_layer else self._mtp_depth
@@ -51,15 +53,28 @@ class LossMeter:
         self._router = _router_loss_names(config) if self._moe_layers else []
         self.names = [LM_LOSS, *(f"mtp_{depth + 1} loss" for depth in range(self._mtp_depth)), *self._router]
 
-    def collect(self, reports: list[dict[str, torch.Tensor]], num_microbatches: int) -> torch.Tensor:
-        """The mean of each loss in `names` over the global batch, equal on all ranks."""
-        totals = torch.zeros(len(self.names), device=self._device)
+    def collect(
+        self, reports: list[dict[str, torch.Tensor]], num_microbatches: int, vote: Reason | None = None
+    ) -> torch.Tensor:
+        """Each loss's mean over the global batch, then the votes for each `Reason`. Equal on all ranks."""
+        shared = torch.zeros(len(self.names) + len(Reason), device=self._device)
+        totals = shared[: len(self.names)]
         if reports:  # only the last pipeline stage has any
             totals[0] = torch.stack([report[LM_LOSS] for report in reports]).sum()
         self._add_mtp(totals[1 : 1 + self._mtp_depth])
         self._add_router(totals[1 + self._mtp_depth :])
-        dist.all_reduce(totals)
-        return totals / (num_microbatches * self._stage_ranks)
+        if vote:
+            shared[len(self.names) + list(Reason).index(vote)].fill_(1)
+        self._own = totals.clone()
+        dist.all_reduce(shared)
+        return shared / (num_microbatches * self._stage_ranks)
+
+    def ranks_not_finite(self) -> list[int]:
+        """Whose own share of the last losses was not finite. Every rank must call it."""
+        marks = torch.zeros(dist.get_world_size(), device=self._device)
+        marks[dist.get_rank()] = ~self._own.isfinite().all()
+        dist.all_reduce(marks)
+        return [rank for rank, mark in enumerate(marks.tolist()) if mark]
 
     def _add_mtp(self, totals: torch.Tensor) -> None:
         if "loss_values" in MTPLossLoggingHelper.tracker:

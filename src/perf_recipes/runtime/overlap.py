@@ -1,5 +1,7 @@
 """The loop's part in overlapping data-parallel communication with compute."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from megatron.core.distributed import finalize_model_grads
@@ -53,3 +55,12 @@ class ParameterGather:
         for chunk in self._chunks:
             chunk.disable_forward_pre_hook(param_sync=gather_now)
         self._config.param_sync_func, self.on = None, False
+
+    @contextlib.contextmanager
+    def completed(self) -> Iterator[None]:
+        """Between steps, for work that needs the updated parameters on every rank and no gather of its own."""
+        was_on = self.on
+        self.switch_off(gather_now=True)
+        yield
+        if was_on:
+            self.switch_on()

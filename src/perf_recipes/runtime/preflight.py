@@ -9,6 +9,7 @@ from perf_recipes.config import ConfigContainer, parameter_count
 from perf_recipes.resolve import Resolution
 from perf_recipes.runtime import machine, run_folder
 from perf_recipes.runtime.backends.nvidia.requirements import Software, missing
+from perf_recipes.runtime.checkpoints import compatibility
 from perf_recipes.runtime.ranks import Ranks
 
 MEGATRON = "0.21.0"
@@ -50,6 +51,12 @@ def check_run(resolution: Resolution, ranks: Ranks, folder: Path) -> Findings:
     errors = [*findings.errors, *_machine_problems(resolution.config, ranks)]
     if ranks.is_first and (fault := run_folder.fault(folder)):
         errors.append(Problem(("--out",), f"The run folder {folder} cannot be written: {fault}. Choose another --out."))
+    if ranks.is_first and (save := resolution.config.checkpoint.save) and (fault := run_folder.fault(Path(save))):
+        errors.append(
+            Problem(("checkpoint.save",), f"Checkpoints cannot go to {save}: {fault}. Choose another folder.")
+        )
+    if not errors and ranks.local_rank == 0:
+        errors += compatibility.problems(resolution.config, folder)
     return Findings(errors, findings.warnings)
 
 

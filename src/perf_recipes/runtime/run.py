@@ -1,6 +1,7 @@
 """One rank of a run, from a resolved config to a finished run folder."""
 
 import contextlib
+import errno
 import logging
 import os
 import statistics
@@ -9,15 +10,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from perf_recipes.checks import Findings
 from perf_recipes.config import ConfigContainer, parameter_count
 from perf_recipes.errors import ConfigError, TrainingError
 from perf_recipes.resolve import Resolution
 from perf_recipes.resolve.explain import explain
 from perf_recipes.runtime import machine, run_folder, run_log
 from perf_recipes.runtime.backends.nvidia import numa
+from perf_recipes.runtime.checkpoints import compatibility, store
+from perf_recipes.runtime.faults.error_file import DISK_FULL, record_error
+from perf_recipes.runtime.faults.stops import listening
 from perf_recipes.runtime.preflight import check_run, device_kind
 from perf_recipes.runtime.ranks import Ranks
 from perf_recipes.runtime.record import StepRecord
+from perf_recipes.runtime.watching import watching_problems
 
 if TYPE_CHECKING:
     from perf_recipes.runtime.backends.base import Backend
@@ -30,38 +36,74 @@ def train(resolution: Resolution, out: str | os.PathLike[str] | None = None) -> 
         resolution: What `perf_recipes.resolve.resolve` returned.
         out: The run folder; by default a new one under `runs/`.
 
+    Returns:
+        The steps that this call took. A folder that holds a checkpoint is resumed.
+
     Raises:
         ConfigError: The config cannot run here. Torch has not been loaded, and nothing was written.
-        TrainingError: A loss or a gradient was not finite.
+        TrainingError: The run failed; the message names the rank and the first error. A rank that is stuck in a
+            collective cannot raise, so it prints that message and ends its process.
+        RunStopped: A signal or a limit ended the run early, and it saved.
     """
     cfg, ranks = resolution.config, Ranks.from_environment()
     folder = run_folder.default_folder(cfg) if out is None else Path(out)
-    findings = check_run(resolution, ranks, folder)
-    findings.raise_errors()
+    findings = check_here(resolution, ranks, folder)
     os.environ.update({name: str(value) for name, value in cfg.env_vars.items()})
 
-    with run_log.opened(cfg, ranks, folder) as log, _without_known_noise(cfg):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_failure_recorded())
+        if ranks.is_first:
+            stack.enter_context(locked_folders(cfg, folder))
+        stops = stack.enter_context(listening(cfg))
+        resuming = bool(store.listed(store.root(cfg, folder)))
+        log = stack.enter_context(run_log.opened(cfg, ranks, folder, resuming=resuming))
+        stack.enter_context(_without_known_noise(cfg))
         log.text(explain(resolution))
         for warning in findings.warnings:
             log.event(f"warning: {warning.message}")
         log.event(run_log.start_line(cfg))
 
         backend = _start_backend(cfg, ranks, log)  # loads torch, which reads its environment as it does
-        from perf_recipes.runtime.trainer import training
+        from perf_recipes.runtime.supervision import supervise
 
         log.event(f"{parameter_count(cfg):,} parameters; {backend.describe()}")
-        records = []
-        with training(cfg, backend) as trainer:
-            for record in trainer.steps():
-                log.step(record)
-                records.append(record)
-        if bad := [record.step for record in records if not record.finite]:
-            raise TrainingError(
-                f"The loss or gradient norm was not finite on {len(bad)} of {len(records)} steps, first on step "
-                f"{bad[0]}. Lower optimizer.lr or lengthen the warm-up; if it recurs, suspect the hardware."
-            )
+        records = supervise(cfg, backend, stops, log)
         log.event(_closing_line(cfg, records))
     return records
+
+
+def check_here(resolution: Resolution, ranks: Ranks, folder: Path) -> Findings:
+    """Raise `ConfigError` for all that can be known before torch loads; the result holds the warnings."""
+    cfg, findings = resolution.config, check_run(resolution, ranks, folder)
+    Findings([*findings.errors, *watching_problems(cfg, ranks, folder)], findings.warnings).raise_errors()
+    from_ours = compatibility.candidates(cfg, folder) or compatibility.pretrained_candidates(cfg)
+    if cfg.checkpoint.pretrained_checkpoint and not from_ours and ranks.local_rank == 0:
+        from perf_recipes.runtime.hugging_face import check_pretrained
+
+        check_pretrained(cfg)
+    return findings
+
+
+@contextlib.contextmanager
+def locked_folders(cfg: ConfigContainer, folder: Path) -> Iterator[None]:
+    """Hold the run folder, and the checkpoints' if that is elsewhere. Raises `ConfigError` if another run does."""
+    with contextlib.ExitStack() as locks:
+        for path in dict.fromkeys([folder.resolve(), Path(cfg.checkpoint.save or folder).resolve()]):
+            locks.enter_context(run_folder.locked(path))
+        yield
+
+
+@contextlib.contextmanager
+def _failure_recorded() -> Iterator[None]:
+    try:
+        yield
+    except TrainingError as error:
+        record_error(error)
+        raise
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise TrainingError(DISK_FULL) from error
 
 
 def _start_backend(cfg: ConfigContainer, ranks: Ranks, log: run_log.RunLog) -> "Backend":
@@ -90,6 +132,8 @@ def _start_backend(cfg: ConfigContainer, ranks: Ranks, log: run_log.RunLog) -> "
 
 
 def _closing_line(cfg: ConfigContainer, records: list[StepRecord]) -> str:
+    if not records:
+        return f"finished: the checkpoint has all {cfg.train.train_iters} steps. Raise --max_steps to train on"
     step_s = statistics.median(record.step_s for record in records)
     tokens_per_s = cfg.train.global_batch_size * cfg.model.seq_length / step_s
     return (

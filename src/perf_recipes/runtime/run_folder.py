@@ -1,18 +1,24 @@
 """The folder that a run leaves: `config.yaml`, `environment.json`, `train.log` and `metrics.jsonl`."""
 
+import contextlib
 import datetime
+import fcntl
 import itertools
 import json
 import math
 import os
+import socket
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from perf_recipes.config import ConfigContainer
+from perf_recipes.errors import ConfigError
 from perf_recipes.runtime.record import StepRecord
 
 CONFIG, LOG, METRICS, ENVIRONMENT = "config.yaml", "train.log", "metrics.jsonl", "environment.json"
 METRICS_VERSION = 1
+_LOCK = ".lock"
 
 
 def default_folder(cfg: ConfigContainer) -> Path:
@@ -28,6 +34,40 @@ def fault(folder: Path) -> str | None:
     return None if os.access(nearest, os.W_OK | os.X_OK) else f"{nearest} is read-only"
 
 
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other runs out. The lock ends with this process however that ends, so none is ever stale."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / _LOCK).open("a+", encoding="utf-8") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            lock.seek(0)
+            raise ConfigError(
+                f"Another run is using {folder} ({lock.read().strip()}). Stop it, or choose another folder.", ["--out"]
+            ) from None
+        except OSError as error:  # Lustre without its flock option
+            print(f"warning: {folder} cannot be locked ({error.strerror}), so start no second run in it", flush=True)
+        lock.truncate(0)
+        print(f"process {os.getpid()} on {socket.gethostname()}", file=lock, flush=True)
+        yield
+
+
+def cut_metrics(folder: Path, steps: int) -> None:
+    """Keep the lines of the first `steps`. Later ones, and a line that a kill cut short, are about to be redone."""
+    with (folder / METRICS).open("ab+") as file:
+        file.seek(0)
+        kept = 0
+        for line in file:
+            try:
+                if not line.endswith(b"\n") or json.loads(line)["step"] > steps:
+                    break
+            except (ValueError, KeyError, TypeError):
+                break
+            kept += len(line)
+        file.truncate(kept)
+
+
 def make_room(folder: Path) -> Path | None:
     """Make the folder. The files of an earlier run in it move to `earlier/N`, which is returned."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -41,7 +81,7 @@ def make_room(folder: Path) -> Path | None:
     return archive
 
 
-def metrics_line(record: StepRecord) -> str:
+def metrics_line(record: StepRecord, validation_loss: float | None = None) -> str:
     """One line of `metrics.jsonl`. JSON has no NaN, so a value that is not finite is `null`."""
     row: dict[str, Any] = {
         "step": record.step,
@@ -51,6 +91,7 @@ def metrics_line(record: StepRecord) -> str:
         "learning_rate": record.learning_rate,
         "other_losses": {name: _finite(value) for name, value in record.other_losses.items()},
         "skipped": record.skipped,
+        **({} if validation_loss is None else {"validation_loss": _finite(validation_loss)}),
         "format_version": METRICS_VERSION,
     }
     return json.dumps(row)

@@ -8,12 +8,15 @@ needs no shared file system.
 import contextlib
 import datetime
 import json
+import math
+import os
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from perf_recipes.config import ConfigContainer, data_parallel_size, flops_per_token, save_config
+from perf_recipes.config import ConfigContainer, data_parallel_size, flops_per_token, to_yaml
+from perf_recipes.errors import RunStopped, TrainingError
 from perf_recipes.runtime import provenance, run_folder
 from perf_recipes.runtime.ranks import Ranks
 from perf_recipes.runtime.record import StepRecord
@@ -66,9 +69,12 @@ def _mean(losses: list[float]) -> str:
 class RunLog:
     """One rank's share of printing and storing. Get one from `opened`."""
 
-    def __init__(self, cfg: ConfigContainer, ranks: Ranks, log: TextIO | None, metrics: TextIO | None) -> None:
+    def __init__(
+        self, cfg: ConfigContainer, ranks: Ranks, folder: Path, log: TextIO | None, metrics: TextIO | None
+    ) -> None:
         self._cfg, self._ranks, self._log, self._metrics = cfg, ranks, log, metrics
         self._unlogged: list[StepRecord] = []
+        self.folder = folder
 
     def event(self, text: str) -> None:
         """One line with the time."""
@@ -79,14 +85,39 @@ class RunLog:
         for line in lines:
             self._write(line, show=self._ranks.is_first)
 
-    def step(self, record: StepRecord) -> None:
+    def begin_after(self, steps: int) -> None:
+        """Drop the metrics of later steps, which this run will take again. The log keeps both tries."""
         if self._metrics:
-            print(run_folder.metrics_line(record), file=self._metrics, flush=True)
+            run_folder.cut_metrics(self.folder, steps)
+
+    def step(self, record: StepRecord, *, last: bool = False) -> None:
+        """`last` ends an interval of `logger.log_interval` early."""
         self._unlogged.append(record)
-        if record.step % self._cfg.logger.log_interval == 0 or record.step == self._cfg.train.train_iters:
+        if last or record.step % self._cfg.logger.log_interval == 0:
             if self._ranks.is_last or self._log:
                 self._write(_stamped(step_line(self._cfg, self._unlogged)), show=self._ranks.is_last)
             self._unlogged.clear()
+
+    def store(self, record: StepRecord, validation_loss: float | None) -> None:
+        """The step's line of `metrics.jsonl`."""
+        if validation_loss is not None:
+            perplexity = math.exp(min(validation_loss, 20))
+            line = f"lm loss value: {validation_loss:.6E} | lm loss PPL: {perplexity:.6E} |"
+            self._write(_stamped(f"validation loss at iteration {record.step} | {line}"), show=self._ranks.is_last)
+        if self._metrics:
+            print(run_folder.metrics_line(record, validation_loss), file=self._metrics, flush=True)
+
+    def sync(self) -> None:
+        if self._metrics:
+            os.fsync(self._metrics.fileno())
+
+    def failure(self, cause: str) -> None:
+        """Store why the run ends. Rank 1 does so when the cause is rank 0's silence, if it can see the folder."""
+        line = _stamped(f"run failed: {cause}") + "\n"
+        deputy = self._ranks.rank == 1 and "No answer from" in cause and " 0 (" in cause
+        if (self._ranks.is_first or deputy) and (self.folder / run_folder.LOG).exists():
+            with contextlib.suppress(OSError), (self.folder / run_folder.LOG).open("a", encoding="utf-8") as file:
+                file.write(line)
 
     def _write(self, text: str, *, show: bool) -> None:
         line = text + "\n"  # one write, so that ranks which share a terminal do not cut each other's lines
@@ -97,24 +128,41 @@ class RunLog:
 
 
 @contextlib.contextmanager
-def opened(cfg: ConfigContainer, ranks: Ranks, folder: Path) -> Iterator[RunLog]:
-    """Begin the run folder, and note in its log any error that ends the run."""
-    if not ranks.is_first:
-        yield RunLog(cfg, ranks, None, None)
-        return
-    archive = run_folder.make_room(folder)
-    save_config(cfg, folder / run_folder.CONFIG)
-    (folder / run_folder.ENVIRONMENT).write_text(
-        json.dumps(provenance.describe(cfg), indent=2) + "\n", encoding="utf-8"
-    )
-    with (
-        (folder / run_folder.LOG).open("w", encoding="utf-8") as log_file,
-        (folder / run_folder.METRICS).open("w", encoding="utf-8") as metrics_file,
-    ):
-        log = RunLog(cfg, ranks, log_file, metrics_file)
-        log.event(f"run folder: {folder}" + (f" (the run before is now in {archive})" if archive else ""))
+def opened(cfg: ConfigContainer, ranks: Ranks, folder: Path, *, resuming: bool = False) -> Iterator[RunLog]:
+    """Begin the run folder or, when `resuming`, go on in it. Any error that ends the run is noted in its log."""
+    with contextlib.ExitStack() as files:
+        if ranks.is_first:
+            archive = None if resuming else run_folder.make_room(folder)
+            _replace(folder / run_folder.CONFIG, to_yaml(cfg))
+            _replace(folder / run_folder.ENVIRONMENT, json.dumps(provenance.describe(cfg), indent=2) + "\n")
+            text, metrics = (
+                files.enter_context(_appending(folder / name)) for name in (run_folder.LOG, run_folder.METRICS)
+            )
+            log = RunLog(cfg, ranks, folder, text, metrics)
+            log.event(f"run folder: {folder}" + (f" (the run before is now in {archive})" if archive else ""))
+        else:
+            log = RunLog(cfg, ranks, folder, None, None)
         try:
             yield log
-        except BaseException as error:
-            print(_stamped(f"run failed: {type(error).__name__}: {error}"), file=log_file)
+        except RunStopped:
             raise
+        except BaseException as error:
+            log.failure(str(error) if isinstance(error, TrainingError) else f"{type(error).__name__}: {error}")
+            raise
+
+
+def _replace(path: Path, text: str) -> None:
+    """A kill or a full disk leaves the old file whole."""
+    new = path.with_name(f".{path.name}.new")
+    new.write_text(text, encoding="utf-8")
+    new.replace(path)
+
+
+@contextlib.contextmanager
+def _appending(path: Path) -> Iterator[TextIO]:
+    file = path.open("a", encoding="utf-8")
+    try:
+        yield file
+    finally:
+        with contextlib.suppress(OSError):  # every line is flushed, so a full disk has been reported already
+            file.close()

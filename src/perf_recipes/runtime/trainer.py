@@ -11,9 +11,9 @@ import torch
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from perf_recipes.config import ConfigContainer
-from perf_recipes.errors import TrainingError
 from perf_recipes.runtime import data, distributed
 from perf_recipes.runtime.backends.base import Backend, TrainingParts
+from perf_recipes.runtime.faults.stops import Reason, Stops
 from perf_recipes.runtime.losses import LossMeter, forward_step
 from perf_recipes.runtime.megatron_config import transformer_config
 from perf_recipes.runtime.model import build_model
@@ -34,32 +34,49 @@ class Trainer:
         connect_gradients(self.config, self.model, self.optimizer)
         self.gather = ParameterGather(self.config, self.model, self.optimizer)
         self.data = data.StepData(cfg, groups, backend.device)
-        self.steps_done = 0
+        self._held_out = data.StepData(cfg, groups, backend.device, split="valid") if cfg.train.eval_interval else None
+        self.steps_done = self.updates_done = 0
+        self.stop_reason: Reason | None = None
+        """What the ranks agreed on in the last step."""
         self.duties = backend.step_duties(TrainingParts(self.config, groups, self.model, self.optimizer, self.gather))
         self._forward_backward = self.duties.forward_backward(get_forward_backward_func())
         self._update = self.duties.update(self.optimizer.step)
-        self._meter = LossMeter(cfg, self.config, groups, backend.device)
+        self.meter = LossMeter(cfg, self.config, groups, backend.device)
         self._microbatches = self.data.load(1)
+        self._ended = time.perf_counter()
 
-    def steps(self) -> Iterator[StepRecord]:
+    def continue_from(self, steps: int, updates: int) -> None:
+        """Move the schedule and the data to where a checkpoint's run stood."""
+        self.steps_done, self.updates_done = steps, updates
+        self.schedule.step(increment=updates)
+        self._microbatches = self.data.load(steps + 1)
+
+    def steps(self, stops: Stops | None = None) -> Iterator[StepRecord]:
         """Train to the end, with a record after each step."""
-        ended = time.perf_counter()
+        self._ended = time.perf_counter()
         while self.steps_done < self.cfg.train.train_iters:
-            record = self.step(since=ended)
-            ended += record.step_s
+            record = self.step(since=self._ended, stops=stops)
+            self._ended += record.step_s
             yield record
 
-    def step(self, since: float | None = None) -> StepRecord:
+    @contextlib.contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        """For work between `steps` that is no part of the next one's time, as in Megatron's logs."""
+        began = time.perf_counter()
+        yield
+        self._ended += time.perf_counter() - began
+
+    def step(self, since: float | None = None, stops: Stops | None = None) -> StepRecord:
         """One optimizer step, timed from `since` on the performance counter, or from now."""
         began = time.perf_counter() if since is None else since
-        losses = self._compute_gradients()
-        if self.cfg.rerun_state_machine.check_for_nan_in_loss and not losses.isfinite().all():
-            raise TrainingError(
-                f"The loss of step {self.steps_done + 1} is not finite, so the run stops before the update. "
-                "Lower optimizer.lr or lengthen scheduler.lr_warmup_iters; if it recurs, suspect the hardware."
-            )
-        updated, grad_norm, _ = self._update()
+        reports = self._compute_gradients()
+        vote = stops.wanted(self.steps_done + 1) if stops else None
+        losses = self.meter.collect(reports, self.data.num_microbatches, vote)
+        # Outside the schedule, so that under a full-iteration graph it comes after the replay.
+        careful = self.cfg.rerun_state_machine.check_for_nan_in_loss or self.cfg.target.mode == "pretrain"
+        updated, grad_norm, _ = (False, None, None) if careful and not losses.isfinite().all() else self._update()
         if updated:
+            self.updates_done += 1
             self.schedule.step(increment=1)
             self.gather.switch_on()
             self.duties.after_update()
@@ -74,32 +91,50 @@ class Trainer:
         if not torch.is_tensor(grad_norm):
             grad_norm = torch.full_like(losses[:1], math.nan if grad_norm is None else grad_norm)
         norm, loss, *others = torch.cat([grad_norm.reshape(1).float(), losses]).tolist()  # the step's one host read
+        votes = dict(zip(Reason, others[-len(Reason) :], strict=True))
+        self.stop_reason = next((reason for reason in Reason if votes[reason] > 0), None)
         return StepRecord(
             step=self.steps_done,
             loss=loss,
             grad_norm=norm,
             step_s=time.perf_counter() - began,
             learning_rate=self.schedule.get_lr({}),
-            other_losses=dict(zip(self._meter.names[1:], others, strict=True)),
+            other_losses=dict(zip(self.meter.names[1:], others[: -len(Reason)], strict=True)),
             skipped=not updated,
         )
 
-    def _compute_gradients(self) -> torch.Tensor:
+    def evaluate(self) -> float:
+        """The mean loss over `train.eval_iters` held-out batches, the same ones each time."""
+        assert self._held_out is not None, "train.eval_interval is not set"
+        losses = []
+        for chunk in self.model:
+            chunk.eval()
+        with self.gather.completed(), torch.no_grad():
+            for batch in range(1, self.cfg.train.eval_iters + 1):
+                reports = self._run_schedule(self._held_out.load(batch), forward_only=True)
+                losses.append(self.meter.collect(reports, self._held_out.num_microbatches)[0])
+        for chunk in self.model:
+            chunk.train()
+        return float(torch.stack(losses).mean())
+
+    def _compute_gradients(self) -> Any:
         self.duties.before_step()
         for chunk in self.model:
             chunk.zero_grad_buffer()
         self.optimizer.zero_grad()
         self.duties.after_zeroing()
-        reports = self._forward_backward(
+        return self._run_schedule(self._microbatches, forward_only=False)
+
+    def _run_schedule(self, microbatches: list[data.Batch], *, forward_only: bool) -> Any:
+        return self._forward_backward(
             forward_step_func=forward_step,
-            data_iterator=data.iterators(self._microbatches, len(self.model)),
+            data_iterator=data.iterators(microbatches, len(self.model)),
             model=self.model,
-            num_microbatches=self.data.num_microbatches,
+            num_microbatches=len(microbatches),
             seq_length=self.cfg.model.seq_length,
             micro_batch_size=self.cfg.train.micro_batch_size,
-            forward_only=False,
+            forward_only=forward_only,
         )
-        return self._meter.collect(reports, self.data.num_microbatches)
 
 
 @contextlib.contextmanager

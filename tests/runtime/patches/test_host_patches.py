@@ -6,6 +6,7 @@ import megatron.core.optimizer
 import pytest
 import torch
 from megatron.core import utils
+from megatron.core.activation_policy.recompute import checkpointing
 from megatron.core.optimizer import clip_grads
 from support import tiny, without_patch
 from support.runs import on_ranks, trainer
@@ -33,6 +34,7 @@ BREAKS = {
     f"{_CORE}transformer.multi_latent_attention:QuantizedTensor": (1, {}, "isinstance"),
 }
 TESTED_BELOW = {
+    f"{_CORE}activation_policy.recompute.checkpointing:_get_share_storage",
     f"{_CORE}optimizer:USING_PYTORCH_OPTIMIZER",
     *(f"{_CORE}optimizer.clip_grads:{name}" for name in ("multi_tensor_applier", "l2_norm_impl")),
     f"{_CORE}optimizer.clip_grads:multi_tensor_scale_tensor_impl",
@@ -74,6 +76,10 @@ def test_stock_clipping_still_reads_each_norm_on_the_host():
 @pytest.mark.parametrize("module", [megatron.core.optimizer, clip_grads])
 def test_the_optimizer_still_takes_transformer_engine_wherever_it_is_installed(module):
     assert "try:\n    from transformer_engine.pytorch.optimizers import" in inspect.getsource(module)
+
+
+def test_stock_recompute_still_needs_a_compiler():
+    assert "load_inline(" in inspect.getsource(checkpointing._get_share_storage)
 
 
 def test_torch_and_megatron_are_left_as_they_were():

@@ -27,10 +27,22 @@ def _scale(chunk_size: int, overflow: torch.Tensor, tensors: list[list[torch.Ten
         torch._foreach_mul_(gradients, factor.reshape(()))
 
 
+def _refill_storage(released: torch.Tensor, rebuilt: torch.Tensor) -> None:
+    """Through the storages, so that every view sees the values and autograd sees no write."""
+    source = rebuilt.untyped_storage()
+    released.untyped_storage().resize_(source.nbytes())
+    released.untyped_storage().copy_(source)
+
+
 _CLIP = "megatron.core.optimizer.clip_grads"
 _PER_TENSOR = "without Transformer Engine or Apex, clipping reads one norm per parameter on the host"
 
 PATCHES = (
+    Patch(
+        "megatron.core.activation_policy.recompute.checkpointing:_get_share_storage",
+        lambda _: lambda: _refill_storage,
+        "selective recompute builds an extension to save one copy, which takes a minute, ninja and a C++ compiler",
+    ),
     Patch(
         "megatron.core.transformer.multi_token_prediction:is_inference_column_parallel_linear",
         lambda _: lambda module: False,

@@ -1,0 +1,115 @@
+"""Which checkpoints a run would start from, and whether its config can continue them. No torch is needed."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from perf_recipes.checks import Problem
+from perf_recipes.config import ConfigContainer, load_config
+from perf_recipes.config.arithmetic import expert_tensor_parallel_size
+from perf_recipes.config.layers import decoder_symbols, mamba_heads, mtp_symbols, window_mask
+from perf_recipes.errors import ConfigError
+from perf_recipes.runtime.checkpoints import store
+
+# What decides the weights' shapes or their meaning. Rotary scaling and the sequence length are left out, because a
+# run that extends the context changes them on purpose.
+_ALWAYS = """num_layers hidden_size ffn_hidden_size vocab_size share_embeddings_and_output_weights normalization
+    activation_func gated_linear_unit add_bias_linear add_qkv_bias num_attention_heads num_query_groups kv_channels
+    qk_layernorm softmax_type multi_latent_attention num_moe_experts mtp_use_repeated_layer rotary_percent
+    layernorm_zero_centered_gamma"""
+_LATENT = "q_lora_rank kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim"
+_EXPERTS = """moe_ffn_hidden_size moe_shared_expert_intermediate_size moe_latent_size moe_router_topk
+    moe_router_score_function moe_router_enable_expert_bias moe_router_num_groups moe_router_group_topk"""
+_INTERLEAVED = ("model.moe_mlp_glu_interleave_size", "model.moe_shared_expert_glu_interleave_size")
+_MAMBA = "mamba_head_dim mamba_state_dim mamba_num_groups"
+
+
+def candidates(cfg: ConfigContainer, run_folder: Path) -> list[Path]:
+    """Newest first: the run's own checkpoints or, until it has any, those under `checkpoint.load`."""
+    own = store.listed(store.root(cfg, run_folder))
+    return own or (store.under(Path(cfg.checkpoint.load)) if cfg.checkpoint.load else [])
+
+
+def pretrained_candidates(cfg: ConfigContainer) -> list[Path]:
+    """Empty unless `checkpoint.pretrained_checkpoint` names checkpoints of ours."""
+    source = cfg.checkpoint.pretrained_checkpoint
+    return store.under(Path(source)) if source else []
+
+
+def architecture(cfg: ConfigContainer) -> dict[str, Any]:
+    """The values that a checkpoint and a run must share."""
+    model, layers = cfg.model, decoder_symbols(cfg)
+    names = [_ALWAYS, _LATENT * model.multi_latent_attention, _EXPERTS * ("E" in layers), _MAMBA * ("M" in layers)]
+    values = {f"model.{name}": cfg.get(f"model.{name}") for name in " ".join(names).split()}
+    values["model.mtp_num_layers"] = model.mtp_num_layers or 0
+    values["model.window_size"] = model.window_size if any(window_mask(cfg)) else None
+    if model.hybrid_layer_pattern is not None:
+        values["model.hybrid_layer_pattern"] = layers
+        values["model.mtp_hybrid_override_pattern"] = mtp_symbols(cfg)
+        values["model.mamba_num_heads"] = mamba_heads(cfg)
+    elif model.num_moe_experts:
+        values["model.moe_layer_freq"] = layers
+    return values
+
+
+def _row_order(cfg: ConfigContainer) -> dict[str, Any]:
+    """The fused expert MLP interleaves gate and up rows within each shard, and Megatron-Core stores them so."""
+    order = {key: cfg.get(key) for key in _INTERLEAVED}
+    return order | (
+        {"model.expert_tensor_parallel_size": expert_tensor_parallel_size(cfg)} if any(order.values()) else {}
+    )
+
+
+def differences(saved: dict[str, Any], wanted: dict[str, Any]) -> dict[str, str]:
+    """Each key that both have and that differs, with words for it."""
+    return {
+        key: f"{key} was {value} and is {wanted[key]}"
+        for key, value in saved.items()
+        if key in wanted and wanted[key] != value
+    }
+
+
+def problems(cfg: ConfigContainer, run_folder: Path) -> Iterator[Problem]:
+    """Why the run could not start from the checkpoint that it would take."""
+    resumable = candidates(cfg, run_folder)
+    if cfg.checkpoint.load and not resumable and Path(cfg.checkpoint.load) != store.root(cfg, run_folder):
+        message = f"{cfg.checkpoint.load} holds no checkpoint. Give a run folder, or leave checkpoint.load out."
+        yield Problem(("checkpoint.load",), message)
+    for path in resumable or pretrained_candidates(cfg)[:1]:
+        try:
+            manifest = store.read_manifest(path)
+            if store.fingerprint(path / store.CONFIG) != manifest.files[store.CONFIG]:
+                continue
+            saved = load_config(path / store.CONFIG)
+        except (store.DamagedError, OSError):
+            continue  # the run names it, and goes on to the one before
+        except ConfigError as error:
+            yield Problem(("checkpoint.save",), str(error))
+            return
+        yield from _mismatches(saved, cfg, path, resuming=bool(resumable))
+        return
+
+
+def _mismatches(saved: ConfigContainer, cfg: ConfigContainer, path: Path, *, resuming: bool) -> Iterator[Problem]:
+    if changed := differences(architecture(saved), architecture(cfg)):
+        yield Problem(
+            tuple(changed),
+            f"The checkpoint {path} is of another architecture: {'; '.join(changed.values())}. "
+            "Set these back, or start a new run with another --out.",
+        )
+    elif changed := differences(_row_order(saved), _row_order(cfg)):
+        yield Problem(
+            tuple(changed),
+            f"The experts in {path} have their rows in another order: {'; '.join(changed.values())}. Set that back, or "
+            "convert the weights with `perf-recipes export` and --pretrained_checkpoint.",
+        )
+    if cfg.ddp.use_megatron_fsdp:
+        message = f"A run under Megatron-FSDP cannot load {path}. Add --use_megatron_fsdp false, or use another --out."
+        yield Problem(("ddp.use_megatron_fsdp",), message)
+    for key in ("train.global_batch_size", "optimizer.optimizer") if resuming else ():
+        if saved.get(key) != cfg.get(key):
+            yield Problem(
+                (key,),
+                f"The run in {path} cannot go on with {key}={cfg.get(key)}. Set {key}={saved.get(key)}, or take only "
+                f"its weights, with --pretrained_checkpoint {path} and another --out.",
+            )

@@ -1,0 +1,1 @@
+"""Ending a run on purpose, and naming the cause when it ends otherwise."""

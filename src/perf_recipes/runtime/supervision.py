@@ -1,0 +1,89 @@
+"""What surrounds the steps of a real run: resuming, logging, evaluation, saves, stops and faults."""
+
+import contextlib
+import math
+
+from perf_recipes.config import ConfigContainer
+from perf_recipes.errors import RunStopped, TrainingError
+from perf_recipes.runtime import distributed
+from perf_recipes.runtime.backends.base import Backend
+from perf_recipes.runtime.checkpoints import resume, store
+from perf_recipes.runtime.checkpoints.saver import Saver
+from perf_recipes.runtime.faults.messages import name_ranks
+from perf_recipes.runtime.faults.stops import Stops
+from perf_recipes.runtime.faults.stragglers import Stragglers
+from perf_recipes.runtime.faults.watchdog import Watchdog, guarded
+from perf_recipes.runtime.record import StepRecord
+from perf_recipes.runtime.run_log import RunLog
+from perf_recipes.runtime.trainer import Trainer, training
+from perf_recipes.runtime.watching import watching
+
+
+def supervise(cfg: ConfigContainer, backend: Backend, stops: Stops, log: RunLog) -> list[StepRecord]:
+    """Train from wherever the run folder stands to the last step, or raise `RunStopped`."""
+    with distributed.joined(cfg, backend.ranks, backend.device), guarded(cfg, stops, log.failure) as watchdog:
+        log.folder = distributed.from_first_rank(lambda: log.folder)  # a default name holds each rank's own time
+        with training(cfg, backend) as trainer:
+            resume.start(trainer, log.folder, log)
+            log.begin_after(trainer.steps_done)
+            records = _take_steps(trainer, stops, log, watchdog)
+            watchdog.close()  # ranks now leave one by one
+    if trainer.stop_reason and trainer.steps_done < cfg.train.train_iters:
+        words = f"stopped by {trainer.stop_reason.value} after step {trainer.steps_done} of {cfg.train.train_iters}"
+        log.event(f"{words}, and saved. The same command with --out {log.folder} resumes")
+        raise RunStopped(words)
+    return records
+
+
+def _take_steps(trainer: Trainer, stops: Stops, log: RunLog, watchdog: Watchdog) -> list[StepRecord]:
+    cfg, records = trainer.cfg, []
+    saver = Saver(trainer, store.root(cfg, log.folder), log)
+    stragglers = Stragglers(trainer.backend.device, trainer.groups.pp.rank(), watchdog.hosts)
+    # Compiling and graph capture make the first steps as long as they like.
+    warm_from = (
+        trainer.steps_done + 1 + (cfg.model.cuda_graph_warmup_steps if cfg.model.cuda_graph_impl != "none" else 0)
+    )
+    with (
+        contextlib.closing(stragglers),
+        watching(cfg, trainer.backend.ranks, log.folder, trainer.steps_done) as watcher,
+    ):
+        watcher.before_step(trainer.steps_done + 1)
+        for record in trainer.steps(stops):
+            watchdog.progressed(strict=False)
+            records.append(record)
+            final = record.step == cfg.train.train_iters
+            log.step(record, last=final or not record.finite or trainer.stop_reason is not None)
+            with trainer.off_the_clock():
+                watcher.after_step(record)
+                validation_loss = None
+                if record.finite and _due(cfg.train.eval_interval, record.step, final):
+                    watcher.validation(record.step, validation_loss := trainer.evaluate())
+                log.store(record, validation_loss)
+                if not record.finite:
+                    saver.wait()
+                    raise _not_finite(trainer, record, watchdog)
+                saver.check()
+                stopping = trainer.stop_reason is not None and not final
+                if stopping or _due(cfg.checkpoint.save_interval, record.step, final):
+                    saver.save()
+                if stopping or final:
+                    break
+                if warning := stragglers.after_step():
+                    log.event(f"warning: {warning}")
+                watcher.before_step(record.step + 1)
+            watchdog.progressed(strict=record.step >= warm_from)
+        saver.wait()
+    return records
+
+
+def _due(interval: int | None, step: int, final: bool) -> bool:
+    return interval is not None and (final or step % interval == 0)
+
+
+def _not_finite(trainer: Trainer, record: StepRecord, watchdog: Watchdog) -> TrainingError:
+    ranks = [] if math.isfinite(record.loss) else trainer.meter.ranks_not_finite()
+    where = f", in the loss of {name_ranks(ranks, watchdog.hosts)}" if ranks else ""
+    return TrainingError(
+        f"The loss or gradient norm was not finite on step {record.step}{where}. That step was not saved. Lower "
+        "optimizer.lr or lengthen scheduler.lr_warmup_iters; if it recurs on the same rank, suspect its hardware."
+    )

@@ -1,0 +1,68 @@
+"""`run_script.py`, with the fault that FAULT names: "KIND RANK STEP", and STEP is the first that it strikes."""
+
+import os
+import resource
+import signal
+import sys
+import time
+
+from perf_recipes.cli import run_script
+
+
+def hang():
+    time.sleep(600)
+
+
+def fill_disk():
+    """Every file that torch writes is the device that is always full."""
+    from torch.distributed.checkpoint.filesystem import FileSystem
+
+    real = FileSystem.create_stream
+    FileSystem.create_stream = lambda self, path, mode: real(self, "/dev/full" if "w" in mode else path, mode)
+
+
+def exhaust_memory():
+    import torch
+
+    resource.setrlimit(resource.RLIMIT_AS, (2**36, 2**36))
+    torch.empty(2**37, dtype=torch.uint8)
+
+
+def poison(trainer):
+    next(trainer.model[0].parameters()).data.fill_(float("nan"))
+    trainer.gather.switch_off(gather_now=False)
+
+
+FAULTS = {
+    "hang": lambda _: hang(),
+    "slow": lambda _: time.sleep(0.5),
+    "raise": lambda _: 1 / 0,
+    "nan": poison,
+    "full": lambda _: fill_disk(),
+    "memory": lambda _: exhaust_memory(),
+    **{name: lambda _, name=name: os.kill(os.getpid(), signal.Signals[name]) for name in signal.Signals.__members__},
+}
+
+
+def inject(kind, rank, step):
+    from perf_recipes.runtime.trainer import Trainer
+
+    real = Trainer.step
+
+    def faulty_step(trainer, *args, **options):
+        if os.environ["RANK"] == rank and trainer.steps_done + 1 >= int(step):
+            FAULTS[kind](trainer)
+        return real(trainer, *args, **options)
+
+    Trainer.step = faulty_step
+
+
+def main(words):
+    if fault := os.environ.get("FAULT"):
+        inject(*fault.split())
+    if status := run_script.main(words):
+        sys.exit(status)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
