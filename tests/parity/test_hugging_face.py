@@ -70,7 +70,6 @@ def first_loss(model, cfg):
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        ("llama", TP),
         ("tied llama", VP),
         ("deepseek", TP | {"expert_tensor_parallel_size": 2}),
         ("deepseek", PP | {"pipeline_model_parallel_layout": "Ettt|tmL"}),

@@ -27,9 +27,9 @@ class StoredWeights:
         self._keys: dict[Weight, tuple[str, int, TensorStorageMetadata]] = {}
         self._chunks: dict[Weight, list[ChunkStorageMetadata]] = defaultdict(list)
         for key, stored in metadata.state_dict_metadata.items():
-            if key.removeprefix("module.").startswith(_MODEL) and isinstance(stored, TensorStorageMetadata):
+            if key.startswith(_MODEL) and isinstance(stored, TensorStorageMetadata):
                 for chunk in stored.chunks:
-                    weight, axes = weight_at(key.removeprefix("module."), chunk.offsets)
+                    weight, axes = weight_at(key, chunk.offsets)
                     self._keys[weight] = key, axes, stored
                     self._chunks[weight].append(chunk)
 
