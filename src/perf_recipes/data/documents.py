@@ -65,7 +65,9 @@ class Documents:
                 # Bad bytes are let through, to be found in their own line rather than somewhere in a buffer.
                 text = io.TextIOWrapper(stream, "utf-16" if wide else "utf-8", errors="surrogateescape")
                 for number, line in enumerate(text, 1):
-                    if not _is_unicode(line) or (number == 1 and "\0" in line):
+                    if number == 1 and "\0" in line:
+                        raise _bad(path, 1, "it has a NUL byte, as binary files and UTF-16 do. Give UTF-8 text")
+                    if not _is_unicode(line):
                         raise _bad(path, number, "it is not UTF-8 text. Convert the file, or remove the line")
                     yield number, line.removeprefix("\ufeff")  # Joined files have one at the start of each part.
                 self._finished_bytes, self._file = self.bytes_read, None
