@@ -3,18 +3,14 @@
 import argparse
 import sys
 
-from support.rehearsals import every_stage, flops_ratio, parameters_missing, shortened
+from support.rehearsals import engine_for, every_stage, flops_ratio, parameters_missing, shortened
 
 from perf_recipes.catalog import list_recipes, load_recipe
 from perf_recipes.config import GPUS
 from perf_recipes.config.layers import decoder_symbols
 from perf_recipes.errors import ConfigError
 from perf_recipes.rehearsal import rehearse
-from perf_recipes.rehearsal.wheel import DEFAULT_VERSION
 from perf_recipes.resolve import resolve
-from perf_recipes.runtime.backends.nvidia.requirements import Software, missing
-
-NEWEST_ENGINE = "2.21.0"  # for the few recipes that need more than the default
 
 
 def shallow(name):
@@ -41,8 +37,7 @@ def shallow(name):
 def faults(line):
     resolution = shortened(line)
     cfg = resolution.config
-    is_refused = missing(cfg, Software.complete(DEFAULT_VERSION, GPUS[cfg.target.gpu].compute_capability))
-    result = rehearse(resolution, every_stage(cfg), te=NEWEST_ENGINE if is_refused else DEFAULT_VERSION, processes=1)
+    result = rehearse(resolution, every_stage(cfg), te=engine_for(cfg), processes=1)
     if not result.ok:
         yield from dict.fromkeys(error.message for error in result.errors)
         return

@@ -29,8 +29,7 @@ def exhaust_memory():
 
 
 def poison(trainer):
-    next(trainer.model[0].parameters()).data.fill_(float("nan"))
-    trainer.gather.switch_off(gather_now=False)
+    trainer.model[0].module.register_forward_hook(lambda module, inputs, losses: losses * float("nan"))
 
 
 FAULTS = {

@@ -59,7 +59,7 @@ class Job:
     def output(self):
         return Path(self._output.name).read_text(errors="replace")
 
-    def wait(self, ranks=None, timeout=240):
+    def wait(self, ranks=None, timeout=120):
         """The statuses of `ranks`, or of all. Whatever still runs after that is killed."""
         awaited = [self.processes[rank] for rank in ranks] if ranks else self.processes
         try:

@@ -84,7 +84,7 @@ def _chosen_ranks(cfg: ConfigContainer, ranks: Sequence[int] | None) -> list[int
 def _to_run(cfg: ConfigContainer, microbatches: int, for_slope: bool = False) -> ConfigContainer:
     """Tokens' values play no part, and the data may exist only on the cluster."""
     shorter = sampling.with_microbatches(cfg, microbatches)
-    shorter.dataset.kind = "mock"
+    shorter.dataset.update(kind="mock", paths=[], weights=None)
     if for_slope:  # the last step's counts do not depend on the warm-up, of which a paged stash needs two steps
         least = 2 if cfg.model.moe_paged_stash else 1
         shorter.model.cuda_graph_warmup_steps = min(cfg.model.cuda_graph_warmup_steps, least)

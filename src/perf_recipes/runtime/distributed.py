@@ -29,15 +29,34 @@ def joined(cfg: ConfigContainer, ranks: Ranks, device: torch.device) -> Iterator
         store = dist.HashStore()  # type: ignore[attr-defined]
     else:
         os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"] = map(str, ranks.rendezvous)
-    dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo",
-        rank=ranks.rank,
-        world_size=ranks.world_size,
-        store=store,
-        timeout=datetime.timedelta(minutes=cfg.dist.distributed_timeout_minutes),
-    )
-    with _undone_after(dist.destroy_process_group):
+    with _patient_threads(device.type == "cpu" and ranks.world_size > 1):
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            rank=ranks.rank,
+            world_size=ranks.world_size,
+            store=store,
+            timeout=datetime.timedelta(minutes=cfg.dist.distributed_timeout_minutes),
+        )
+        with _undone_after(dist.destroy_process_group):
+            yield
+
+
+@contextlib.contextmanager
+def _patient_threads(wanted: bool) -> Iterator[None]:
+    """Threads that start in here do not take a core from a running one when they wake.
+
+    Each gloo group has a thread that polls its sockets, and with no core to spare they cost more than the messages.
+    """
+    if not (wanted and hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER):
         yield
+        return
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 @contextlib.contextmanager

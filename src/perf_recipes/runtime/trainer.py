@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import math
+import os
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -167,9 +168,21 @@ def _deterministic(wanted: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _attention_choice_undone() -> Iterator[None]:
+    """Megatron-Core exports each model's attention backend, and refuses a later model that wants another."""
+    before = set(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before:
+            if name.startswith(("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN")):
+                del os.environ[name]
+
+
+@contextlib.contextmanager
 def training(cfg: ConfigContainer, backend: Backend) -> Iterator[Trainer]:
     """Set up a resolved config for training on this rank, and leave the process as it was afterwards."""
-    with backend.active(), _deterministic(cfg.get("model.deterministic_mode")):
+    with backend.active(), _deterministic(cfg.get("model.deterministic_mode")), _attention_choice_undone():
         config = transformer_config(cfg, **backend.model_settings())  # its checks come before any collective
         with distributed.joined(cfg, backend.ranks, backend.device), distributed.parallel_groups(cfg, config) as groups:
             trainer = Trainer(cfg, config, backend, groups)

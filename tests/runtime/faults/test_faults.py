@@ -1,5 +1,6 @@
 """Real faults in real processes. `make faults` runs these with every rank started by torchrun from cold."""
 
+import os
 import re
 
 import pytest
@@ -11,6 +12,7 @@ from support.kills import kill_and_resume
 from perf_recipes.runtime.checkpoints import store
 from perf_recipes.runtime.faults.stragglers import slowness
 
+COLD_ONLY = pytest.mark.skipif("COLD_START" not in os.environ, reason="torchrun waits 30 s for it: make faults")
 HOST = r"\(\S+\)"
 
 
@@ -25,7 +27,7 @@ def config(steps=6, hang_s=None):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("SIGSTOP 1 4", rf"No answer from rank 1 {HOST}: killed, stopped"),
+        pytest.param("SIGSTOP 1 4", rf"No answer from rank 1 {HOST}: killed, stopped", marks=COLD_ONLY),
         ("hang 1 4", rf"No step ended in 5 s .* waiting for rank 1 {HOST}, which hangs in hang \(faulty_rank.py"),
         ("raise 1 4", rf"Rank 1 {HOST} failed: ZeroDivisionError: division by zero"),
         ("nan 1 4", rf"not finite on step 4, in the loss of rank 1 {HOST}\. That step was not saved"),
@@ -51,6 +53,7 @@ def test_torchrun_names_a_killed_rank(tmp_path):
     ("fault", "survivor", "message"),
     [
         ("SIGKILL 1 4", 0, "No answer from rank 1 "),
+        ("SIGSTOP 1 4", 0, "No answer from rank 1 "),
         ("SIGKILL 0 4", 1, "No answer from the job's store, on the node of rank 0 "),
         ("SIGSTOP 0 4", 1, "No answer from the job's store, on the node of rank 0 "),
     ],

@@ -17,6 +17,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+import torch
 import torch.distributed as dist
 
 from perf_recipes.config import ConfigContainer
@@ -46,7 +47,7 @@ class Watchdog:
             runs = [time.time_ns()]  # a store may outlive a run
             dist.broadcast_object_list(runs)
             own_connection = dist.distributed_c10d._get_default_store().clone()
-            self._store: Any = dist.PrefixStore(f"watchdog/{runs[0]}", own_connection)
+            self._store: Any = torch._C._distributed_c10d.PrefixStore(f"watchdog/{runs[0]}", own_connection)
             for duty in (self._listen, self._keep_time):
                 threading.Thread(target=duty, daemon=True).start()
 
