@@ -16,6 +16,7 @@ _COMMANDS = {
     "run": "train a recipe on this machine, starting torchrun for you",
     "data": "prepare training data: tokenize text into Megatron's indexed files",
     "rehearse": "run a recipe at full size without a GPU, to see what it would do on its cluster",
+    "fabric": "validate a cluster's NVLink and network: its nodes, nccl-tests jobs, and their logs",
     "export": "write a checkpoint's model in Hugging Face's format",
     "completion": "print the shell code for tab completion",
 }

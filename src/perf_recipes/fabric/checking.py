@@ -1,0 +1,121 @@
+"""The verdict on a set of nccl-tests logs."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from perf_recipes.errors import ConfigError
+from perf_recipes.fabric.judging import Judged, judge
+from perf_recipes.fabric.pairs import Diagnosis, diagnose
+from perf_recipes.fabric.reading import read_runs
+from perf_recipes.fabric.references import SYSTEMS
+from perf_recipes.fabric.runs import COLLECTIVES, Run
+from perf_recipes.logs import Verdict, source_name
+from perf_recipes.logs.lines import Source
+
+FORMAT_VERSION = 1
+_MOST_REASONS = 20
+
+
+@dataclass(frozen=True, slots=True)
+class FabricReport:
+    """`reasons` say why it did not pass, and `notes` what the runs were held to."""
+
+    result: Verdict
+    reasons: list[str]
+    notes: list[str]
+    runs: list[Judged]
+    pairs: Diagnosis | None
+
+    def to_json(self) -> dict[str, Any]:
+        """What `fabric check --json` prints."""
+        head = {"version": FORMAT_VERSION, "result": self.result, "reasons": self.reasons, "notes": self.notes}
+        return head | asdict(self.pairs or Diagnosis()) | {"runs": [_run_json(one) for one in self.runs]}
+
+
+def check_logs(
+    sources: Iterable[Source],
+    *,
+    gpu: str | None = None,
+    collective: str | None = None,
+    min_busbw: float | Mapping[str | None, float] | None = None,
+) -> FabricReport:
+    """Read and judge nccl-tests output.
+
+    Args:
+        sources: Files, folders of them, or `-` for standard input.
+        gpu: The system, where the logs do not name it.
+        collective: The collective, where the logs do not name it.
+        min_busbw: GB/s that the largest message must reach, in place of published figures. It may be given by
+            collective, with `None` as the key for all others.
+    """
+    limits = min_busbw if isinstance(min_busbw, Mapping) else {} if min_busbw is None else {None: min_busbw}
+    for name in (collective, *limits):
+        if name is not None and name not in COLLECTIVES:
+            raise ConfigError(f"{name!r} is not a collective. Choose from {', '.join(COLLECTIVES)}.")
+    if gpu is not None and gpu not in SYSTEMS:
+        raise ConfigError(f"{gpu!r} is not a known GPU. Choose from {', '.join(SYSTEMS)}, or give --min-busbw.")
+    if not all(0 < limit < math.inf for limit in limits.values()):
+        raise ConfigError("--min-busbw must be above 0. Give it in GB/s.", ["--min-busbw"])
+    read = {source_name(source): read_runs(source, collective) for source in dict.fromkeys(_files(sources))}
+    if not any(read.values()):
+        where = next(iter(read)) if len(read) == 1 else "those inputs"
+        raise ConfigError(f"There is no nccl-tests output in {where}. Give the log of rank 0, or of the MPI launcher.")
+    runs = [judge(run, gpu, limits) for found in read.values() for run in found]
+    pairs = diagnose(runs)
+    reasons = list(pairs.findings) if pairs else []
+    each = [f"{title(one.run)}: {reason}" for one in runs for reason in one.reasons]
+    if len(each) > _MOST_REASONS:
+        count = sum(one.result is not Verdict.PASSED for one in runs)
+        each = [*each[: 0 if reasons else _MOST_REASONS], f"{count} of {len(runs)} runs did not pass: --json has each."]
+    reasons += each
+    empty = [name for name, found in read.items() if not found]
+    reasons += (f"{name} has no nccl-tests output. If its job hung, run it again." for name in empty)
+    notes = [note for one in runs for note in one.notes]
+    if any(one.peers and one.limit is None for one in runs):
+        notes.append("Pairs are compared with one another only. Give --min-busbw to catch a fault that all share.")
+    if unused := sorted(name for name in limits if name and all(one.run.collective != name for one in runs)):
+        reasons.append(f"There is a limit for {', '.join(unused)}, and no such run. Add its log, or drop the limit.")
+    result = Verdict.worst([*(one.result for one in runs), *([Verdict.INCOMPLETE] if empty or unused else [])])
+    return FabricReport(result, list(dict.fromkeys(reasons)), list(dict.fromkeys(notes)), runs, pairs)
+
+
+def title(run: Run) -> str:
+    """How a message names a run."""
+    where = f" on {'+'.join(run.hosts)}" if len(run.hosts) == 2 else ""
+    return f"{run.source}, {run.collective or 'a run'}{f' ({run.label})' if run.label else ''}{where}"
+
+
+def _files(sources: Iterable[Source]) -> Iterator[Source]:
+    for source in sources:
+        if source != "-" and (folder := Path(source)).is_dir():
+            yield from sorted(path for path in folder.rglob("[!.]*") if path.is_file())
+        else:
+            yield source
+
+
+def _run_json(one: Judged) -> dict[str, Any]:
+    run, row = one.run, one.run.largest
+    busbw = row.halves[0].busbw if row else None
+    return {
+        "source": run.source,
+        "collective": run.collective,
+        "collective_from": run.named,
+        "group": run.label,
+        "status": run.status,
+        "result": one.result,
+        "reasons": one.reasons,
+        "gpu": one.gpu,
+        "ranks": run.ranks,
+        "hosts": run.hosts,
+        "rows": len(run.rows),
+        "avg_busbw": run.avg_busbw,
+        "largest_bytes": (row.size or None) if row else None,
+        "largest_busbw": busbw if busbw is not None and math.isfinite(busbw) else None,
+        "limit": one.limit,
+        "reference": asdict(one.reference) if one.reference else None,
+        "error": run.error,
+        "failed_host": run.failed_host,
+    }

@@ -1,0 +1,162 @@
+"""A cluster's NVLink domains and faulty nodes, from what `kubectl get nodes,deviceclasses -o json` prints."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from perf_recipes.config import GPUS, ConfigContainer, expert_tensor_parallel_size
+from perf_recipes.errors import ConfigError
+from perf_recipes.fabric.references import SYSTEMS, gpu_named
+from perf_recipes.logs import Verdict, read_lines, source_name
+from perf_recipes.logs.lines import Source
+
+COMMAND = "kubectl get nodes,deviceclasses -o json"
+CLIQUE = "nvidia.com/gpu.clique"
+DEVICE_CLASSES = ("compute-domain-daemon.nvidia.com", "compute-domain-default-channel.nvidia.com")
+_GPU = "nvidia.com/gpu"
+_RACKS = {name for name, gpu in GPUS.items() if gpu.nvlink_domain > gpu.gpus_per_node}
+_GPU_SIGNS = ("nvidia.com/gpu.present", "feature.node.kubernetes.io/pci-10de.present")
+_INSTANCE = "node.kubernetes.io/instance-type"
+
+
+@dataclass(slots=True)
+class Node:
+    """A GPU node. `gpus` counts the allocatable ones, whether or not a pod holds them now."""
+
+    name: str
+    gpu: str | None
+    gpus: int
+    clique: str | None
+    faults: list[str]
+
+
+@dataclass(slots=True)
+class NodeReport:
+    """`cliques` maps each NVLink domain to its nodes. `device_classes` is `None` if the input lists none."""
+
+    nodes: list[Node]
+    cliques: dict[str, list[str]]
+    device_classes: dict[str, bool] | None
+    result: Verdict = Verdict.PASSED
+    reasons: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    placeable: bool | None = None
+    """Whether the recipe fits on the sound nodes."""
+
+    def to_json(self) -> dict[str, Any]:
+        """What `fabric nodes --json` prints."""
+        return {"version": 1} | asdict(self)
+
+
+def check_nodes(sources: Iterable[Source], cfg: ConfigContainer | None = None) -> NodeReport:
+    """Find the cliques and what is missing from them, and whether a resolved recipe can be placed."""
+    items = [item for source in sources for item in _items(source)]
+    try:
+        nodes = _gpu_nodes({item["metadata"]["name"]: item for item in items if item["kind"] == "Node"})
+        classes = {item["metadata"]["name"] for item in items if item["kind"] == "DeviceClass"}
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise ConfigError(f"The input is not a list of Kubernetes nodes. Give the output of `{COMMAND}`.") from None
+    cliques = {name: [node.name for node in nodes if node.clique == name] for name in {n.clique or "" for n in nodes}}
+    cliques = {name: cliques[name] for name in sorted(cliques) if name}
+    report = NodeReport(nodes, cliques, {name: name in classes for name in DEVICE_CLASSES} if classes else None)
+    report.reasons = [f"{node.name} {fault}" for node in nodes for fault in node.faults]
+    if not nodes:
+        report.reasons.append("No node has a GPU or a GPU label. Install the GPU Operator.")
+    racks = any(node.gpu in _RACKS for node in nodes) or any(len(names) > 1 for names in cliques.values())
+    if racks and classes and (absent := [name for name in DEVICE_CLASSES if name not in classes]):
+        report.reasons.append(f"There is no DeviceClass {' or '.join(absent)}. Install NVIDIA's DRA driver.")
+    elif racks and not classes:
+        report.notes.append(f"The input has no DeviceClasses. If it is from `{COMMAND}`, the DRA driver is missing.")
+    for name, names in cliques.items():
+        if racks and len(names) < 18:
+            report.notes.append(f"Clique {name} has {len(names)} of an NVL72 rack's 18 nodes.")
+    if cfg:
+        report.placeable, sentence = _placement(cfg, nodes)
+        (report.notes if report.placeable else report.reasons).append(sentence)
+    report.result = Verdict.FAILED if report.reasons else Verdict.PASSED
+    return report
+
+
+def _items(source: Source) -> list[dict[str, Any]]:
+    text, items = "\n".join(read_lines(source, longest=1 << 30)).strip(), []
+    try:
+        while text or not items:
+            value, end = json.JSONDecoder().raw_decode(text)
+            kind = value.get("kind", "").removesuffix("List") or "Node"  # The API's own lists leave it off their items.
+            items += [{"kind": kind} | item for item in value.get("items", [value])] or [{"kind": None}]
+            text = text[end:].lstrip()
+    except (ValueError, AttributeError, TypeError, RecursionError):
+        raise ConfigError(f"{source_name(source)} is not kubectl's JSON. Give the output of `{COMMAND}`.") from None
+    return items
+
+
+def _gpu_nodes(items: dict[str, dict[str, Any]]) -> list[Node]:
+    """A node whose driver is down has no GPU labels. It is known by sharing an instance type with one that has."""
+    labels = {name: item["metadata"].get("labels") or {} for name, item in items.items()}
+    counts = {name: int(item.get("status", {}).get("allocatable", {}).get(_GPU, 0)) for name, item in items.items()}
+    marked = {
+        name
+        for name, item in items.items()
+        if _GPU in item.get("status", {}).get("capacity", {})
+        or counts[name]
+        or any(labels[name].get(sign) == "true" for sign in _GPU_SIGNS)
+        or any(key in labels[name] for key in (CLIQUE, f"{_GPU}.product"))
+    }
+    kinds = {labels[name].get(_INSTANCE) for name in marked} - {None, "rke2", "k3s"}  # Those give all nodes one type.
+    names = sorted(name for name in items if name in marked or labels[name].get(_INSTANCE) in kinds)
+    peers: dict[tuple[str | None, str | None], list[str]] = {}
+    for name in names:
+        peers.setdefault((labels[name].get(f"{_GPU}.product"), labels[name].get(_INSTANCE)), []).append(name)
+    nodes, any_clique = [], any(labels[name].get(CLIQUE) for name in names)
+    for (product, _), alike in peers.items():
+        gpu, usual = gpu_named(product or ""), max(counts[name] for name in alike)
+        on_rack = gpu in _RACKS or (
+            gpu is None and any_clique and (not product or any(CLIQUE in labels[n] for n in alike))
+        )
+        for name in alike:
+            expected = max(usual, int(labels[name].get(f"{_GPU}.count", 0)), SYSTEMS[gpu] if gpu in _RACKS else 1)
+            faults = list(_faults(items[name], labels[name], counts[name], expected, on_rack))
+            nodes.append(Node(name, gpu, counts[name], labels[name].get(CLIQUE) or None, faults))
+    return sorted(nodes, key=lambda node: node.name)
+
+
+def _faults(item: dict[str, Any], labels: dict[str, str], gpus: int, expected: int, on_rack: bool) -> Iterator[str]:
+    if gpus < expected:
+        has = f"{gpus} of {expected} GPUs" if gpus else "no GPU"
+        yield f"has {has} allocatable. Check nvidia-smi and the device plugin there."
+    if on_rack and not labels.get(CLIQUE):
+        yield f"has no {CLIQUE} label. Check its fabric state (nvidia-smi -q) and GPU feature discovery."
+    conditions = item.get("status", {}).get("conditions", [])
+    if any(condition["type"] == "Ready" and condition["status"] != "True" for condition in conditions):
+        yield "is not Ready. See `kubectl describe node`."
+    if item.get("spec", {}).get("unschedulable"):
+        yield "is cordoned. Uncordon it once it is mended."
+
+
+def _placement(cfg: ConfigContainer, nodes: list[Node]) -> tuple[bool, str]:
+    """Consecutive ranks fill a node, so each tensor or expert group needs a run of nodes from one clique."""
+    target, model = cfg.target, cfg.model
+    each = min(target.gpus_per_node, target.num_gpus)
+    needed = -(-target.num_gpus // each)
+    sound = [node for node in nodes if not node.faults and node.gpus >= each]
+    usable = [node for node in sound if target.gpu is None or node.gpu in (target.gpu, None)]
+    wants = f"{target.recipe or 'The config'} needs {needed} nodes of {each} x {target.gpu or 'GPU'}"
+    experts = model.expert_model_parallel_size * expert_tensor_parallel_size(cfg) if model.num_moe_experts else 1
+    reach = GPUS[target.gpu].nvlink_domain if target.gpu else each
+    spans = [span for span in (model.tensor_model_parallel_size, experts) if span <= reach]
+    block = min(math.lcm(each, *spans) // each, needed) if reach > each and target.gpu in _RACKS else 1
+    if block > 1:
+        sizes = Counter(node.clique for node in usable if node.clique).values()
+        room = sum(size // block * block for size in sizes)
+        wants += f", in blocks of {block} that share a clique"
+    else:
+        room = len(usable)
+    if room >= needed:
+        return True, f"{wants}, and there is room for {room}. Running pods and taints are not counted."
+    other = sorted({node.gpu or "" for node in sound} - {target.gpu, ""})
+    fix = "Mend nodes, or lower -ng" + (" or -ep" if block > 1 and experts > each else "")
+    fix = f"Choose a recipe for {' or '.join(other)}" if other and not usable else fix
+    return False, f"{wants}, and there is room for {room}. {fix}."

@@ -1,0 +1,62 @@
+"""The nccl-tests sweep as a Slurm script."""
+
+from perf_recipes.errors import ConfigError
+from perf_recipes.fabric.sweep import IMAGE, Sweep, environment
+from perf_recipes.launch import durations
+from perf_recipes.launch.mounts import parse_mounts
+from perf_recipes.launch.sbatch import container_options, header, long_option
+from perf_recipes.launch.shell import quote, wrapped
+from perf_recipes.launch.site import Site
+
+_PAIRS = """\
+# Every pair of nodes, as a round-robin: in each round a node has one partner, and the pairs run side by side.
+mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+(( ${#nodes[@]} % 2 )) && nodes+=("")
+last=$(( ${#nodes[@]} - 1 ))
+folder="$SLURM_JOB_NAME-$SLURM_JOB_ID"
+mkdir -p -- "$folder" || exit
+for (( round = 0; round < last; round++ )); do
+  running=()
+  for (( seat = 0; seat <= last / 2; seat++ )); do
+    a=${nodes[(round + seat) % last]}
+    b=${nodes[seat ? (round + last - seat) % last : last]}
+    [[ $b ]] || continue
+    sweep --nodes=2 --ntasks=RANKS --nodelist="$a,$b" --time=10 > "$folder/$a+$b.log" 2>&1 &
+    running+=($!)
+  done
+  for pid in "${running[@]}"; do wait "$pid" || status=$?; done
+done
+echo "Now run: perf-recipes fabric check $folder"
+exit "${status:-0}"
+"""
+
+
+def slurm_script(sweep: Sweep, site: Site | None = None, *, pairs: bool = False) -> str:
+    """One task for each GPU, on all nodes together or, with `pairs`, on every two of them."""
+    site, (nodes, gpus) = site or Site(), sweep.shape
+    if pairs and nodes < 3:
+        raise ConfigError("--pairs needs three nodes to tell which is at fault. Raise --nodes.", ["--pairs"])
+    usual = 600 * len(sweep.collectives) * (nodes if pairs else 3)
+    blocks = [size for size in range(2, sweep.rack_nodes + 1) if nodes % size == 0]
+    lines = header(
+        site,
+        name=site.name or f"nccl-tests-{sweep.gpu}",
+        nodes=nodes,
+        tasks_per_node=gpus,
+        gpus_per_node=gpus,
+        seconds=durations.seconds(site.time, "--time") if site.time else usual,
+        segment=max(blocks, default=None),
+    )
+    values = environment(site.env)
+    options = {"mpi": "pmix", "kill-on-bad-exit": "1"} | dict(long_option(text, "--srun") for text in site.srun)
+    srun = ["srun", *(f"--{key}" if value is None else f"--{key}={value}" for key, value in options.items())]
+    if not site.no_container:
+        srun += container_options(site.image or IMAGE, parse_mounts(site.mounts), values)
+    lines += ["", *(f"export {name}={quote(value)}" for name, value in values.items())]
+    lines += ["", "sweep() {", "  local status=0"]
+    for collective in sweep.collectives:
+        words = [*map(quote, srun), '"$@"', *map(quote, sweep.command(collective))]
+        lines.append(f"  {wrapped(words, '    ')} || status=$?")
+    lines += ['  return "$status"', "}", ""]
+    whole = f"# Judge the log with: perf-recipes fabric check --gpu {sweep.gpu} LOG\nsweep\n"
+    return "\n".join([*lines, _PAIRS.replace("RANKS", str(2 * gpus)) if pairs else whole])
