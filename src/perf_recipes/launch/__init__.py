@@ -1,0 +1,1 @@
+"""From a recipe to a cluster: Slurm scripts and Kubernetes manifests. Nothing here loads torch."""

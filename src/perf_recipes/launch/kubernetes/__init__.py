@@ -1,0 +1,1 @@
+"""Manifests: their parts, their checks and their text."""

@@ -1,0 +1,177 @@
+"""What differs from one cluster to the next. Each setting is a flag, a key of a site file and a field of `Site`."""
+
+# ruff: noqa: RUF009  (`_setting` returns a dataclass field)
+
+import argparse
+import dataclasses
+import difflib
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from perf_recipes.errors import ConfigError
+
+FORMAT_VERSION = 1
+SITE_VARIABLE = "PERF_RECIPES_SITE"
+SLURM, WORKLOADRUN, TRAINJOB = "slurm", "workloadrun", "trainjob"
+_KUBERNETES = (WORKLOADRUN, TRAINJOB)
+_ALL = (SLURM, *_KUBERNETES)
+
+
+def _setting(flags: str, metavar: str, text: str, launchers: tuple[str, ...] = _ALL, kind: type = str) -> Any:
+    about = {"flags": flags.split(), "metavar": metavar, "help": text, "launchers": launchers, "kind": kind}
+    return field(default=None, metadata=about) if kind is str else field(default_factory=kind, metadata=about)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Site:
+    """Where and how a job runs. Values are text, as on a command line; `perf-recipes launch --help` explains each."""
+
+    name: str | None = _setting("--name", "NAME", "the job's name (default: from the recipe)")
+    time: str | None = _setting("-t --time --time_limit", "TIME", "the limit, such as 4h (default: from the recipe)")
+    image: str | None = _setting("-i --image --container_image", "IMAGE", "default: a NeMo image")
+    mounts: list[str] = _setting(
+        "--mount -cm", "SRC:DST[:ro]", "a host path or, on Kubernetes, a volume claim's name", kind=list
+    )
+    env: dict[str, str] = _setting("-E --env", "NAME=VALUE", "a variable for the job", kind=dict)
+    secrets: list[str] = _setting(
+        "--secret", "NAME[=SECRET:KEY]", "a variable from a Kubernetes secret, or on Slurm from your shell", kind=list
+    )
+    package: str | None = _setting(
+        "--package", "SOURCE", "a wheel, a checkout or a git+https URL, or 'installed' (default: this copy)"
+    )
+    clone: str | None = _setting("--clone", "URL", "a git repository whose scripts/performance/run_script.py runs")
+    branch: str | None = _setting("--branch", "BRANCH", "the branch or tag to clone")
+    python: str | None = _setting("--python", "PATH", "the job's Python (default: the image's, or else this one)")
+    save_time: str | None = _setting(
+        "--save-time", "TIME", "what a step and a save may take when the job must end (default: 10m)", (SLURM, TRAINJOB)
+    )
+
+    account: str | None = _setting("-a --account", "ACCOUNT", "the account to charge", (SLURM,))
+    partition: str | None = _setting("-p --partition", "PARTITION", "the partition", (SLURM,))
+    segment: str | None = _setting("--segment", "N", "nodes kept in one NVLink domain; 0 for no --segment", (SLURM,))
+    sbatch: list[str] = _setting("--sbatch", "OPTION", "another #SBATCH option, such as qos=high", (SLURM,), list)
+    srun: list[str] = _setting("--srun", "OPTION", "another srun option, such as mpi=pmix", (SLURM,), list)
+    no_container: bool = _setting("--no-container", "", "run on the nodes themselves, without pyxis", (SLURM,), bool)
+    no_gres: bool = _setting("--no-gres", "", "ask for no GPUs, where Slurm does not count them", (SLURM,), bool)
+
+    namespace: str | None = _setting("-n --namespace", "NAMESPACE", "default: kubectl's own", _KUBERNETES)
+    pull_secrets: list[str] = _setting("--pull-secret", "SECRET", "for the image's registry", _KUBERNETES, list)
+    scheduler: str | None = _setting("--scheduler", "NAME", "a gang scheduler, such as kai-scheduler", _KUBERNETES)
+    queue: str | None = _setting("--queue", "QUEUE", "its queue; implies kai-scheduler", _KUBERNETES)
+    node_selector: dict[str, str] = _setting("--node-selector", "LABEL=VALUE", "only these nodes", _KUBERNETES, dict)
+    nodes: list[str] = _setting("--node", "NAME", "only these nodes", _KUBERNETES, list)
+    tolerations: list[str] = _setting("--toleration", "KEY[=VALUE][:EFFECT]", "a taint to accept", _KUBERNETES, list)
+    requests: dict[str, str] = _setting("--request", "RESOURCE=AMOUNT", "such as memory=500Gi", _KUBERNETES, dict)
+    limits: dict[str, str] = _setting("--limit", "RESOURCE=AMOUNT", "such as cpu=128", _KUBERNETES, dict)
+
+    api_group: str | None = _setting(
+        "--api-group", "GROUP", "nvcre.nvidia.com (the default) or the older cre.nvidia.com", (WORKLOADRUN,)
+    )
+    thresholds: dict[str, str] = _setting(
+        "--threshold", "METRIC=TEST", "such as 'avgTFLOPsPerGPU=value >= 500'", (WORKLOADRUN,), dict
+    )
+    labels: dict[str, str] = _setting("--label", "KEY=VALUE", "for the TrainJob and its pods", (TRAINJOB,), dict)
+    annotations: dict[str, str] = _setting("--annotation", "KEY=VALUE", "for its pods", (TRAINJOB,), dict)
+    restarts: str | None = _setting("--restarts", "N", "after a failure (default: 3 if it saves, else 0)", (TRAINJOB,))
+
+
+SETTINGS: dict[str, Mapping[str, Any]] = {setting.name: setting.metadata for setting in dataclasses.fields(Site)}
+"""For each field: its `flags`, the `launchers` that read it, and its `kind`."""
+
+
+def flag_of(name: str) -> str:
+    """The flag by which messages name a setting."""
+    return str(next(flag for flag in SETTINGS[name]["flags"] if flag.startswith("--")))
+
+
+def add_site_flags(parser: argparse.ArgumentParser, names: Collection[str] = SETTINGS) -> None:
+    """Add `--site`, and the flags of these settings. `site_from` reads them."""
+    add = parser.add_argument_group("the site", "A flag wins over the site file, and adds to its lists.").add_argument
+    add("--site", metavar="FILE", help=f"a YAML file of these settings (default: ${SITE_VARIABLE})")
+    for name in names:
+        about = SETTINGS[name]
+        text = about["help"] + ("" if about["launchers"] == _ALL else f" [{', '.join(about['launchers'])}]")
+        if about["kind"] is bool:
+            add(*about["flags"], dest=f"site_{name}", action="store_true", default=None, help=text)
+        else:
+            action = "store" if about["kind"] is str else "append"
+            add(*about["flags"], dest=f"site_{name}", action=action, metavar=about["metavar"], help=text)
+
+
+def typed_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """The settings that were given as flags."""
+    return {name: value for name in SETTINGS if (value := getattr(args, f"site_{name}", None)) is not None}
+
+
+def site_from(args: argparse.Namespace) -> Site:
+    """The site file's settings, under those of the flags."""
+    path = args.site or os.environ.get(SITE_VARIABLE)
+    site, changes = load_site(path) if path else Site(), {}
+    for name, typed in typed_settings(args).items():
+        value, old = _of_kind(name, typed, flag_of(name)), getattr(site, name)
+        changes[name] = old + value if isinstance(old, list) else old | value if isinstance(old, dict) else value
+    return dataclasses.replace(site, **changes)
+
+
+def load_site(path: str | os.PathLike[str]) -> Site:
+    """Read a site file. Every value is taken as text, so `n`, `010` and `1:30:00` need no quotes."""
+    document = _read(Path(path))
+    if (version := document.pop("version", str(FORMAT_VERSION))) != str(FORMAT_VERSION):
+        raise ConfigError(
+            f"{path} has format version {version}, and this perf-recipes reads version {FORMAT_VERSION}. Upgrade it."
+        )
+    values = {}
+    for key, value in document.items():
+        if (name := key.replace("-", "_")) not in SETTINGS:
+            nearest = difflib.get_close_matches(name, SETTINGS, n=1)
+            hint = f"Did you mean {nearest[0]}?" if nearest else f"The settings are {', '.join(SETTINGS)}."
+            raise ConfigError(f"{path}: unknown setting {key}. {hint}", [key])
+        if value not in ("", "null", "~"):
+            values[name] = _of_kind(name, value, f"{path}: {key}")
+    return Site(**values)
+
+
+def whole_number(text: str, flag: str) -> int:
+    """A setting that counts something."""
+    if not (text.isascii() and text.isdecimal() and len(text) < 10):
+        raise ConfigError(f"{flag} must be a whole number, not {text!r}.", [flag])
+    return int(text)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    import yaml  # type: ignore[import-untyped, unused-ignore]
+
+    try:
+        root = yaml.compose(raw := path.read_bytes(), yaml.BaseLoader)
+        document = yaml.load(raw, yaml.BaseLoader) or {}
+    except OSError as error:
+        raise ConfigError(f"Cannot read the site file {path}: {error.strerror}. Check the path.", ["--site"]) from None
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}.", ["--site"]) from None
+    if not isinstance(document, dict):
+        raise ConfigError(f"{path} holds no settings. Write one on each line, as in `partition: batch`.", ["--site"])
+    keys = [key.value for key, _ in root.value] if document else []
+    if twice := [key for key in document if keys.count(key) > 1]:
+        raise ConfigError(f"{path} sets {twice[0]} more than once. Keep one.", ["--site"])
+    return document
+
+
+def _of_kind(name: str, value: object, where: str) -> Any:
+    kind, form = SETTINGS[name]["kind"], SETTINGS[name]["metavar"]
+    if kind is bool:
+        if (word := str(value).lower()) in ("true", "yes", "false", "no"):
+            return word in ("true", "yes")
+        raise ConfigError(f"{where} must be true or false.", [name])
+    if kind is str:
+        if isinstance(value, str) and value:
+            return value
+        raise ConfigError(f"{where} takes one {form}.", [name])
+    if kind is dict and isinstance(value, dict) and all(isinstance(item, str) for item in value.values()):
+        return value
+    items = [value] if isinstance(value, str) else value
+    if isinstance(items, list) and all(isinstance(item, str) and (kind is list or "=" in item) for item in items):
+        return items if kind is list else dict(item.split("=", 1) for item in items)
+    raise ConfigError(f"{where} takes entries of the form {form}.", [name])
