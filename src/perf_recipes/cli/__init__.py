@@ -17,6 +17,7 @@ _COMMANDS = {
     "data": "prepare training data: tokenize text into Megatron's indexed files",
     "rehearse": "run a recipe at full size without a GPU, to see what it would do on its cluster",
     "fabric": "validate a cluster's NVLink and network: its nodes, nccl-tests jobs, and their logs",
+    "launch": "write a recipe's job for Slurm or Kubernetes, and submit it",
     "export": "write a checkpoint's model in Hugging Face's format",
     "completion": "print the shell code for tab completion",
 }

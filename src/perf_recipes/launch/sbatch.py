@@ -57,7 +57,7 @@ def long_option(text: str, flag: str) -> tuple[str, str | None]:
 def container_options(image: str, mounts: Iterable[Mount], variables: Iterable[str] = ()) -> list[str]:
     """pyxis's options, unquoted. `variables` are those whose exported value must beat the image's own."""
     options = [f"--container-image={_enroot_uri(image)}", "--no-container-mount-home", "--container-writable"]
-    if entries := [_entry(mount) for mount in mounts]:
+    if entries := [mount_entry(mount) for mount in mounts]:
         options.append(f"--container-mounts={','.join(entries)}")
     if names := ",".join(variables):
         options.append(f"--container-env={names}")
@@ -83,7 +83,8 @@ def _enroot_uri(image: str) -> str:
     return f"{registry}#{path}" if slash and re.search(r"[.:]|^localhost$", registry) else image
 
 
-def _entry(mount: Mount) -> str:
+def mount_entry(mount: Mount) -> str:
+    """One entry of `--container-mounts`."""
     if mount.is_claim or NOT_IN_MOUNTS.search(mount.source + mount.target):
         raise ConfigError(
             f"pyxis cannot mount {mount.source!r} at {mount.target!r}. Give full paths with no space or backslash, "

@@ -31,7 +31,7 @@ SchedulerParameters=sched_interval=1,batch_sched_delay=0,bf_interval=1
 SlurmdParameters=config_overrides
 ReturnToService=2
 GresTypes=gpu
-NodeName=DEFAULT NodeHostname={host} NodeAddr=127.0.0.1 CPUs=8 RealMemory=4000 Gres=gpu:4
+NodeName=DEFAULT CPUs=8 RealMemory=4000 Gres=gpu:4
 NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port=26821
 NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port=26822
 PartitionName=batch Nodes=ALL Default=YES MaxTime=INFINITE State=UP

@@ -1,0 +1,45 @@
+"""The variables that a job is given."""
+
+import re
+from collections.abc import Iterator
+
+from perf_recipes.checks import Problem
+from perf_recipes.config import GPUS, ConfigContainer
+from perf_recipes.launch.site import Site
+
+NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+_SECRET = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|APIKEY|_KEY)$", re.IGNORECASE)
+_CREDENTIALS_IN_URL = re.compile(r"https?://[^/\s]*@|://[^/\s:]*:[^/\s]*@")
+_OURS = re.compile(r"PET_\w*|RANK|LOCAL_RANK|WORLD_SIZE|python|work")
+# UCX's memory hooks and signal handlers clash with CUDA's and torch's in NeMo images.
+_CONTAINER = {
+    "TOKENIZERS_PARALLELISM": "False",
+    "UCX_MEM_MMAP_HOOK_MODE": "none",
+    "UCX_MEM_CUDA_HOOK_MODE": "none",
+    "UCX_MEM_MALLOC_HOOKS": "n",
+    "UCX_ERROR_SIGNALS": "",
+}
+# On these systems a GPU reaches its network card through the CPU.
+_RACK = {"NCCL_NET_GDR_LEVEL": "PHB", "NCCL_NET_GDR_C2C": "1"}
+
+
+def job_variables(cfg: ConfigContainer, site: Site, *, container: bool) -> dict[str, str]:
+    """The recipe's are written out, since a rank would otherwise defer to an image's or a controller's own values."""
+    gpu = GPUS[cfg.target.gpu] if cfg.target.gpu and cfg.target.proxy != "local" else None
+    defaults = (_RACK if gpu and gpu.nvlink_domain > gpu.gpus_per_node else {}) | (_CONTAINER if container else {})
+    return defaults | {name: str(value) for name, value in cfg.env_vars.items()} | site.env
+
+
+def problems(variables: dict[str, str], site: Site) -> Iterator[Problem]:
+    """No message repeats what may be a secret."""
+    for name, value in variables.items():
+        if not re.fullmatch(NAME, name):
+            yield Problem(("--env",), f"{name!r} is no name for a variable. Use letters, digits and underscores.")
+        elif _OURS.fullmatch(name):
+            yield Problem(("--env",), f"The launcher sets {name} itself. Leave it out.")
+        elif (_SECRET.search(name) and not value.isdecimal()) or _CREDENTIALS_IN_URL.search(value):
+            yield Problem(("--env",), f"{name} looks like a secret, which a job must not hold. Give it with --secret.")
+    for flag, url in (("--package", site.package), ("--clone", site.clone)):
+        if _CREDENTIALS_IN_URL.search(url or ""):
+            message = f"The URL of {flag} has credentials, which a job must not hold. Give --secret GIT_TOKEN instead."
+            yield Problem((flag,), message)

@@ -1,0 +1,199 @@
+"""A checked recipe and a site, with all that the three launchers share."""
+
+import argparse
+import hashlib
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from perf_recipes import catalog
+from perf_recipes.checks import Findings, Problem, check
+from perf_recipes.config import ConfigContainer, to_yaml
+from perf_recipes.errors import ConfigError
+from perf_recipes.launch import durations, environment
+from perf_recipes.launch.images import choose_image
+from perf_recipes.launch.mounts import Mount, holder, parse_mounts
+from perf_recipes.launch.placement import Shape, seconds_at_peak, shape_of
+from perf_recipes.launch.site import Site
+from perf_recipes.resolve import Resolution, add_flags, parse_args, resolve
+from perf_recipes.resolve.flags import Parser
+
+_NAME_LENGTH = 40
+
+
+@dataclass(frozen=True, slots=True)
+class RecipeFile:
+    """A recipe from this machine, which travels inside the job's script."""
+
+    name: str
+    text: str
+    function: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """What to run.
+
+    Attributes:
+        words: The command line of a rank, less `--out` and a recipe that is a file.
+        image: `None` on Slurm without a container.
+        problems: Launchers add their own, and then call `conclude`.
+    """
+
+    resolution: Resolution
+    site: Site
+    name: str
+    words: list[str]
+    recipe_file: RecipeFile | None
+    out: str | None
+    shape: Shape
+    image: str | None
+    variables: dict[str, str]
+    mounts: list[Mount]
+    problems: list[Problem] = field(default_factory=list)
+
+    @property
+    def cfg(self) -> ConfigContainer:
+        return self.resolution.config
+
+    @property
+    def resumes(self) -> bool:
+        """Whether it is worth saving when it must end. A cluster benchmark is not, and Megatron-FSDP cannot."""
+        cfg = self.cfg
+        wanted = cfg.checkpoint.save_interval or cfg.dataset.kind != "mock" or cfg.target.proxy == "local"
+        return bool(wanted) and not cfg.ddp.use_megatron_fsdp
+
+    @property
+    def save_seconds(self) -> int:
+        return durations.seconds(self.site.save_time or "10m", "--save-time")
+
+    @property
+    def summary(self) -> str:
+        """One printable line, for a comment."""
+        target, shape = self.cfg.target, self.shape
+        kind = "rank" if target.proxy == "local" else f"{target.gpu or ''} GPU".strip()
+        nodes = f"{shape.nodes} node{'s' * (shape.nodes > 1)}"
+        each = f"{shape.gpus_per_node} {kind}{'s' * (shape.gpus_per_node > 1)}"
+        return f"{ascii(target.recipe or 'A recipe')[1:-1]} on {nodes} of {each}, from `perf-recipes launch`."
+
+    def warn(self, flag: str, message: str) -> None:
+        self.problems.append(Problem((flag,), message, is_warning=True))
+
+    def refuse(self, flag: str, message: str) -> None:
+        """An error, which `--force` makes a warning."""
+        self.problems.append(Problem((flag,), message, is_warning=self.resolution.force))
+
+    def limit(self, default: int, *, requeues: bool = False) -> int:
+        """The time limit in seconds, with a warning if it is one that the run cannot meet."""
+        if self.site.time is None:
+            return default
+        given, precision = durations.seconds(self.site.time, "--time"), self.cfg.mixed_precision
+        least = seconds_at_peak(self.cfg) / (6 if precision.fp4 else 2 if precision.fp8 else 1)
+        if given < least and not requeues:
+            needed = durations.for_go(int(least))
+            self.warn("--time", f"--time {self.site.time} is too short: at the GPUs' peak, the steps take {needed}.")
+        return given
+
+    def warn_of_unmounted_paths(self, mounts: Sequence[Mount], *, relative_too: bool) -> None:
+        """For a job in a container. A path may yet be in its image."""
+        for key, path in _inputs(self.resolution):
+            if (relative_too or path.startswith(("/", ".."))) and not holder(path, mounts):
+                self.warn("--mount", f"{key} {path!r} is on no --mount, so the job finds it only if the image has it.")
+
+    def conclude(self) -> list[str]:
+        """Raise every error at once, or return the warnings."""
+        errors = [problem for problem in self.problems if not problem.is_warning]
+        Findings(errors, []).raise_errors()
+        return list(dict.fromkeys(problem.message for problem in self.problems))
+
+
+def prepare(words: Sequence[str], site: Site, *, container: bool = True) -> Job:
+    """Resolve and check `run_script.py`'s command line as the cluster will: this shell's variables play no part."""
+    args = _parse(words)
+    resolution = resolve(args, environ=site.env)
+    cfg, findings = resolution.config, check(resolution)
+    findings.raise_errors()
+    image, lacks = choose_image(cfg, site.image) if container else (None, [])
+    variables = environment.job_variables(cfg, site, container=container)
+    recipe_file = _recipe_file(args.recipe)
+    rest = _without([word for word in words if word != "--"], "--out")
+    if recipe_file:
+        rest = shorter if (shorter := _without(rest, "--recipe")) != rest else _less(rest, args.recipe)
+    name, shape = site.name or _default_name(cfg), shape_of(cfg)
+    job = Job(resolution, site, name, rest, recipe_file, args.out, shape, image, variables, parse_mounts(site.mounts))
+    job.problems.extend([*findings.warnings, *environment.problems(variables, site)])
+    for problem in lacks:
+        (job.warn if problem.is_warning else job.refuse)("--image", problem.message)
+    if site.branch and not site.clone:
+        raise ConfigError("--branch names a branch of nothing. Give --clone URL too.", ["--branch"])
+    return job
+
+
+def _parse(words: Sequence[str]) -> argparse.Namespace:
+    parser = Parser(add_help=False)
+    add_flags(parser)
+    parser.add_argument("--out")
+    return parse_args(parser, words)
+
+
+def _without(words: list[str], flag: str) -> list[str]:
+    """Less a flag and its value."""
+    return [
+        word
+        for before, word in zip(["", *words], words, strict=False)
+        if flag not in (before, word) and not word.startswith(f"{flag}=")
+    ]
+
+
+def _less(words: list[str], word: str) -> list[str]:
+    index = words.index(word)
+    return words[:index] + words[index + 1 :]
+
+
+def _recipe_file(spec: str | None) -> RecipeFile | None:
+    if spec is not None and catalog.is_saved_config(spec):
+        return RecipeFile("recipe.yaml", to_yaml(catalog.load_recipe(spec)))
+    if spec is None or ".py:" not in spec:
+        return None
+    path, _, function = spec.rpartition(":")
+    text = os.fsdecode(Path(path).read_bytes())
+    with tempfile.TemporaryDirectory() as folder:
+        (copy := Path(folder, "recipe.py")).write_bytes(os.fsencode(text))
+        try:
+            travels = catalog.load_recipe(f"{copy}:{function}") == catalog.load_recipe(spec)
+        except (OSError, ImportError, ConfigError):
+            travels = False
+    if not travels:
+        raise ConfigError(
+            f"{path} gives another config when it is copied alone, as it would be into the job. Save it with "
+            f"`run_script.py --recipe {spec} --dryrun > recipe.yaml`, and launch that.",
+            ["--recipe"],
+        )
+    return RecipeFile("recipe.py", text, function)
+
+
+def _default_name(cfg: ConfigContainer) -> str:
+    """The recipe's, with the number of GPUs that it now has, as a name that Kubernetes takes."""
+    recipe = re.sub(r"_pretrain_\d+gpu", f"_{cfg.target.num_gpus}gpu", cfg.target.recipe or "")
+    name = re.sub(r"[^a-z0-9]+", "-", recipe.lower()).strip("-")
+    name = name if name[:1].isalpha() else f"run-{name}".rstrip("-")
+    if len(name) > _NAME_LENGTH:
+        name = f"{name[: _NAME_LENGTH - 5].rstrip('-')}-{hashlib.sha256(name.encode()).hexdigest()[:4]}"
+    return name
+
+
+def _inputs(resolution: Resolution) -> Iterator[tuple[str, str]]:
+    """The files that the run reads. A Hugging Face id is no file."""
+    cfg = resolution.config
+    yield from (("The data", path) for path in cfg.dataset.paths)
+    if cfg.checkpoint.load:
+        yield "--load_dir", cfg.checkpoint.load
+    for flag, source in (
+        ("--pretrained_checkpoint", cfg.checkpoint.pretrained_checkpoint),
+        ("--hf-model", resolution.hf_model),
+    ):
+        if source and (source.startswith(("/", ".")) or os.path.lexists(source)):
+            yield flag, source

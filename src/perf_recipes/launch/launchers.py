@@ -1,0 +1,64 @@
+"""Making a job, and submitting it. A launcher is imported when it is named."""
+
+import os
+from collections.abc import Sequence
+
+from perf_recipes.errors import ConfigError, TrainingError
+from perf_recipes.launch.result import Launch
+from perf_recipes.launch.site import SLURM, TRAINJOB, WORKLOADRUN, Site
+from perf_recipes.launch.submit import hand_over
+
+_REMEDIES = {
+    "--segment": "This Slurm has no --segment, or no block topology. Give --segment 0.",
+    "Invalid generic resource": "If this Slurm does not count GPUs, give --no-gres.",
+    'no matches for kind "WorkloadRun"': "Install the Cluster Readiness Engine, or try the other --api-group.",
+    'no matches for kind "Train': "Install Kubeflow Trainer 2.",
+    'no matches for kind "ComputeDomain"': "Install NVIDIA's DRA driver for GPUs.",
+    "already exists": "Delete the earlier job, or give another --name.",
+}
+
+
+def launch(launcher: str, words: Sequence[str], site: Site | None = None) -> Launch:
+    """Check a recipe, and write its job. Bad input raises `ConfigError`.
+
+    Args:
+        launcher: "slurm", "workloadrun" or "trainjob".
+        words: The command line of `run_script.py`, such as `["llama3_8b_pretrain_8gpu_gb300_bf16", "-ms", "20"]`.
+        site: The cluster's settings. Those of other launchers are passed over.
+    """
+    from perf_recipes.launch import slurm, trainjob, workloadrun
+
+    writers = {SLURM: slurm.slurm_script, WORKLOADRUN: workloadrun.workloadrun, TRAINJOB: trainjob.trainjob}
+    if launcher not in writers:
+        raise ConfigError(f"Unknown launcher {launcher}. Choose from {', '.join(writers)}.")
+    return writers[launcher](words, site or Site())
+
+
+def package_manifest(site: Site | None = None) -> str:
+    """This copy of the package as a ConfigMap. It is too large for `kubectl apply` without `--server-side`."""
+    from perf_recipes.launch import package
+    from perf_recipes.launch.kubernetes.lint import check_manifests
+    from perf_recipes.launch.kubernetes.text import to_yaml
+
+    check_manifests(documents := [package.config_map(site or Site())])
+    return to_yaml(documents)
+
+
+def submit_job(job: Launch, site: Site | None = None) -> str:
+    """Hand the job to `sbatch` or `kubectl`, and return their answer. A refusal raises `TrainingError`.
+
+    Manifests are tried on the server first, so that a job that it refuses leaves nothing behind.
+    """
+    site = site or Site()
+    try:
+        if job.launcher == SLURM:
+            if absent := [name for text in site.secrets if not os.environ.get(name := text.partition("=")[0])]:
+                raise ConfigError(f"--secret {absent[0]} is not exported in this shell. Export it.", ["--secret"])
+            return hand_over(["sbatch"], job.text)
+        hand_over(["kubectl", "create", "--dry-run=server", "-f", "-"], job.text)
+        apply = ["kubectl", "apply", "--server-side", "-f", "-"]
+        applied = hand_over(apply, package_manifest(site)) if job.needs_package else ""
+        return applied + hand_over(["kubectl", "create", "-f", "-"], job.text)
+    except TrainingError as error:
+        remedies = [remedy for sign, remedy in _REMEDIES.items() if sign in str(error)]
+        raise TrainingError("\n".join([str(error), *remedies])) from None

@@ -1,0 +1,44 @@
+"""This copy of the package, for a job whose image does not have it. The package is on no index."""
+
+import base64
+import gzip
+import hashlib
+import io
+import tarfile
+from pathlib import Path
+
+import perf_recipes
+from perf_recipes.launch.kubernetes import parts
+from perf_recipes.launch.kubernetes.text import Manifest
+from perf_recipes.launch.site import Site
+
+FOLDER = Path(perf_recipes.__file__).resolve().parent
+ARCHIVE = "package.tar.gz"
+
+
+def config_map_name() -> str:
+    """It follows the contents, so jobs share a ConfigMap until the code changes, and a queued job keeps its code."""
+    digest = hashlib.sha256()
+    for name, content in _files().items():
+        digest.update(f"{name}\0{len(content)}\0".encode() + content)
+    return f"perf-recipes-{digest.hexdigest()[:12]}"
+
+
+def config_map(site: Site) -> Manifest:
+    """The package as an archive in a ConfigMap."""
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
+        for name, content in _files().items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return {
+        "apiVersion": "v1",
+        "kind": "ConfigMap",
+        "metadata": parts.metadata(config_map_name(), site, {"app.kubernetes.io/name": "perf-recipes"}),
+        "binaryData": {ARCHIVE: base64.b64encode(gzip.compress(buffer.getvalue(), mtime=0)).decode()},
+    }
+
+
+def _files() -> dict[str, bytes]:
+    paths = sorted(path for path in FOLDER.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    return {f"perf_recipes/{path.relative_to(FOLDER).as_posix()}": path.read_bytes() for path in paths}

@@ -1,0 +1,154 @@
+"""A Slurm script: one task on each node runs torchrun, in a pyxis container or on the node itself."""
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from perf_recipes.errors import ConfigError
+from perf_recipes.launch import package, sbatch
+from perf_recipes.launch.environment import NAME
+from perf_recipes.launch.job import Job, prepare
+from perf_recipes.launch.mounts import Mount, holder
+from perf_recipes.launch.node_script import node_script
+from perf_recipes.launch.placement import sufficient_seconds
+from perf_recipes.launch.result import Launch
+from perf_recipes.launch.shell import here_document, quote, wrapped
+from perf_recipes.launch.site import SLURM, Site, whole_number
+
+_USUAL_LIMIT = 4 * 3600  # for a run that requeues itself, and so need not fit in one job
+_LONGEST_NOTICE = 65535
+_PACKAGE = "/perf-recipes/perf_recipes"
+
+_RENDEZVOUS = """\
+first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+export PET_MASTER_ADDR=${MASTER_ADDR:-$(sinfo --all --noheader --Node --nodes="$first" --format=%o | sed -n 1p)}
+export PET_MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}"""
+
+_TASK = """\
+# srun ends every task when one fails, and reports the highest status. So the first to fail records its own.
+record=$PWD/.status-$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}
+task='trap : USR1 TERM; bash -c "$1"; status=$?
+[ $status = 0 ] || (set -C; echo $status > "$2") 2>/dev/null; exit $status'"""
+
+_WAIT = """\
+step=$! cancelled=
+trap 'cancelled=yes' TERM
+while wait $step; status=$?; kill -0 $step 2>/dev/null; do :; done
+wait $step; status=$?
+if [ -s "$record" ]; then status=$(cat "$record"); fi
+rm -f "$record\""""
+
+_REQUEUE = """\
+if [ "$status" = 75 ] && [ -z "$cancelled" ]; then
+  echo "The run saved and stopped early. Job $SLURM_JOB_ID is requeued to resume it."
+  scontrol requeue "$SLURM_JOB_ID"
+fi"""
+
+
+def slurm_script(words: Sequence[str], site: Site) -> Launch:
+    """A script for `sbatch`. Relative paths are from the folder in which it is submitted."""
+    job = prepare(words, site, container=not site.no_container)
+    header, secrets = _header(job), _secrets(site)
+    srun = ["srun", "--kill-on-bad-exit=1", "--cpu-bind=none", "--export=ALL"]
+    before = [f': "${{{name}:?export it before sbatch}}"' for name in secrets]
+    if job.image:
+        job, made, options = _container(job, job.image, secrets)
+        before, srun = before + made, srun + options
+    for key, value in (sbatch.long_option(text, "--srun") for text in site.srun):
+        srun.append(quote(f"--{key}" if value is None else f"--{key}={value}"))
+    parts = [
+        "\n".join([*header, "", f"# {job.summary}", "set -uo pipefail", *before]),
+        f"{_RENDEZVOUS}\nexport PET_NNODES={job.shape.nodes} PET_NPROC_PER_NODE={job.shape.gpus_per_node}",
+        f"# What each node runs.\nIFS= read -r -d '' node {here_document(_node(job), 'END_OF_NODE')}",
+        _TASK,
+        wrapped([*srun, 'bash -c "$task" task "$node" "$record" &']),
+        *(["# Slurm's signal comes to this shell, and srun passes it to the ranks."] if job.resumes else []),
+    ]
+    ending = ["trap 'kill -USR1 $step' USR1", _WAIT, _REQUEUE] if job.resumes else [_WAIT]
+    text = "\n\n".join(parts) + "\n" + "\n".join([*ending, 'exit "$status"\n'])
+    return Launch(SLURM, job.name, text, job.conclude(), job.resolution)
+
+
+def _header(job: Job) -> list[str]:
+    site, shape, enough = job.site, job.shape, sufficient_seconds(job.cfg)
+    seconds = job.limit(min(enough, _USUAL_LIMIT) if job.resumes else enough, requeues=job.resumes)
+    more: dict[str, str | None] = {"open-mode": "append"}
+    if job.resumes:
+        notice = job.save_seconds if site.save_time else min(job.save_seconds, seconds // 4)
+        if notice >= min(seconds, _LONGEST_NOTICE):
+            raise ConfigError(f"--save-time {site.save_time} leaves no time to train. Shorten it.", ["--save-time"])
+        more |= {"requeue": None, "signal": f"B:USR1@{notice}"}
+    segment = shape.segment if site.segment is None else whole_number(site.segment, "--segment")
+    if shape.links_nodes and not (segment and shape.keeps_groups(segment)) and shape.group > shape.gpus_per_node:
+        fix = f" --segment {shape.segment} keeps them whole." if shape.segment else ""
+        job.warn("--segment", f"Groups of {shape.group} ranks need NVLink, and may be cut between racks.{fix}")
+    elif shape.links_nodes and segment and segment > shape.rack_nodes:
+        job.refuse("--segment", f"--segment {segment} is more than the {shape.rack_nodes} nodes of a rack. Lower it.")
+    return sbatch.header(
+        site,
+        name=job.name,
+        nodes=shape.nodes,
+        tasks_per_node=1,
+        gpus_per_node=shape.gpus_per_node,
+        seconds=seconds,
+        segment=shape.segment,
+        more=more,
+    )
+
+
+def _secrets(site: Site) -> list[str]:
+    """A site file may serve Kubernetes too, so what follows a name is passed over."""
+    found = [re.fullmatch(rf"({NAME})(=[a-z0-9.-]+:[\w.-]+)?", text) for text in site.secrets]
+    if not all(found):
+        raise ConfigError(
+            "On Slurm, --secret is a variable's name alone. Export its value before sbatch.", ["--secret"]
+        )
+    return [match[1] for match in found if match]
+
+
+def _container(job: Job, image: str, secrets: list[str]) -> tuple[Job, list[str], list[str]]:
+    """The job with a full path for `--out`, commands that make the folders to be mounted, and options for `srun`."""
+    here, mounts, made = Path.cwd(), list(job.mounts), []
+    if job.out and job.out.startswith(".."):
+        job = replace(job, out=os.path.normpath(here / job.out))
+    if sbatch.NOT_IN_MOUNTS.search(str(here)):
+        job.warn("--mount", f"pyxis cannot mount {str(here)!r}. Submit from a folder with no space, comma or colon.")
+    for folder in filter(None, (job.out, job.cfg.checkpoint.save)):
+        if not folder.startswith("/"):
+            continue
+        if (mount := holder(folder, mounts)) is None:
+            plain = next(path for path in (Path(folder), *Path(folder).parents) if _can_mount(path) or not path.name)
+            mounts.append(Mount(*[str(plain) if plain.name else folder] * 2))
+            made.append(f"mkdir -p {quote(str(plain))}")
+        elif mount.read_only:
+            job.refuse("--mount", f"The run writes to {folder!r}, which is mounted read-only. Choose another folder.")
+    if job.site.package is None and not _can_mount(package.FOLDER):
+        raise ConfigError(f"pyxis cannot mount this copy, in {str(package.FOLDER)!r}. Give --package.", ["--package"])
+    if job.site.package is None:
+        mounts.append(Mount(str(package.FOLDER), _PACKAGE, read_only=True))
+    elif job.site.package.startswith("/") and not holder(job.site.package, mounts):
+        mounts.append(Mount(job.site.package, job.site.package, read_only=True))
+    job.warn_of_unmounted_paths([*mounts, Mount(str(here), str(here))], relative_too=False)
+    options = [quote(option) for option in sbatch.container_options(image, [], secrets)]
+    others = "," + quote(",".join(map(sbatch.mount_entry, mounts))) if mounts else ""
+    ours = [f'--container-mounts="$PWD:$PWD"{others}', '--container-workdir="$PWD"']
+    return job, made, options + ours
+
+
+def _can_mount(path: Path) -> bool:
+    return not sbatch.NOT_IN_MOUNTS.search(str(path))
+
+
+def _node(job: Job) -> str:
+    exports = [f"export {name}={quote(value)}" for name, value in job.variables.items()]
+    script = node_script(
+        job,
+        python="python" if job.image else sys.executable,
+        this_copy=f'ln -s {quote(_PACKAGE if job.image else str(package.FOLDER))} "$work/lib/perf_recipes"',
+        if_absent="Give launch a --package that the nodes can see.",
+        out=f'{quote(f"runs/{job.name}")}-"$SLURM_JOB_ID"',
+    )
+    return "\n".join(["set -euo pipefail", "export PET_NODE_RANK=$SLURM_NODEID", *exports, "", script])

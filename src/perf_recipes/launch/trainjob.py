@@ -1,0 +1,113 @@
+"""A Kubeflow TrainJob with a runtime of its own. It fits Trainer 2.1 to 2.3, whose TrainJobs differ in pod details."""
+
+from collections.abc import Sequence
+
+from perf_recipes.launch import pod
+from perf_recipes.launch.job import Job, prepare
+from perf_recipes.launch.kubernetes import parts
+from perf_recipes.launch.kubernetes.text import Manifest
+from perf_recipes.launch.result import Launch
+from perf_recipes.launch.site import TRAINJOB, Site, whole_number
+
+_API = "trainer.kubeflow.org/v1alpha1"
+_KUEUE = "kueue.x-k8s.io"
+
+
+def trainjob(words: Sequence[str], site: Site) -> Launch:
+    """The script's ConfigMap, a ComputeDomain where NVLink joins the nodes, a TrainingRuntime and the TrainJob."""
+    job = prepare(words, site)
+    name, shape, contents = job.name, job.shape, pod.contents(job)
+    if site.nodes and len(set(site.nodes)) < shape.nodes:
+        job.refuse("--node", f"The job needs {shape.nodes} nodes, and --node names {len(set(site.nodes))}.")
+    own = {"app.kubernetes.io/instance": name}
+    labels = {**site.labels, **parts.queue_labels(site), **own}
+    domain = parts.compute_domain(name, site) if shape.links_nodes else None
+    restarts = (
+        whole_number(site.restarts, "--restarts") if site.restarts else 3 if job.cfg.checkpoint.save_interval else 0
+    )
+    pods = {
+        "metadata": {"labels": labels, "annotations": (_slices(job) | site.annotations) or None},
+        "spec": _pod(job, contents, domain, own),
+    }
+    nodes = {
+        "metadata": {"labels": {"trainer.kubeflow.org/trainjob-ancestor-step": "trainer"}},
+        "spec": {"backoffLimit": 0, "activeDeadlineSeconds": job.limit(0) or None, "template": pods},
+    }
+    job_set = {"failurePolicy": {"maxRestarts": restarts}, "replicatedJobs": [{"name": "node", "template": nodes}]}
+    documents = [
+        {
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": parts.metadata(name, site, own),
+            "data": {pod.SCRIPT: contents.script},
+        },
+        *([domain | {"metadata": parts.metadata(name, site, own)}] if domain else []),
+        {
+            "apiVersion": _API,
+            "kind": "TrainingRuntime",
+            "metadata": parts.metadata(name, site, {"trainer.kubeflow.org/framework": "torch", **own}),
+            "spec": {"mlPolicy": {"numNodes": shape.nodes, "torch": {}}, "template": {"spec": job_set}},
+        },
+        {
+            "apiVersion": _API,
+            "kind": "TrainJob",
+            "metadata": parts.metadata(name, site, labels),
+            "spec": {
+                "runtimeRef": {"apiGroup": "trainer.kubeflow.org", "kind": "TrainingRuntime", "name": name},
+                "trainer": {"numNodes": shape.nodes, "numProcPerNode": shape.gpus_per_node},
+            },
+        },
+    ]
+    return pod.finish(TRAINJOB, job, documents, [])
+
+
+def _pod(job: Job, contents: pod.Contents, domain: Manifest | None, own: dict[str, str]) -> Manifest:
+    shape = job.shape
+    affinity = parts.clique_affinity(own, required=shape.nodes <= shape.rack_nodes) if domain else None
+    container = {
+        "name": "node",
+        "image": job.image,
+        "command": pod.COMMAND,
+        "resources": parts.resources(job.site, shape.gpus_per_node, claim=domain is not None),
+        "securityContext": {"capabilities": {"add": ["IPC_LOCK"]}} if _uses_rdma(job.site) else None,
+        "volumeMounts": [
+            {"name": "script", "mountPath": pod.CONFIG},
+            {"name": "shared-memory", "mountPath": "/dev/shm"},
+            *contents.volume_mounts,
+        ],
+        "env": contents.env,
+    }
+    return {
+        **parts.placement(job.site, affinity),
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": job.save_seconds if job.resumes else None,
+        "resourceClaims": parts.pod_claims(domain) if domain else None,
+        "initContainers": contents.init_containers,
+        "containers": [container],
+        "volumes": [
+            {"name": "script", "configMap": {"name": job.name}},
+            {"name": "shared-memory", "emptyDir": {"medium": "Memory"}},
+            *contents.volumes,
+        ],
+    }
+
+
+def _uses_rdma(site: Site) -> bool:
+    """A network card pins memory, which a container may do only with IPC_LOCK."""
+    return any("/" in name and name != parts.GPU for name in site.limits)
+
+
+def _slices(job: Job) -> dict[str, str]:
+    """Affinity cannot say that each run of ranks needs a rack, and Kueue's topology-aware scheduling can."""
+    shape = job.shape
+    if shape.nodes <= shape.rack_nodes or not shape.links_nodes or shape.group <= shape.gpus_per_node:
+        return {}
+    if shape.segment and f"{_KUEUE}/queue-name" in job.site.labels:
+        topology, size = f"{_KUEUE}/podset-slice-required-topology", f"{_KUEUE}/podset-slice-size"
+        return {topology: parts.CLIQUE, size: str(shape.segment)}
+    job.warn(
+        "--label",
+        f"The job spans racks, and pod affinity cannot keep each group of {shape.group} ranks in one. Kueue's "
+        f"topology-aware scheduling can: give --label {_KUEUE}/queue-name=QUEUE.",
+    )
+    return {}

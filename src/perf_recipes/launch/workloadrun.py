@@ -1,0 +1,82 @@
+"""A WorkloadRun for NVIDIA's Cluster Readiness Engine, which adds the runtime, the network and the ComputeDomain."""
+
+from collections.abc import Sequence
+
+from perf_recipes.errors import ConfigError
+from perf_recipes.launch import durations, pod
+from perf_recipes.launch.job import Job, prepare
+from perf_recipes.launch.kubernetes import parts
+from perf_recipes.launch.kubernetes.text import Manifest
+from perf_recipes.launch.placement import sufficient_seconds
+from perf_recipes.launch.result import Launch
+from perf_recipes.launch.site import WORKLOADRUN, Site
+
+_GROUPS = ("nvcre.nvidia.com", "cre.nvidia.com")
+_THROUGHPUT = "logger.log_throughput"
+
+
+def workloadrun(words: Sequence[str], site: Site) -> Launch:
+    """One manifest, which `nvcrectl workloadrun run` takes as well as `kubectl`."""
+    if (group := site.api_group or _GROUPS[0]) not in _GROUPS:
+        raise ConfigError(f"--api-group must be {' or '.join(_GROUPS)}, not {group!r}.", ["--api-group"])
+    job = prepare(words, site)
+    if not job.cfg.get(_THROUGHPUT) and not job.resolution.is_typed(_THROUGHPUT):
+        job = prepare([*words, f"{_THROUGHPUT}=true"], site)  # the engine reads TFLOP/s from the log
+    _check(job)
+    shape, contents, scheduler = job.shape, pod.contents(job), parts.scheduler(site)
+    spec = {
+        "image": job.image,
+        "imagePullSecrets": parts.pull_secrets(site),
+        "numNodes": shape.nodes,
+        "gpusPerNode": shape.gpus_per_node,
+        "enableMNNVL": shape.links_nodes or None,
+        "target": _target(site),
+        "gangScheduler": {"schedulerName": scheduler, "queue": site.queue} if scheduler else None,
+        "orchestration": {"timeoutPerJob": durations.for_go(job.limit(sufficient_seconds(job.cfg)))},
+        "goodputMeasurement": {"logProfileRef": "megatron-bridge", "sampleInterval": "10s"},
+        "thresholds": site.thresholds or None,
+        "resources": parts.resources(site, shape.gpus_per_node),
+        "framework": {"exec": {"command": pod.COMMAND}},
+        "config": {"inline": {pod.SCRIPT: contents.script}},
+        "initContainers": contents.init_containers,
+        "volumes": contents.volumes,
+        "volumeMounts": contents.volume_mounts,
+        "env": contents.env,
+    }
+    head = {"apiVersion": f"{group}/v1alpha1", "kind": "WorkloadRun", "metadata": parts.metadata(job.name, site)}
+    notes = [
+        f"numNodes is a group size: the engine splits all matching nodes into groups of {shape.nodes}, and runs",
+        "this job in each. --node and --node-selector limit the nodes that match.",
+    ]
+    return pod.finish(WORKLOADRUN, job, [{**head, "spec": spec}], notes)
+
+
+def _target(site: Site) -> Manifest | None:
+    """The engine tolerates the taints by which it selects nodes, and has no other way to be told of them."""
+    if not (site.node_selector or site.nodes or site.tolerations):
+        return None
+    selector = {"nvidia.com/gpu.present": "true", **site.node_selector}
+    return {"nodeSelector": selector, "nodeNames": site.nodes, "taintSelectors": parts.taints(site)}
+
+
+def _check(job: Job) -> None:
+    site, cfg, shape = job.site, job.cfg, job.shape
+    if "avgTFLOPsPerGPU" in site.thresholds and not cfg.get(_THROUGHPUT):
+        job.refuse("--threshold", f"With {_THROUGHPUT}=false, avgTFLOPsPerGPU is not measured. Leave either out.")
+    if site.thresholds and cfg.train.train_iters <= 5:
+        job.warn("--threshold", "The engine takes the first 5 steps as warm-up, so it has none to judge. Raise -ms.")
+    if site.queue and site.scheduler == "runai-scheduler":
+        job.warn("--queue", "The engine labels pods for KAI Scheduler's queues, which Run:ai does not read.")
+    for mount in job.mounts:
+        if mount.target in (pod.CONFIG, "/dev/shm"):
+            job.refuse("--mount", f"The engine mounts {mount.target} itself. Choose another place.")
+    if site.nodes and len(set(site.nodes)) < shape.nodes:
+        job.refuse("--node", f"The job needs {shape.nodes} nodes, and --node names {len(set(site.nodes))}.")
+    if (job.out or cfg.checkpoint.save) and len(set(site.nodes)) != shape.nodes:
+        job.warn("--out", f"Each group of {shape.nodes} nodes would write to the same folder. Name one with --node.")
+    if shape.links_nodes and cfg.target.gpu not in ("gb200", "gb300"):
+        job.warn(
+            "-g",
+            f"The engine is known to add a ComputeDomain on GB200 and GB300 only. If yours adds none on "
+            f"{cfg.target.gpu}, use `launch trainjob`.",
+        )
