@@ -190,7 +190,9 @@ def _recipe(args: argparse.Namespace) -> ConfigContainer | None:
 
 
 def _show(summary: dict[str, Any] | None, lines: Iterable[str]) -> None:
-    print(json.dumps(summary, indent=2) if summary else re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", "\n".join(lines)))
+    text = json.dumps(summary, indent=2) if summary else re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", "\n".join(lines))
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _count(text: str) -> int:

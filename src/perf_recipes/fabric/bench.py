@@ -46,7 +46,7 @@ def bench(
         for traffic in plan:
             say(_heading(traffic, places, iters, warmup))
             if (key := repr(traffic.groups)) not in joined:
-                joined[key], _ = dist.new_subgroups_by_enumeration(traffic.groups, timeout)  # type: ignore[no-untyped-call]
+                joined[key], _ = dist.new_subgroups_by_enumeration(traffic.groups, timeout)
             wrong += _sweep(traffic, joined[key], device, iters, warmup, say)
         dist.destroy_process_group()
     except RuntimeError as error:

@@ -51,6 +51,7 @@ def check_logs(
         min_busbw: GB/s that the largest message must reach, in place of published figures. It may be given by
             collective, with `None` as the key for all others.
     """
+    limits: Mapping[str | None, float]
     limits = min_busbw if isinstance(min_busbw, Mapping) else {} if min_busbw is None else {None: min_busbw}
     for name in (collective, *limits):
         if name is not None and name not in COLLECTIVES:

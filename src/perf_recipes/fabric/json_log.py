@@ -9,7 +9,7 @@ from perf_recipes.fabric.runs import Device, Row, Run, Timing
 
 def read_json(text: str, source: str) -> list[Run]:
     """One run for each object. JSON that stops short is a run that was cut off."""
-    runs, decoder = [], json.JSONDecoder(strict=False)
+    runs, decoder = list[Run](), json.JSONDecoder(strict=False)
     while text := text.lstrip():
         try:
             value, end = decoder.raw_decode(text)

@@ -81,7 +81,7 @@ def check_nodes(sources: Iterable[Source], cfg: ConfigContainer | None = None) -
 
 
 def _items(source: Source) -> list[dict[str, Any]]:
-    text, items = "\n".join(read_lines(source, longest=1 << 30)).strip(), []
+    text, items = "\n".join(read_lines(source, longest=1 << 30)).strip(), list[dict[str, Any]]()
     try:
         while text or not items:
             value, end = json.JSONDecoder().raw_decode(text)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from perf_recipes.errors import ConfigError
 from perf_recipes.fabric.runs import Device, Row, Run, Timing
 
-HEADER = re.compile(r"\bnode[_ ]a\b.*\bnode[_ ]b\b|\bnode[_ ]b\b.*\bnode[_ ]a\b", re.IGNORECASE)
+HEADER = re.compile(r"\bnode[_ ][ab]\b.*[,;\t|]|[,;\t|].*\bnode[_ ][ab]\b", re.IGNORECASE)
 
 
 def read_table(header: str, lines: Iterable[str], source: str) -> list[Run]:
@@ -27,6 +27,8 @@ def read_table(header: str, lines: Iterable[str], source: str) -> list[Run]:
                 runs.append(_run(dict(zip(names, cells + [""] * len(names), strict=False)), source))
         except (ValueError, csv.Error) as error:
             raise ConfigError(f"{source}, row {number} after the header: {error}. Mend or remove the row.") from None
+    if not runs:
+        raise ConfigError(f"{source} has a header and no rows. Add a row for each run on a pair of nodes.")
     return runs
 
 

@@ -92,7 +92,8 @@ def _explain(good: set[_Pair], bad: set[_Pair], found: Diagnosis) -> Iterable[st
             bad = bad - across
             yield (
                 f"The nodes fall into {len(sets)} sets, and all {len(across)} pairs between sets are bad: "
-                f"{' | '.join(', '.join(nodes) for nodes in sets)}. That points at switches or cabling, not at a node."
+                f"{' | '.join(', '.join(nodes) for nodes in sets)}. "
+                "Look at the switches, cabling or settings that set them apart."
             )
     while bad:
         failing, fine = (Counter(node for pair in pairs for node in pair) for pairs in (bad, good))
