@@ -110,7 +110,7 @@ def test_the_pairs_script_runs_each_pair_once_and_goes_on_after_a_failure(manife
 def test_real_slurm_starts_a_task_for_each_gpu(manifest, slurm):  # noqa: F811
     program(slurm.folder, "all_reduce_perf", 'echo "$SLURMD_NODENAME $*"')
     words = ["--nodes", 2, "--no-container", "--segment", 0, "--srun", "mpi=none", "--tests-dir", slurm.folder]
-    done = slurm.run("sbatch", "--parsable", input=manifest("slurm", *words))
+    done = slurm.run("sbatch", "--parsable", f"--chdir={slurm.folder}", input=manifest("slurm", *words))
     assert done.returncode == 0, done.stderr
     number = done.stdout.strip()
     assert slurm.finished(number)["JobState"] == "COMPLETED"

@@ -7,14 +7,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from perf_recipes.config import GPUS, ConfigContainer, expert_tensor_parallel_size
+from perf_recipes.config import GPUS, ConfigContainer
 from perf_recipes.errors import ConfigError
 from perf_recipes.fabric.references import SYSTEMS, gpu_named
+from perf_recipes.launch.kubernetes.parts import CLIQUE
+from perf_recipes.launch.placement import shape_of
 from perf_recipes.logs import Verdict, read_lines, source_name
 from perf_recipes.logs.lines import Source
 
 COMMAND = "kubectl get nodes,deviceclasses -o json"
-CLIQUE = "nvidia.com/gpu.clique"
 DEVICE_CLASSES = ("compute-domain-daemon.nvidia.com", "compute-domain-default-channel.nvidia.com")
 _GPU = "nvidia.com/gpu"
 _RACKS = {name for name, gpu in GPUS.items() if gpu.nvlink_domain > gpu.gpus_per_node}
@@ -138,16 +139,12 @@ def _faults(item: dict[str, Any], labels: dict[str, str], gpus: int, expected: i
 
 def _placement(cfg: ConfigContainer, nodes: list[Node]) -> tuple[bool, str]:
     """Consecutive ranks fill a node, so each tensor or expert group needs a run of nodes from one clique."""
-    target, model = cfg.target, cfg.model
-    each = min(target.gpus_per_node, target.num_gpus)
-    needed = -(-target.num_gpus // each)
+    target, shape = cfg.target, shape_of(cfg)
+    each, needed = shape.gpus_per_node, shape.nodes
     sound = [node for node in nodes if not node.faults and node.gpus >= each]
     usable = [node for node in sound if target.gpu is None or node.gpu in (target.gpu, None)]
     wants = f"{target.recipe or 'The config'} needs {needed} nodes of {each} x {target.gpu or 'GPU'}"
-    experts = model.expert_model_parallel_size * expert_tensor_parallel_size(cfg) if model.num_moe_experts else 1
-    reach = GPUS[target.gpu].nvlink_domain if target.gpu else each
-    spans = [span for span in (model.tensor_model_parallel_size, experts) if span <= reach]
-    block = min(math.lcm(each, *spans) // each, needed) if reach > each and target.gpu in _RACKS else 1
+    block = math.lcm(each, shape.group) // each if shape.links_nodes else 1
     if block > 1:
         sizes = Counter(node.clique for node in usable if node.clique).values()
         room = sum(size // block * block for size in sizes)
@@ -157,6 +154,6 @@ def _placement(cfg: ConfigContainer, nodes: list[Node]) -> tuple[bool, str]:
     if room >= needed:
         return True, f"{wants}, and there is room for {room}. Running pods and taints are not counted."
     other = sorted({node.gpu or "" for node in sound} - {target.gpu, ""})
-    fix = "Mend nodes, or lower -ng" + (" or -ep" if block > 1 and experts > each else "")
+    fix = "Mend nodes, or lower -ng" + (" or -ep" if block > 1 and cfg.model.num_moe_experts else "")
     fix = f"Choose a recipe for {' or '.join(other)}" if other and not usable else fix
     return False, f"{wants}, and there is room for {room}. {fix}."
