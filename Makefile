@@ -5,6 +5,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 
 .PHONY: setup demo test test-proxies test-gpu lint bench rehearse-all rehearse-catalogue differential faults
+.PHONY: testbeds testbed-slurm testbed-kubernetes
 
 setup: $(VENV)/.installed
 
@@ -54,3 +55,9 @@ differential: setup
 faults: setup
 	PYTHONPATH=tests $(BIN)/python tests/runtime/faults/kill_at_random.py $(ARGS)
 	COLD_START=1 $(BIN)/python -m pytest -q tests/runtime/faults
+
+testbeds: setup
+	scripts/install_testbeds.sh $(VENV)
+
+testbed-slurm testbed-kubernetes: testbed-%: setup
+	PYTHONPATH=tests $(BIN)/python -m support.testbeds $*
