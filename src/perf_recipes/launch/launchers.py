@@ -1,6 +1,7 @@
 """Making a job, and submitting it. A launcher is imported when it is named."""
 
 import os
+import shutil
 from collections.abc import Sequence
 
 from perf_recipes.errors import ConfigError, TrainingError
@@ -16,6 +17,9 @@ _REMEDIES = {
     'no matches for kind "ComputeDomain"': "Install NVIDIA's DRA driver for GPUs.",
     "already exists": "Delete the earlier job, or give another --name.",
 }
+_NO_PYXIS = (
+    "warning: srun here has no --container-image. If the nodes lack pyxis too, cancel and give --no-container.\n"
+)
 
 
 def launch(launcher: str, words: Sequence[str], site: Site | None = None) -> Launch:
@@ -54,7 +58,7 @@ def submit_job(job: Launch, site: Site | None = None) -> str:
         if job.launcher == SLURM:
             if absent := [name for text in site.secrets if not os.environ.get(name := text.partition("=")[0])]:
                 raise ConfigError(f"--secret {absent[0]} is not exported in this shell. Export it.", ["--secret"])
-            return hand_over(["sbatch"], job.text)
+            return hand_over(["sbatch"], job.text) + ("" if site.no_container or _has_pyxis() else _NO_PYXIS)
         hand_over(["kubectl", "create", "--dry-run=server", "-f", "-"], job.text)
         apply = ["kubectl", "apply", "--server-side", "-f", "-"]
         applied = hand_over(apply, package_manifest(site)) if job.needs_package else ""
@@ -62,3 +66,8 @@ def submit_job(job: Launch, site: Site | None = None) -> str:
     except TrainingError as error:
         remedies = [remedy for sign, remedy in _REMEDIES.items() if sign in str(error)]
         raise TrainingError("\n".join([str(error), *remedies])) from None
+
+
+def _has_pyxis() -> bool:
+    """A login node may lack it while the others have it, so its absence refuses nothing."""
+    return shutil.which("srun") is None or "--container-image" in hand_over(["srun", "--help"], "")

@@ -4,7 +4,6 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from perf_recipes.errors import ConfigError
@@ -55,7 +54,7 @@ def slurm_script(words: Sequence[str], site: Site) -> Launch:
     srun = ["srun", "--kill-on-bad-exit=1", "--cpu-bind=none", "--export=ALL"]
     before = [f': "${{{name}:?export it before sbatch}}"' for name in secrets]
     if job.image:
-        job, made, options = _container(job, job.image, secrets)
+        made, options = _container(job, job.image, secrets)
         before, srun = before + made, srun + options
     for key, value in (sbatch.long_option(text, "--srun") for text in site.srun):
         srun.append(quote(f"--{key}" if value is None else f"--{key}={value}"))
@@ -109,19 +108,19 @@ def _secrets(site: Site) -> list[str]:
     return [match[1] for match in found if match]
 
 
-def _container(job: Job, image: str, secrets: list[str]) -> tuple[Job, list[str], list[str]]:
-    """The job with a full path for `--out`, commands that make the folders to be mounted, and options for `srun`."""
+def _container(job: Job, image: str, secrets: list[str]) -> tuple[list[str], list[str]]:
+    """Commands that make the folders to be mounted, and options for `srun`."""
     here, mounts, made = Path.cwd(), list(job.mounts), []
-    if job.out and job.out.startswith(".."):
-        job = replace(job, out=os.path.normpath(here / job.out))
     if sbatch.NOT_IN_MOUNTS.search(str(here)):
         job.warn("--mount", f"pyxis cannot mount {str(here)!r}. Submit from a folder with no space, comma or colon.")
     for folder in filter(None, (job.out, job.cfg.checkpoint.save)):
-        if not folder.startswith("/"):
+        if not os.path.normpath(folder).startswith(("/", "..")):
             continue
+        folder = os.path.normpath(here / folder)
         if (mount := holder(folder, mounts)) is None:
             plain = next(path for path in (Path(folder), *Path(folder).parents) if _can_mount(path) or not path.name)
-            mounts.append(Mount(*[str(plain) if plain.name else folder] * 2))
+            place = str(plain) if plain.name else folder  # which is then refused
+            mounts.append(Mount(place, place))
             made.append(f"mkdir -p {quote(str(plain))}")
         elif mount.read_only:
             job.refuse("--mount", f"The run writes to {folder!r}, which is mounted read-only. Choose another folder.")
@@ -135,7 +134,7 @@ def _container(job: Job, image: str, secrets: list[str]) -> tuple[Job, list[str]
     options = [quote(option) for option in sbatch.container_options(image, [], secrets)]
     others = "," + quote(",".join(map(sbatch.mount_entry, mounts))) if mounts else ""
     ours = [f'--container-mounts="$PWD:$PWD"{others}', '--container-workdir="$PWD"']
-    return job, made, options + ours
+    return made, options + ours
 
 
 def _can_mount(path: Path) -> bool:

@@ -29,7 +29,7 @@ def manifest_problems(documents: Sequence[Manifest]) -> list[str]:
         for document in documents
         if document["kind"] == "ComputeDomain"
     }
-    found = []
+    found: list[str] = []
     for document in documents:
         namespace = document["metadata"].get("namespace")
         found += _object(document)
