@@ -57,6 +57,7 @@ DEVIATIONS = {
     "deepseek.*_(gb200|b300)_(fp8mx|fp8mx_large_scale|nvfp4)|deepseek.*(fullcg|128gpu_gb300_fp8mx_hsdp)": {
         "env_vars.NVTE_ALLOW_NONDETERMINISTIC_ALGO": 1
     },
+    "deepseek.*128gpu_gb300_fp8mx_hsdp": {"model.recompute_modules": ["layernorm", "mla_up_proj"]},
     "deepseek.*deterministic": {"env_vars.NVTE_CUTEDSL_FUSED_GROUPED_MLP": 0},
     ".*": {
         "model.masked_softmax_fusion": False,
@@ -77,6 +78,9 @@ DEVIATIONS = {
     "llama31_8b_pretrain_512.*": _ON_512,
     "llama31_405b_pretrain_256gpu_b300.*": {"env_vars.NCCL_IGNORE_CPU_AFFINITY": 1},
     "qwen.*_dev": {"model.moe_router_dtype": "fp32", "model.yarn_original_max_position_embeddings": None},
+    "qwen3_30b_a3b_pretrain_16gpu_gb200_fp8mx_partial_cg_dev": {
+        "model.cuda_graph_modules": ["attn", "moe_router", "moe_preprocess"]
+    },
     "qwen.*deepep_dev": {"model.moe_flex_dispatcher_num_sms": 20},
     "gpt_oss_20b(?!_pretrain_8gpu_vrnvl72_fp8mx).*": {"scheduler.lr_decay_iters": 1_200_000},
     "gpt_oss_20b_pretrain_(8|72)gpu_gb.00_fp8mx": {"env_vars.NVTE_CUTEDSL_FUSED_GROUPED_MLP": 1},

@@ -41,10 +41,11 @@ def main(args: argparse.Namespace) -> int:
         pass  # rank 0 takes the locks for the run; this only finds sooner that another run has them
 
     torchrun = [sys.executable, "-m", "perf_recipes.cli.torchrun", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*torchrun, f"--nproc-per-node={count}", "--module", "--", run_script.__name__, *args.words]
+    command = [*torchrun, f"--nproc-per-node={count}", "--module", "--", run_script.__name__]
+    words = args.words if args.out else [*args.words, f"--out={folder}"]
     environment = {"OMP_NUM_THREADS": str(machine.threads_for_each(count)), **os.environ}
     with subprocess.Popen(
-        command if args.out else [*command, f"--out={folder}"],
+        [*command, *(word.replace("$", "$$") for word in words)],  # torchrun reads each word as a template
         env=environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT if sys.stdout.isatty() and sys.stderr.isatty() else None,  # to print above the bar

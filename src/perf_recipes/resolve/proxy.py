@@ -165,7 +165,9 @@ def _shrink_batch(resolution: Resolution) -> None:
         micro_batch = math.gcd(4, max(cfg.train.global_batch_size // (replicas * stages), 1))
     resolution.adapt("train.micro_batch_size", micro_batch, _SMALL)
     # At least two microbatches, so that gradients accumulate, and enough to fill the pipeline.
-    resolution.adapt("train.global_batch_size", cfg.train.micro_batch_size * replicas * max(2, stages), _SMALL)
+    # One size for most layouts, so that a checkpoint goes on under another --nproc.
+    least = cfg.train.micro_batch_size * replicas * max(2, stages)
+    resolution.adapt("train.global_batch_size", _round_up(16, least), _SMALL)
 
 
 def _tune_for_learning(resolution: Resolution) -> None:

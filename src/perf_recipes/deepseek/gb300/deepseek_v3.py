@@ -149,7 +149,7 @@ def deepseek_v3_pretrain_128gpu_gb300_fp8mx_hsdp_config() -> ConfigContainer:
     """128 GPUs in MXFP8: hybrid sharding over expert groups of 32."""
     cfg = _hybrid_sharded()
     tuning.parallelize(cfg, ep=32)
-    tuning.recompute(cfg, "layernorm", "mla_up_proj", "moe_act")
+    tuning.recompute(cfg, "layernorm", "mla_up_proj")
     common.allow_nondeterminism(cfg, True)
     cfg.model.moe_hybridep_num_sms_preprocessing = 108
     return cfg

@@ -77,7 +77,7 @@ def qwen3_30b_a3b_pretrain_16gpu_gb200_fp8mx_paged_stash_dev_config() -> ConfigC
 def qwen3_30b_a3b_pretrain_16gpu_gb200_fp8mx_partial_cg_dev_config() -> ConfigContainer:
     """30B on 16 GPUs in MXFP8: dropless experts, with graphs around them."""
     cfg = _30b_dev("fp8mx")
-    tuning.layer_graphs(cfg)
+    tuning.layer_graphs(cfg, "attn", "moe_router", "moe_preprocess")
     return cfg
 
 

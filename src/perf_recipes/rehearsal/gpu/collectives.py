@@ -1,5 +1,6 @@
 """A process group with no other members: collectives are entered in the ledger and move nothing."""
 
+import sys
 from typing import Any
 
 import torch
@@ -66,6 +67,12 @@ def _gather_objects(gathered: list[Any], own: Any, group: Any = None, **options:
     gathered[dist.get_rank(group)] = own
 
 
+def _broadcast_objects(objects: list[Any], *args: Any, **options: Any) -> None:
+    """The source is like this rank. FSDP's other tensor-parallel ranks bring nothing, and await its random state."""
+    if objects == [None] and (random_state := sys._getframe(1).f_globals.get("_get_rng_state_dict")):
+        objects[0] = random_state()
+
+
 def install() -> None:
     """Make every new group a fake one, with the methods that libraries expect of NCCL's."""
     import torch.testing._internal.distributed.fake_pg  # noqa: F401 (registers the backend)
@@ -77,7 +84,7 @@ def install() -> None:
 
     for module in (dist, dist.distributed_c10d):
         vars(module).update(new_group=new_group, all_gather_object=_gather_objects)
-        vars(module).update(broadcast_object_list=lambda *args, **kwargs: None)
+        vars(module).update(broadcast_object_list=_broadcast_objects)
     _c10d.ProcessGroup._start_coalescing = lambda *args: None
     _c10d.ProcessGroup._end_coalescing = lambda *args: _c10d.FakeWork()
     backend = _c10d.Backend

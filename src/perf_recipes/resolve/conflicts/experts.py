@@ -17,6 +17,7 @@ from perf_recipes.resolve.conflicts.conflict import (
     STASH,
     Conflict,
     needs,
+    without,
 )
 from perf_recipes.resolve.shape import EP, VP
 
@@ -118,6 +119,9 @@ def _kernels(cfg: ConfigContainer) -> Iterator[Conflict]:
         yield from needs(
             cfg, "fused-experts", FUSER, met, "fused experts do not have this activation", "model.activation_func"
         )
+        if cfg.get(FUSER) and gated and model.recompute_granularity == "selective":
+            why = "fused gated experts cannot recompute their activation"
+            yield from without(cfg, "fused-experts", RECOMPUTED, {"moe_act"}, why, FUSER)
     met = cfg.mixed_precision.bf16 or not model.gated_linear_unit
     yield from needs(
         cfg, "interleaved-glu", "model.moe_mlp_glu_interleave_size", met, "it is not for FP32 weights", BF16

@@ -101,6 +101,11 @@ def _each_layer(cfg: ConfigContainer) -> Iterator[Conflict]:
         if mask == 1 or (isinstance(mask, list) and 0 not in mask):
             yield from without(cfg, rule, _MODULES, {"mlp"}, "the model has no dense layer", "model.moe_layer_freq")
         if not _drops_and_pads(cfg):
+            if not scopes and model.moe_expert_rank_capacity_factor is None and "E" in decoder_symbols(cfg):
+                why = "a graph of the whole layer cannot hold dropless experts, which read their counts on the host"
+                yield Conflict(
+                    "graph-dropless", why, {_MODULES: ["attn", "moe_router", "moe_preprocess"], GRAPHS: "none"}
+                )
             yield from without(
                 cfg, rule, _MODULES, {"moe"}, "dropless experts have no fixed shape", "model.moe_expert_capacity_factor"
             )

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 from perf_recipes.rehearsal.gpu import memory
@@ -55,6 +56,7 @@ def forget_gpu() -> None:
 
 def install(folder: str) -> None:
     """Import the Transformer Engine that lies in `folder`."""
+    enums.match_release(Path(folder, "transformer_engine", "pytorch", "constants.py").read_text(encoding="utf-8"))
     provide(
         _EXTENSION,
         {name: kernel for part in _PARTS for name, kernel in part.KERNELS.items()},

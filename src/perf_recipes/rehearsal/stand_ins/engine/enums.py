@@ -43,7 +43,14 @@ _numbered: Any = enum.IntEnum
 TYPES: dict[str, Any] = {name: _numbered(name, members, start=0) for name, members in _MEMBERS.items()}
 TYPES["FP8TensorMeta"] = type("FP8TensorMeta", (), {})
 
+_LATER_DTYPES = {"kFloat8E8M0": 9, "kFloat8UE5M3": 11}
 _TORCH_TYPES = {0: torch.uint8, 2: torch.int32, 4: torch.float32, 5: torch.float16, 6: torch.bfloat16}
+
+
+def match_release(constants: str) -> None:
+    """The Python layer, whose `constants.py` this is, demands exactly the number formats of its own release."""
+    later = {name: value for name, value in _LATER_DTYPES.items() if name in constants}
+    TYPES["DType"] = _numbered("DType", _MEMBERS["DType"] | later)
 
 
 def torch_type(dtype: int) -> torch.dtype:

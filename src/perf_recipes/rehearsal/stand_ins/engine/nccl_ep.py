@@ -70,6 +70,7 @@ def _prepare_and_dispatch(
 
 
 KERNELS: dict[str, Callable[..., Any]] = {
+    "get_nccl_comm_ptr": lambda group: 1,
     "ep_initialize": _initialize,
     "ep_finalize": in_place,
     "ep_get_zero_copy": lambda: _context.zero_copy,
@@ -77,7 +78,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "ep_prepare": _prepare,
     "ep_prepare_and_dispatch": _prepare_and_dispatch,
     "ep_dispatch": lambda handle, choices, tokens, *others: _exchange("ncclep_dispatch", tokens),
-    "ep_combine": lambda handle, expert_out, result: _exchange("ncclep_combine", result),
+    "ep_combine": lambda handle, expert_out, result, *others: _exchange("ncclep_combine", result),
     "ep_dispatch_bwd": lambda handle, grad, grad_weights, result, *others: _exchange("ncclep_combine", result),
     "ep_combine_bwd": lambda handle, grad, *others: _exchange("ncclep_dispatch", grad),
 }
