@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from support.rehearsals import engine_for, every_stage, flops_ratio, parameters_missing, shortened
+from support.rehearsals import every_stage, flops_ratio, parameters_missing, shortened
 
 from perf_recipes.catalog import list_recipes, load_recipe
 from perf_recipes.config import GPUS
@@ -37,7 +37,7 @@ def shallow(name):
 def faults(line):
     resolution = shortened(line)
     cfg = resolution.config
-    result = rehearse(resolution, every_stage(cfg), te=engine_for(cfg), processes=1)
+    result = rehearse(resolution, every_stage(cfg), processes=1)
     if not result.ok:
         yield from dict.fromkeys(error.message for error in result.errors)
         return

@@ -1,10 +1,8 @@
 """The analytic counts that rehearsals are held to, and the recipes that must all rehearse."""
 
-from perf_recipes.config import GPUS, data_parallel_size, flops_per_token, parameter_count
+from perf_recipes.config import data_parallel_size, flops_per_token, parameter_count
 from perf_recipes.rehearsal import rehearse
 from perf_recipes.rehearsal.sampling import first_rank_of
-from perf_recipes.rehearsal.wheel import DEFAULT_VERSION
-from perf_recipes.runtime.backends.nvidia.requirements import Software, missing
 from support.command_lines import resolved
 
 _FOUR, _THREE = ("bf16", "fp8cs", "fp8mx", "nvfp4"), ("bf16", "fp8mx", "nvfp4")
@@ -67,9 +65,3 @@ def rehearsed(resolution, **options):
     result = rehearse(resolution, every_stage(resolution.config), **options)
     assert result.ok, "\n".join(error.traceback or error.message for error in result.errors)
     return result
-
-
-def engine_for(cfg):
-    """The default Transformer Engine, or the newest for the few recipes that need more."""
-    software = Software.complete(DEFAULT_VERSION, GPUS[cfg.target.gpu].compute_capability)
-    return "2.21.0" if missing(cfg, software) else DEFAULT_VERSION

@@ -256,9 +256,9 @@ def ultra_on_racks(precision: tuning.Precision) -> ConfigContainer:
         expert_tensor_parallel_num_weight_shards=1,
         gtp_remat_nccl_ub=["ag", "rs"],
     )
-    if precision == "fp8mx":  # Tokens cross NVLink already quantized.
+    if precision == "fp8mx":  # Gradients cross NVLink already quantized. Tokens cannot, since they are offloaded.
         tuning.cudnn_norms(cfg)
-        cfg.model.update(moe_dispatch_fwd_dtype="mxfp8", moe_combine_bwd_dtype="mxfp8")
+        cfg.model.update(moe_combine_bwd_dtype="mxfp8")
     cfg.env_vars.update(NCCL_NVLS_ENABLE=1, TORCH_DIST_USE_NCCL2=0)
     return cfg
 

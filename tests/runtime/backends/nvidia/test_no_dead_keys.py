@@ -12,7 +12,6 @@ from pathlib import Path
 
 import pytest
 from support import consumers
-from support.rehearsals import engine_for
 
 from perf_recipes import config
 from perf_recipes.catalog import list_recipes
@@ -120,7 +119,7 @@ def test_every_setting_reaches_the_library_that_acts_on_it():
         tried.add(name)
         cfg = shallow(name)
         try:
-            seen = run_in_rehearsal(cfg, cfg.target.num_gpus - 1, consumers.follow, te=engine_for(cfg))
+            seen = run_in_rehearsal(cfg, cfg.target.num_gpus - 1, consumers.follow)
         except RehearsalError as error:
             broken[name] = error.message
             misses.update(settings()[name] & hopeful)

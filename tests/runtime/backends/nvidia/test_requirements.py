@@ -29,10 +29,8 @@ def install(folder, name, version, source=""):
 
 
 def test_a_complete_container_lacks_nothing():
-    default, newest = (Software.complete(engine, (10, 3)) for engine in ("2.20.2", "2.21.0"))
-    refused = {recipe.name for recipe in list_recipes() if missing(config(recipe.name), default)}
-    assert len(refused) == 4 and all("_ultra_" in name and "_fp8mx" in name for name in refused)  # MXFP8 offload
-    assert not any(missing(config(name), newest) for name in refused)
+    software = Software.complete("2.20.2", (10, 3))
+    assert {recipe.name for recipe in list_recipes() if missing(config(recipe.name), software)} == set()
 
 
 def test_one_message_names_libraries_versions_and_the_gpu(monkeypatch, tmp_path):
