@@ -37,7 +37,7 @@ class _WaitSampler:
                 self.waited_s += min(last - before, 3 * _SAMPLE_S)  # a longer gap is a pause of the whole process
 
 
-def _probe_s(device: torch.device) -> float:
+def probe_s(device: torch.device) -> float:
     """About a millisecond of matmuls; the fastest of three tries."""
     square = torch.ones(2048, 2048, dtype=torch.bfloat16, device=device)
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(4)]  # type: ignore[no-untyped-call]
@@ -84,7 +84,7 @@ class Stragglers:
 
     def _own_s(self) -> float:
         if not self._sampler:
-            return _probe_s(self._device)
+            return probe_s(self._device)
         now, waited_s = time.perf_counter(), self._sampler.waited_s
         own_s = (now - self._since) - (waited_s - self._waited_s)
         self._since, self._waited_s = now, waited_s
