@@ -4,7 +4,7 @@ PYTHON ?= $(firstword $(shell for p in python3.12 python3; do \
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: setup demo test test-proxies test-gpu lint bench rehearse-all rehearse-catalogue differential faults
+.PHONY: setup demo test test-proxies test-sweeps test-gpu lint bench rehearse-all rehearse-catalogue differential faults
 .PHONY: testbeds testbed-slurm testbed-kubernetes
 
 setup: $(VENV)/.installed
@@ -31,6 +31,9 @@ test: setup
 
 test-proxies: setup
 	ALL_PROXIES=1 $(BIN)/python -m pytest -q tests/resolve/test_proxy.py
+
+test-sweeps: setup
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m sweep $(ARGS)
 
 test-gpu: setup
 	$(BIN)/python -m pytest -q -m device --require-gpu

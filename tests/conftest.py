@@ -16,6 +16,9 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     from perf_recipes.runtime.machine import visible_gpus
 
+    for item in items:
+        if item.get_closest_marker("sweep") and "sweep" not in config.getoption("-m"):
+            item.add_marker(pytest.mark.skip(reason="a long sweep: make test-sweeps"))
     if visible_gpus():
         return
     if config.getoption("--require-gpu"):

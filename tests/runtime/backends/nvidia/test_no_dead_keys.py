@@ -61,6 +61,13 @@ CALLS = {
     "ddp.fsdp_manual_registration": ("NCCL took buffers", None),
     "optimizer.optimizer_cuda_graph": ("optimizer is graphed", None),
 }
+# Keys that some recipes hold ready for a switch that they leave as it is. They are followed with the switch thrown.
+DORMANT = {
+    "mixed_precision.num_layers_at_start_in_bf16": "mixed_precision.first_last_layers_bf16=true",
+    "mixed_precision.num_layers_at_end_in_bf16": "mixed_precision.first_last_layers_bf16=true",
+    "model.cp_comm_type": "model.context_parallel_size=2",
+    "model.add_qkv_bias": "model.add_bias_linear=false",
+}
 # What the product itself takes: the job's description, the architecture's source, and the loop's own collector.
 OURS = ("target.", "model.hf_model_", "train.manual_gc")
 
@@ -86,13 +93,13 @@ def settings():
     }
 
 
-def shallow(name):
+def shallow(name, switches):
     """The last pipeline stage of two, where there is a pipeline, has every kind of module."""
     full = resolve([name], environ={}).config.model
     stages = min(full.pipeline_model_parallel_size, 2)
     chunks = ["-vp", "2"] if full.virtual_pipeline_model_parallel_size else []
     depth = 4 if chunks or full.hybrid_layer_pattern else 2
-    cfg = resolve([name, "--num_layers", str(depth), "-pp", str(stages), *chunks], environ={}).config
+    cfg = resolve([name, "--num_layers", str(depth), "-pp", str(stages), *chunks, *switches], environ={}).config
     return with_microbatches(cfg, stages)
 
 
@@ -108,6 +115,7 @@ def same(found, value):
     return sorted(map(str, found)) == sorted(map(str, value)) if isinstance(value, list) and found else found == value
 
 
+@pytest.mark.sweep
 @pytest.mark.timeout(1200)
 def test_every_setting_reaches_the_library_that_acts_on_it():
     defaults, tried, misses, broken = ConfigContainer(), set(), Counter(), {}
@@ -117,7 +125,7 @@ def test_every_setting_reaches_the_library_that_acts_on_it():
         if not settings()[name] & hopeful:
             break
         tried.add(name)
-        cfg = shallow(name)
+        cfg = shallow(name, {DORMANT[key] for key in settings()[name] & hopeful & DORMANT.keys() if misses[key]})
         try:
             seen = run_in_rehearsal(cfg, cfg.target.num_gpus - 1, consumers.follow)
         except RehearsalError as error:
