@@ -87,6 +87,7 @@ DEVIATIONS = {
     "gpt_oss_20b_pretrain_8gpu_vrnvl72_nvfp4": {"env_vars.NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN": 2},
     "nemotron_3_(super|ultra).*": {"scheduler.lr_wsd_decay_iters": 10},
     "nemotron_3_ultra_pretrain_256gpu_(gb.00|vrnvl72)_fp8mx.*": {"model.moe_dispatch_fwd_dtype": "bf16"},
+    "nemotron_3_ultra.*gb200_fp8mx_deterministic": {"model.moe_combine_bwd_dtype": "bf16"},
     "nemotronh_56b_pretrain_256gpu_gb300_bf16": {"train.global_batch_size": 768},
     "nemotronh_56b.*": {
         "model.moe_aux_loss_coeff": 0.0,

@@ -101,4 +101,6 @@ def nemotron_3_ultra_pretrain_256gpu_gb200_nvfp4_config() -> ConfigContainer:
 @recipe
 def nemotron_3_ultra_pretrain_256gpu_gb200_fp8mx_deterministic_config() -> ConfigContainer:
     """Ultra on 256 GPUs in MXFP8: the same result on every run."""
-    return tuning.deterministic(nemotron_3_ultra_pretrain_256gpu_gb200_fp8mx_config())
+    cfg = nemotron_3_ultra_pretrain_256gpu_gb200_fp8mx_config()
+    cfg.model.update(moe_combine_bwd_dtype="bf16")  # Deterministic fused experts scale this gradient after it arrives.
+    return tuning.deterministic(cfg)

@@ -119,6 +119,13 @@ def _kernels(cfg: ConfigContainer) -> Iterator[Conflict]:
         yield from needs(
             cfg, "fused-experts", FUSER, met, "fused experts do not have this activation", "model.activation_func"
         )
+        if (
+            cfg.get(FUSER)
+            and cfg.get("model.deterministic_mode")
+            and cfg.get(key := "model.moe_combine_bwd_dtype") != "bf16"
+        ):
+            why = "deterministic fused experts cannot take a quantized gradient"
+            yield Conflict("fused-experts", why, {key: "bf16"}, (FUSER, "model.deterministic_mode"))
         if cfg.get(FUSER) and gated and model.recompute_granularity == "selective":
             why = "fused gated experts cannot recompute their activation"
             yield from without(cfg, "fused-experts", RECOMPUTED, {"moe_act"}, why, FUSER)
