@@ -25,6 +25,8 @@ demo: setup
 	$(BIN)/perf-recipes run deepseek_v3_pretrain_256gpu_gb300_bf16 --proxy local --nproc 2 \
 		--data text --dataset_paths runs/python-docs.txt --max_steps 180 --out runs/demo \
 		mixed_precision.bf16=false logger.log_interval=20
+	@echo
+	$(BIN)/perf-recipes report runs/demo --html runs/demo/report.html
 
 test: setup
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)

@@ -1,0 +1,114 @@
+"""`perf-recipes report`: is this run's figure good, and is it real?"""
+
+import argparse
+import json
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import cast
+
+from perf_recipes import catalog
+from perf_recipes.config.gpus import GpuName
+from perf_recipes.errors import ConfigError
+from perf_recipes.fabric import check_logs
+from perf_recipes.report import Job, report, to_html, to_text
+from perf_recipes.report.inputs import folder_of
+from perf_recipes.report.page import check_plotting
+from perf_recipes.report.thresholds import parse_threshold
+from perf_recipes.resolve import add_flags, resolve
+from perf_recipes.resolve.flags import Parser
+
+_OVERRIDE = re.compile(r"[+~]{0,2}[a-z_]+\.[\w.]+=")
+_SEQ_LENGTH = "seq_length"
+_WITHOUT_RECIPE = ("gpu", "num_gpus", "compute_dtype", _SEQ_LENGTH)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Its own, and those of `run_script.py` to say what a plain log ran."""
+    parser.usage = "%(prog)s LOG_OR_DIR... [options] [--recipe RECIPE [flags] [overrides]]"
+    add = parser.add_argument
+    add("sources", nargs="*", metavar="LOG_OR_DIR", help="run folders, logs (gzip too), or - for standard input")
+    add("--json", action="store_true", help="print one JSON object")
+    add("--html", metavar="FILE", help="also write one self-contained page")
+    add("--threshold", action="append", default=[], metavar="TEST", help="such as 'avgStepTimeSec<=5'; repeatable")
+    add("--baseline", metavar="LOG_OR_DIR", help="fail a run that is slower than this one")
+    add("--tolerance", type=float, metavar="PERCENT", help="how much slower, on top of the noise (default 2)")
+    add("--fabric", action="append", metavar="LOG", help="nccl-tests output, or a folder of it; repeatable")
+    add("--container", metavar="VERSION", help="compare with this NeMo container's result, not the newest")
+    add_flags(parser)
+
+
+def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
+    """Here a bare word is an input, not a recipe."""
+    overrides = [word for word in words if _OVERRIDE.match(word) and not os.path.lexists(word)]
+    args = parser.parse_intermixed_args([word for word in words if word not in overrides])
+    args.overrides = overrides
+    return args
+
+
+def main(args: argparse.Namespace) -> int:
+    """Only a pass is 0."""
+    if args.tolerance is not None and args.baseline is None:
+        raise ConfigError("--tolerance says how much slower than a baseline a run may be. Add --baseline.")
+    sources = args.sources or ([] if sys.stdin.isatty() else ["-"])
+    inputs = [*sources, *filter(None, [args.baseline])]
+    if args.html:
+        check_plotting()
+        _check_page(Path(args.html))
+    thresholds: dict[str, str] = {}
+    for key, test in map(parse_threshold, args.threshold):
+        thresholds[key] = f"({thresholds[key]}) && ({test})" if key in thresholds else test
+    job = _job(args, inputs)
+    result = report(
+        sources,
+        job=job,
+        thresholds=thresholds,
+        baseline=args.baseline,
+        tolerance=0.02 if args.tolerance is None else args.tolerance / 100,
+        fabric=check_logs(args.fabric, gpu=job.gpu) if args.fabric else None,
+    )
+    if args.html:
+        try:
+            Path(args.html).write_text(to_html(result), encoding="utf-8", errors="replace")
+        except OSError as error:
+            raise ConfigError(f"{args.html} cannot be written: {error.strerror}. Choose another file.") from None
+    print(json.dumps(result.to_json(), indent=2) if args.json else to_text(result))
+    if args.html and not args.json:
+        print(f"The page is {args.html}.")
+    return result.result.exit_status
+
+
+def _check_page(path: Path) -> None:
+    """`--html run.log` is an easy slip, and would lose the log."""
+    if not path.parent.is_dir():
+        raise ConfigError(f"There is no folder {path.parent} for the page. Make it, or choose another.", ["--html"])
+    if path.is_file() and path.suffix.lower() not in (".html", ".htm"):
+        raise ConfigError(f"--html would overwrite {path}. Give it the name of a page, such as report.html.")
+
+
+def _is_given(args: argparse.Namespace, flag: argparse.Action) -> bool:
+    return bool(getattr(args, flag.dest, flag.default) != flag.default)
+
+
+def _job(args: argparse.Namespace, inputs: Sequence[str]) -> Job:
+    add_flags(blank := Parser(add_help=False))
+    flags = {action.dest: action for action in blank._actions if _is_given(args, action)}
+    typed = {name: action.option_strings[0] for name, action in flags.items()} | {word: word for word in args.overrides}
+    gpu = cast(GpuName, catalog.gpu_name(args.gpu)) if args.gpu else None
+    if (
+        inputs
+        and all(map(folder_of, inputs))
+        and (unused := [typed[n] for n in typed if n != "gpu" or not args.fabric])
+    ):
+        raise ConfigError(f"A run folder has its own config, so {unused[0]} would be ignored. Leave it out.")
+    if args.recipe or args.model_name or args.model_recipe_name:
+        return Job(resolve(args, environ={}).config, gpu, container=args.container)
+    if unused := [typed[name] for name in typed if name not in _WITHOUT_RECIPE]:
+        raise ConfigError(f"{unused[0]} changes a recipe, and none is named. Add --recipe.", ["--recipe"])
+    length = getattr(args, _SEQ_LENGTH, None)
+    if any(size is not None and size < 1 for size in (args.num_gpus, length)):
+        raise ConfigError("-ng and -sl must be 1 or more.")
+    precision = args.compute_dtype and catalog.precision_name(args.compute_dtype)
+    return Job(None, gpu, args.num_gpus, length, precision, args.container)

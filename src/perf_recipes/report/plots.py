@@ -1,0 +1,117 @@
+"""The page's plots, as SVG, drawn by Matplotlib. No text from a log or a name goes into one."""
+
+import io
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from perf_recipes.report import wording
+from perf_recipes.report.history import Point
+from perf_recipes.report.run_report import RunReport
+
+_RUN_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_TIME_COLOURS = ("#009e73", "#56b4e9", "#0072b2", "#e69f00", "#d55e00", "#555555", "#c4c4c4")
+_MOST_DRAWN = 1500
+
+
+def plots(runs: Sequence[RunReport]) -> Iterator[tuple[str, str, bool]]:
+    """The title, the SVG and whether it is wide, of each plot that the runs have data for."""
+    with matplotlib.rc_context({"svg.hashsalt": "report", "font.size": 9, "axes.formatter.useoffset": False}):
+        drawn = []
+        if any(point.loss is not None for run in runs for points in run.run.series for point in points):
+            drawn.append(("Loss", _loss(runs), False))
+        if any(run.timing for run in runs):
+            drawn.append(("Step time", _step_time(runs), False))
+        if any(run.spent for run in runs):
+            drawn.append(("Where the time went", _time(runs), True))
+    yield from drawn
+
+
+def _loss(runs: Sequence[RunReport]) -> str:
+    axes = _over_steps("loss")
+    for index, run in enumerate(runs):
+        points = _thinned([point for points in run.run.series for point in points], "loss")
+        _line(axes, index, len(runs), points, [math.nan if point.loss is None else point.loss for point in points])
+    return _svg(axes, legend=len(runs) > 1)
+
+
+def _step_time(runs: Sequence[RunReport]) -> str:
+    axes = _over_steps("seconds")
+    times: list[float] = []
+    for index, run in enumerate(runs):
+        if run.timing is None:
+            continue
+        points, warm_up = _thinned(run.timing.after_warm_up, "seconds"), run.timing.warm_up[:_MOST_DRAWN]
+        colour = _line(axes, index, len(runs), points, [point.seconds for point in points])
+        steps, seconds = [point.step for point in warm_up], [point.seconds for point in warm_up]
+        axes.plot(steps, seconds, "o", ms=3.5, mfc="none", color=colour, label=None if times else "warm-up")
+        if (row := run.comparison.published) is not None:
+            name = f"published, {row.container}" + f" ({wording.letter(index)})" * (len(runs) > 1)
+            axes.axhline(row.step_s, color=colour, linestyle="--", linewidth=1, label=name)
+        times += [point.seconds for point in points + warm_up]
+    if max(times) > 8 * min(times):
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+    else:
+        axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
+    return _svg(axes, legend=True)
+
+
+def _time(runs: Sequence[RunReport]) -> str:
+    timed = {wording.letter(index): run.spent for index, run in enumerate(runs) if run.spent}
+    axes = _axes(10.4, 1.15 + 0.3 * len(timed))
+    left = [0.0] * len(timed)
+    for (key, name), colour in zip(wording.TIME_NAMES.items(), _TIME_COLOURS, strict=True):
+        shares = [100 * asdict(spent)[key] / spent.wall for spent in timed.values()]
+        if max(shares) >= 0.05:
+            label = f"{name} {shares[0]:.1f}%" if len(timed) == 1 else name
+            axes.barh(list(timed), shares, left=left, color=colour, label=label, height=0.7)
+        left = [sum(pair) for pair in zip(left, shares, strict=True)]
+    axes.set(xlim=(0, 100), xlabel="% of wall time")
+    axes.invert_yaxis()
+    if len(runs) == 1:
+        axes.set_yticks([])
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=7, frameon=False)
+    return _svg(axes, legend=False)
+
+
+def _thinned(points: list[Point], key: str) -> list[Point]:
+    """The highest point of each stretch, so that no spike is lost."""
+    size = -(-len(points) // _MOST_DRAWN) or 1
+    stretches = (points[start : start + size] for start in range(0, len(points), size))
+    return [max(stretch, key=lambda point: getattr(point, key) or 0) for stretch in stretches]
+
+
+def _line(axes: Axes, index: int, runs: int, points: list[Point], values: list[float]) -> str:
+    colour, label = _RUN_COLOURS[index % len(_RUN_COLOURS)], wording.letter(index) if runs > 1 else None
+    marker = "." if len(points) < 30 else ""
+    axes.plot([point.step for point in points], values, color=colour, linewidth=1.3, marker=marker, label=label)
+    return colour
+
+
+def _axes(width: float, height: float) -> Axes:
+    axes = Figure((width, height), layout="constrained").add_subplot()
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def _over_steps(unit: str) -> Axes:
+    axes = _axes(5.1, 2.5)
+    axes.set(xlabel="step", ylabel=unit)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.grid(axis="y", color="#e5e5e5")
+    return axes
+
+
+def _svg(axes: Axes, *, legend: bool) -> str:
+    if legend:
+        axes.legend(frameon=False, loc="upper right")
+    figure, text = axes.figure, io.StringIO()
+    assert isinstance(figure, Figure)
+    figure.savefig(text, format="svg", metadata={"Date": None})
+    return text.getvalue()

@@ -1,0 +1,65 @@
+"""Tokens and FLOPs per second, and their share of the GPU's peak."""
+
+from dataclasses import dataclass
+
+from perf_recipes.config import GPUS, flops_per_token
+from perf_recipes.config.gpus import GpuName
+from perf_recipes.report.inputs import Run
+from perf_recipes.report.timing import Timing, mean_s
+
+# Published dense TFLOP/s in FP8 and FP4, from NVIDIA's aiconfigurator. Rubin's are second-hand.
+_QUANTIZED: dict[GpuName, tuple[int, int | None]] = {
+    "h100": (1978, None),
+    "h200": (1978, None),
+    "b200": (4500, 9000),
+    "b300": (4500, 14000),
+    "gb200": (5000, 10000),
+    "gb300": (5000, 15000),
+    "vrnvl72": (17500, 35000),
+}
+
+
+@dataclass(slots=True)
+class Rates:
+    """Each is for one GPU, at the steady step time."""
+
+    tokens_per_s: float | None = None
+    tflops: float | None = None
+    logged_tflops: float | None = None
+    mfu: float | None = None
+    peak: str | None = None
+    """What the MFU is a share of."""
+    impossible: str | None = None
+    """Why a TFLOP/s figure was thrown out."""
+
+
+def rates_of(run: Run, timing: Timing | None) -> Rates:
+    """FLOPs are counted from the config where there is one, and otherwise taken from the log."""
+    rates = Rates()
+    if timing is None:
+        return rates
+    step_s = mean_s(timing.counted)
+    if run.global_batch_size and run.seq_length and run.num_gpus:
+        rates.tokens_per_s = run.global_batch_size * run.seq_length / step_s / run.num_gpus
+    if work := [point.tflops * point.seconds for point in timing.counted if point.tflops]:
+        rates.tflops = rates.logged_tflops = sum(work) / len(work) / step_s
+    same_model = not any(key.startswith("model.") for key in run.contradictions)
+    if run.config and same_model and rates.tokens_per_s:
+        rates.tflops = flops_per_token(run.config) * rates.tokens_per_s / 1e12
+    most = max(fp4 or fp8 for gpu, (fp8, fp4) in _QUANTIZED.items() if run.gpu in (None, gpu))
+    peak, precision = _peak(run.gpu, run.precision) if run.gpu else (None, "")
+    limit = peak if peak and run.precision else most
+    if rates.tflops and rates.tflops > limit:
+        device = f"{run.gpu} in {precision}" if limit == peak else run.gpu or "any GPU"
+        rates.impossible = f"{rates.tflops:,.1f} TFLOP/s per GPU is above the peak of {device} ({limit:,})"
+        rates.tflops = None
+    if rates.tflops and peak and rates.tflops <= peak:
+        rates.mfu, rates.peak = rates.tflops / peak, f"{run.gpu}'s dense {precision} peak of {peak:,} TFLOP/s"
+    return rates
+
+
+def _peak(gpu: GpuName, precision: str | None) -> tuple[int, str]:
+    fp8, fp4 = _QUANTIZED[gpu]
+    if precision == "nvfp4" and fp4:
+        return fp4, "FP4"
+    return (fp8, "FP8") if (precision or "").startswith("fp8") else (GPUS[gpu].bf16_tflops, "BF16")

@@ -1,0 +1,75 @@
+"""The report for a terminal."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from perf_recipes.config.values import show
+from perf_recipes.fabric.display import logs_text
+from perf_recipes.report import wording
+from perf_recipes.report.reporting import Report
+
+_WIDTH, _MOST_DIFFERENCES = 120, 40
+
+
+def to_text(report: Report) -> str:
+    """Each run, then all side by side, then the verdict."""
+    return "\n".join(_lines(report))
+
+
+def _lines(report: Report) -> Iterator[str]:
+    several = len(report.runs) > 1
+    for index, run in enumerate(report.runs):
+        yield f"{wording.letter(index)}. " * several + f"{run.run.name}: {wording.subtitle(run)}"
+        for name, value, detail in wording.figures(run):
+            yield from _wrap(f"  {name:<17} {value:<11} ", detail)
+        for label in run.labels:
+            yield from _wrap("  ! ", label.text)
+        for remark in wording.remarks(run):
+            yield from _wrap("  * ", remark)
+        yield ""
+    if several:
+        rows = side_by_side(report)
+        changed = [[key, *(show(value)[:32] for value in values)] for key, values in report.differences.items()]
+        yield from _table(rows + changed[:_MOST_DIFFERENCES])
+        if len(changed) > _MOST_DIFFERENCES:
+            yield f"{len(changed) - _MOST_DIFFERENCES} more settings differ: --json and --html have each."
+        yield ""
+    if report.fabric:
+        yield "Fabric"
+        yield from (f"  {line}" for line in logs_text(report.fabric))
+        yield ""
+    yield f"{report.result}: {headline(report)}"
+    yield from (f"- {reason}" for reason in report.reasons)
+
+
+def side_by_side(report: Report) -> list[list[str]]:
+    """A heading, then a row for the verdict and for each figure."""
+    columns = [wording.figures(run) for run in report.runs]
+    return [
+        ["", *map(wording.letter, range(len(columns)))],
+        ["Result", *("baseline" if run.is_baseline else run.result for run in report.runs)],
+        *([row[0].name, *(figure.value for figure in row)] for row in zip(*columns, strict=True)),
+    ]
+
+
+def headline(report: Report) -> str:
+    """What the verdict rests on."""
+    if report.reasons:
+        return "the run failed a check." if report.result == "FAILED" else "the evidence is too little for a pass."
+    held = [f"{key} ({expression})" for key, expression in report.thresholds.items()]
+    held += ["the baseline"] * report.runs[0].is_baseline
+    limits = f"It met {', '.join(held)}." if held else "No threshold was set on speed."
+    return f"training reached its last step, with no NaN and no skipped or missing step. {limits}"
+
+
+def _wrap(lead: str, text: str) -> list[str]:
+    indent = " " * len(lead)
+    return textwrap.wrap(text, _WIDTH, initial_indent=lead, subsequent_indent=indent, break_on_hyphens=False) or [
+        lead.rstrip()
+    ]
+
+
+def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()

@@ -1,0 +1,130 @@
+"""A report's figures in words, for the terminal and the page alike."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import NamedTuple
+
+from perf_recipes.report.goodput import shows_start, time_to_first_step
+from perf_recipes.report.run_report import RunReport
+from perf_recipes.report.timing import mean_s, steps_in
+
+UNKNOWN = "-"
+TIME_NAMES = {
+    "training": "training",
+    "start_up": "start-up",
+    "saves": "saves",
+    "redone": "redone steps",
+    "stalls": "stalls",
+    "down": "down",
+    "other": "other",
+}
+
+
+class Figure(NamedTuple):
+    name: str
+    value: str
+    detail: str = ""
+
+
+def number(value: float | None, unit: str = "") -> str:
+    """Four significant digits, and never an exponent."""
+    if value is None:
+        return UNKNOWN
+    return f"{value:,.{min(max(3 - math.floor(math.log10(value)), 0), 9) if value > 0 else 0}f}{unit}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return UNKNOWN
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
+
+
+def subtitle(report: RunReport) -> str:
+    """What ran, on what, and how far."""
+    run, history = report.run, report.run.history
+    on_cpus = " on CPU" in history.remarks.get("portable", "")
+    parts = [
+        run.config and run.config.target.recipe,
+        run.num_gpus and f"{run.num_gpus} x {run.gpu or ('CPU rank' if on_cpus else 'GPU')}",
+        run.precision,
+        f"step {history.last_step} of {history.total_steps}" if history.step_lines else "no steps",
+        len(history.attempts) > 1 and f"{len(history.attempts)} launches",
+    ]
+    return ", ".join(str(part) for part in parts if part)
+
+
+def figures(report: RunReport) -> list[Figure]:
+    """The same names for every run, so that runs line up."""
+    run, rates, history = report.run, report.rates, report.run.history
+    needs = [flag for flag, known in (("-ng", run.num_gpus), ("-sl", run.seq_length)) if not known]
+    counted = "counted from the config" if rates.tflops != rates.logged_tflops else "as logged"
+    return [
+        Figure("Step time", number(report.step_s, " s"), _step_detail(report)),
+        Figure(
+            "Tokens/s/GPU",
+            number(rates.tokens_per_s),
+            f"give --recipe, or {' and '.join(needs)}" if needs and report.timing else "",
+        ),
+        Figure("TFLOP/s/GPU", number(rates.tflops), counted if rates.tflops else ""),
+        Figure("MFU", f"{rates.mfu:.1%}", f"of {rates.peak}")
+        if rates.mfu
+        else Figure("MFU", UNKNOWN, "give --recipe or -g" if rates.tflops and not (run.config or run.gpu) else ""),
+        Figure("First step after", duration(time_to_first_step(history))),
+        _goodput(report),
+        _published(report),
+    ]
+
+
+def _step_detail(report: RunReport) -> str:
+    if (timing := report.timing) is None:
+        return ""
+    parts = [f"mean of {steps_in(timing.counted):,} steps"]
+    if len(timing.after_warm_up) > 1:
+        parts.append(f"5% to 95%: {number(timing.percentile(0.05))} to {number(timing.percentile(0.95), ' s')}")
+    graphs = report.run.config and report.run.config.model.cuda_graph_impl != "none"
+    if timing.settled:
+        parts.append(f"{steps_in(timing.warm_up)} of warm-up{' and graph capture' if graphs else ''} left out")
+    else:
+        parts.append("too few to leave out all warm-up")
+    if timing.stalls and timing.counted is timing.steady:
+        parts.append(f"{number(mean_s(timing.after_warm_up), ' s')} with stalls")
+    if (stride := report.run.history.stride) > 1:
+        parts.append(f"lines taken {stride} at a time")
+    return "; ".join(parts)
+
+
+def _goodput(report: RunReport) -> Figure:
+    if (spent := report.spent) is None:
+        return Figure("Goodput", UNKNOWN, "needs an unbroken log with times" if report.timing else "")
+    lost = [f"{TIME_NAMES[key]} {duration(s)}" for key, s in asdict(spent).items() if key != "training" and s >= 0.05]
+    unseen = not all(map(shows_start, report.run.history.attempts))
+    detail = f"of {duration(spent.wall)}" + (f"; lost: {', '.join(lost)}" if lost else "")
+    return Figure("Goodput", f"{spent.goodput:.1%}", detail + "; the log does not show start-up" * unseen)
+
+
+def _published(report: RunReport) -> Figure:
+    comparison = report.comparison
+    if (row := comparison.published) is None:
+        return Figure("Of published", UNKNOWN, f"not compared: {comparison.why_not}")
+    parts = [f"NVIDIA published {row.tokens_per_s_per_gpu:,} tokens/s/GPU with container {row.container}"]
+    parts += comparison.caveats
+    if others := comparison.other_containers:
+        parts.append("others: " + ", ".join(f"{rate:,} with {container}" for container, rate in others.items()))
+    return Figure("Of published", f"{comparison.ratio:.1%}", "; ".join(parts))
+
+
+def remarks(report: RunReport) -> Iterator[str]:
+    """The diagnosis, and the change from the baseline."""
+    if report.is_baseline:
+        yield from (f"The baseline is not judged, but: {reason}" for reason in report.reasons)
+    if (change := report.change) and change.slowdown is not None:
+        yield f"Against the baseline, GPU time for a token is {change.slowdown:+.1%}; noise is {change.noise:.1%}."
+    yield from (finding.text for finding in report.findings)
+
+
+def letter(index: int) -> str:
+    """A run's short name: A to Z, then its number."""
+    return chr(ord("A") + index) if index < 26 else str(index + 1)
