@@ -10,6 +10,7 @@ TP = {"tensor_model_parallel_size": 2, "sequence_parallel": True}
 PP = {"pipeline_model_parallel_size": 2}
 VP = {**PP, "virtual_pipeline_model_parallel_size": 2, "overlap_p2p_comm": True, "batch_p2p_comm": False}
 EP = {"expert_model_parallel_size": 2}
+CP = {"context_parallel_size": 2}
 SELECTIVE = {"recompute_granularity": "selective"}
 
 CASES = {
@@ -19,6 +20,8 @@ CASES = {
         "tp": (2, {**TP, "sequence_parallel": False}),
         "pp": (2, PP),
         "pp+vp": (2, VP),
+        "cp": (2, CP),
+        "tp+sp+cp": (4, TP | CP),  # one key head on each rank, which cannot be shared out
         "tp+sp+pp+vp": (4, TP | VP),
         "dp+pp+vp": (4, {**VP, "pipeline_model_parallel_layout": "E|tt|t|tL"}),
         "full recompute": (
@@ -33,17 +36,19 @@ CASES = {
         "pp": (2, {**PP, "pipeline_model_parallel_layout": "Ettt|tmL"}),
         "pp+vp": (2, {**VP, "pipeline_model_parallel_layout": "Et|t|tt|mL"}),
         "ep": (2, EP),
+        "cp+ep": (2, CP | EP),
         "ep+recompute": (2, {**EP, **SELECTIVE, "recompute_modules": ["mla_up_proj", "moe_act", "layernorm", "mlp"]}),
         "tp+sp+ep+pp+vp": (4, {**TP, **EP, **VP, "pipeline_model_parallel_layout": "Et|t|t|tmL"}),
     },
     "qwen": {"tp+sp+ep+pp": (4, TP | EP | PP)},
-    "gpt-oss": {"tp+sp": (2, TP), "ep+pp+vp": (4, EP | VP)},
+    "gpt-oss": {"cp": (2, CP), "tp+sp": (2, TP), "ep+pp+vp": (4, EP | VP)},
     "hybrid": {
         "dp": (2, {}),
         "tp+sp": (2, TP),
         "pp": (2, {**PP, "hybrid_layer_pattern": "ME|*-"}),
         "pp+vp": (2, {**VP, "hybrid_layer_pattern": "M|E|*|-"}),
         "ep": (2, EP),
+        "cp": (2, CP),
         "tp+sp+ep+pp": (4, {**TP, **EP, **PP, "hybrid_layer_pattern": "ME|*-"}),
     },
 }

@@ -58,7 +58,7 @@ def _attention(cfg: ConfigContainer) -> Iterator[Problem]:
         key = "model.yarn_original_max_position_embeddings"
         message = f"YaRN needs the length that it scales from. Try {key}={model.seq_length}."
         yield error("yarn-length", (key, "model.position_embedding_type"), message, {key: model.seq_length})
-    if model.context_parallel_size == 1 or "*" not in decoder_symbols(cfg):
+    if model.context_parallel_size == 1 or "*" not in decoder_symbols(cfg) or cfg.target.backend == "portable":
         return
     method = cfg.get(key := "model.cp_comm_type") or "p2p"
     if method == "a2a":  # It trades each rank's part of the sequence for a part of the heads.

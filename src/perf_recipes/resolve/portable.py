@@ -81,6 +81,6 @@ NVIDIA_ONLY: dict[str, dict[str, object]] = {
         "model.expert_tensor_parallel_num_weight_shards": None,
         "model.gtp_remat_nccl_ub": None,
     },
-    "context parallelism needs Transformer Engine's attention": {"model.context_parallel_size": 1},
+    "the portable backend has one way to share a sequence": {"model.hierarchical_context_parallel_sizes": None},
 }
 """For each reason, the keys concerned and the only value that each can have."""

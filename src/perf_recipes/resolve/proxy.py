@@ -51,7 +51,8 @@ def _share_ranks(resolution: Resolution, nproc: int) -> None:
     trial.model.update(**dict.fromkeys(free, 1))
     if not resolution.is_typed("model.expert_tensor_parallel_size") and model.expert_tensor_parallel_size:
         trial.model.expert_tensor_parallel_size = 1
-    growing = sorted((name for name in free if name != _CP), key=lambda name: not (wants_pipeline and name == _PP))
+    fixed = _CP if trial.target.backend == "nvidia" else None  # its attention needs more key heads than a proxy has
+    growing = sorted((name for name in free if name != fixed), key=lambda name: not (wants_pipeline and name == _PP))
     for name in growing * nproc.bit_length():
         size = getattr(trial.model, name)
         if 2 * size <= getattr(model, name):
@@ -71,7 +72,7 @@ def _fits(resolution: Resolution, trial: ConfigContainer, nproc: int) -> bool:
     shared_out = {
         "num_moe_experts": model.expert_model_parallel_size,
         "num_attention_heads": model.tensor_model_parallel_size,
-        "seq_length": model.tensor_model_parallel_size,
+        "seq_length": _sequence_unit(trial),
     }
     typed = {name: ranks for name, ranks in shared_out.items() if resolution.is_typed(f"model.{name}")}
     return (
@@ -79,6 +80,12 @@ def _fits(resolution: Resolution, trial: ConfigContainer, nproc: int) -> bool:
         and nproc % expert_grid_size(trial) == 0
         and all((getattr(model, name) or 1) % ranks == 0 for name, ranks in typed.items())
     )
+
+
+def _sequence_unit(cfg: ConfigContainer) -> int:
+    """A context-parallel rank takes two pieces, and sequence parallelism divides those."""
+    ranks = cfg.model.context_parallel_size
+    return cfg.model.tensor_model_parallel_size * (2 * ranks if ranks > 1 else 1)
 
 
 def _shrink_depth(resolution: Resolution) -> None:
@@ -115,7 +122,7 @@ def _shrink_widths(resolution: Resolution) -> None:
         ffn_hidden_size=_round_up(384, tp),
         num_attention_heads=heads,
         kv_channels=32,
-        seq_length=_round_up(128, tp),
+        seq_length=_round_up(128, _sequence_unit(resolution.config)),
     )
     heads = model.num_attention_heads
     _adapt_model(resolution, _SMALL, num_query_groups=heads // 2 if grouped and heads % (2 * tp) == 0 else heads)
@@ -129,7 +136,9 @@ def _shrink_widths(resolution: Resolution) -> None:
         _adapt_model(resolution, _SMALL, **ranks, qk_head_dim=32, qk_pos_emb_head_dim=16, v_head_dim=32)
     if model.hybrid_layer_pattern is not None:
         _adapt_model(resolution, _SMALL, mamba_num_groups=math.lcm(2, tp), mamba_head_dim=32, mamba_state_dim=16)
-        _adapt_model(resolution, _SMALL, mamba_num_heads=_round_up(8, model.mamba_num_groups))
+        _adapt_model(
+            resolution, _SMALL, mamba_num_heads=_round_up(8, model.mamba_num_groups * model.context_parallel_size)
+        )
 
 
 def _shrink_experts(resolution: Resolution) -> None:

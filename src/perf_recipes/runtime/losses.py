@@ -57,17 +57,21 @@ class LossMeter:
         self, reports: list[dict[str, torch.Tensor]], num_microbatches: int, vote: Reason | None = None
     ) -> torch.Tensor:
         """Each loss's mean over the global batch, then the votes for each `Reason`. Equal on all ranks."""
-        shared = torch.zeros(len(self.names) + len(Reason), device=self._device)
+        shared = torch.zeros(len(self.names) + len(Reason) + self._mtp_depth, device=self._device)
         totals = shared[: len(self.names)]
         if reports:  # only the last pipeline stage has any
             totals[0] = torch.stack([report[LM_LOSS] for report in reports]).sum()
-        self._add_mtp(totals[1 : 1 + self._mtp_depth])
+        mtp, mtp_counts = slice(1, 1 + self._mtp_depth), shared[len(self.names) + len(Reason) :]
+        self._add_mtp(totals[mtp], mtp_counts, num_microbatches)
         self._add_router(totals[1 + self._mtp_depth :])
         if vote:
             shared[len(self.names) + list(Reason).index(vote)].fill_(1)
         self._own = totals.clone()
         dist.all_reduce(shared)
-        return shared / (num_microbatches * self._stage_ranks)
+        means = shared[: len(self.names) + len(Reason)] / (num_microbatches * self._stage_ranks)
+        if self._mtp_depth:
+            means[mtp] = totals[mtp] / mtp_counts.clamp(min=1)
+        return means
 
     def ranks_not_finite(self) -> list[int]:
         """Whose own share of the last losses was not finite. Every rank must call it."""
@@ -76,9 +80,14 @@ class LossMeter:
         dist.all_reduce(marks)
         return [rank for rank, mark in enumerate(marks.tolist()) if mark]
 
-    def _add_mtp(self, totals: torch.Tensor) -> None:
-        if "loss_values" in MTPLossLoggingHelper.tracker:
-            totals.copy_(MTPLossLoggingHelper.tracker["loss_values"])
+    def _add_mtp(self, totals: torch.Tensor, counts: torch.Tensor, num_microbatches: int) -> None:
+        if "loss_values" in (tracker := MTPLossLoggingHelper.tracker):
+            if tracker.get("per_token"):  # context-parallel ranks hold unequal numbers of MTP's targets
+                totals.copy_(tracker["loss_sums"])
+                counts.copy_(tracker["loss_token_counts"])
+            else:
+                totals.copy_(tracker["loss_values"])
+                counts.fill_(num_microbatches)
             MTPLossLoggingHelper.clean_metrics_in_tracker()
 
     def _add_router(self, totals: torch.Tensor) -> None:

@@ -12,6 +12,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.utils import is_layer_window_attention, make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
+from perf_recipes.runtime.backends.portable.context_parallel import attend_together
 from perf_recipes.runtime.backends.portable.matmul import widened
 from perf_recipes.runtime.backends.portable.parameters import training_device
 from perf_recipes.runtime.backends.portable.tiled_attention import tiled_attention
@@ -74,7 +75,6 @@ class CausalAttention(nn.Module):
     ) -> None:
         super().__init__()
         lacking = {
-            "context_parallel_size": config.context_parallel_size > 1,
             "window_size": config.window_size is not None and config.window_size[1] != 0,  # it would see ahead
             "attn_logit_softcapping": config.attn_logit_softcapping is not None,
             "qk_clip": config.qk_clip,
@@ -92,6 +92,7 @@ class CausalAttention(nn.Module):
         windowed = is_layer_window_attention(config.window_size, config.window_attn_skip_freq, layer_number)
         self.window: int | None = config.window_size[0] + 1 if windowed and config.window_size[0] >= 0 else None
         self.tp_group = pg_collection.tp if pg_collection else None
+        self.cp_group = pg_collection.cp if pg_collection and config.context_parallel_size > 1 else None
         self.softmax_offset: Tensor | None = None
         if config.softmax_type != "vanilla":  # an "off-by-one" softmax is a sink that stays at zero
             heads = config.num_attention_heads // config.tensor_model_parallel_size
@@ -126,6 +127,12 @@ class CausalAttention(nn.Module):
         if attention_bias is not None or packed_seq_params is not None:
             raise NotImplementedError("The portable backend's attention takes no bias and no packed sequences.")
         dropout = self.dropout if self.training else 0.0
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+            return attention(query, key, value, self.scale, dropout, window=self.window, sinks=sinks)
+
         # Ranks hold different heads, so they must drop differently. Sequence parallelism has forked already.
         with get_cuda_rng_tracker().fork() if dropout and not self.sequence_parallel else contextlib.nullcontext():
-            return attention(query, key, value, self.scale, dropout, window=self.window, sinks=self.softmax_offset)
+            if self.cp_group is None:
+                return attend(query, key, value, self.softmax_offset)
+            return attend_together(attend, query, key, value, self.softmax_offset, self.cp_group)
