@@ -78,4 +78,5 @@ def _split(text: io.TextIOWrapper, name: str, longest: int) -> Iterator[str]:
 def _clean(text: str) -> str:
     if "\x1b" in text:
         text = _ESCAPES.sub("", text)
+    text = text.replace("\xa0", " ")  # as a web page or a chat leaves spaces
     return text.replace("\0", "").replace("\ufeff", "")  # Files that were joined have a mark in the middle.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from perf_recipes import catalog
-from perf_recipes.config import ConfigContainer, flops_per_token
+from perf_recipes.config import ConfigContainer, flops_per_token, parameter_count
 from perf_recipes.config.published import PROXY_CHANGES, Published, published_results
 from perf_recipes.errors import ConfigError
 from perf_recipes.report.inputs import Run
@@ -44,7 +44,7 @@ def compare(run: Run, tokens_per_s: float | None) -> Comparison:
         return Comparison("; ".join(run.contradictions.values()))
     if cfg.target.proxy == "local":
         return Comparison("a local proxy is a smaller model than any that was published")
-    if (model := model_of(cfg)) is None:
+    if (model := _model_of(cfg)) is None:
         return Comparison(f"the recipe {cfg.target.recipe or 'of this run'} is not named for a model of the catalogue")
     rows = [row for row in published_results() if row.model == model]
     if not rows:
@@ -71,7 +71,18 @@ def compare(run: Run, tokens_per_s: float | None) -> Comparison:
     return Comparison(None, chosen, tokens_per_s / chosen.tokens_per_s_per_gpu, _caveats(run, cfg, chosen), others)
 
 
-def model_of(cfg: ConfigContainer) -> str | None:
+def is_reduced(cfg: ConfigContainer) -> bool:
+    """Whether it has clearly fewer parameters than the model that its recipe is named for."""
+    model = _model_of(cfg)
+    return model is not None and parameter_count(cfg) < 0.9 * parameter_count(_full_scale(cfg, model))
+
+
+def _full_scale(cfg: ConfigContainer, model: str) -> ConfigContainer:
+    plain = [recipe for recipe in catalog.list_recipes() if recipe.model == model and not recipe.variant]
+    return catalog.load_recipe(max(plain, key=lambda recipe: (recipe.gpu == cfg.target.gpu, recipe.num_gpus)).name)
+
+
+def _model_of(cfg: ConfigContainer) -> str | None:
     try:
         model = RecipeName.parse(cfg.target.recipe or "").model
     except ConfigError:
@@ -81,8 +92,7 @@ def model_of(cfg: ConfigContainer) -> str | None:
 
 def _variant(cfg: ConfigContainer, model: str) -> tuple[str, Sequence[str]]:
     """The published variant that the config is, and how it differs from that. Some recipes are proxies themselves."""
-    plain = [recipe for recipe in catalog.list_recipes() if recipe.model == model and not recipe.variant]
-    full = catalog.load_recipe(max(plain, key=lambda recipe: (recipe.gpu == cfg.target.gpu, recipe.num_gpus)).name)
+    full = _full_scale(cfg, model)
     variant = "with token dropping" if cfg.get("model.moe_expert_capacity_factor") else ""
     if model == "deepseek_v3" and all(cfg.get(key) == value for key, value in PROXY_CHANGES.items()):
         variant = "proxy"

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from perf_recipes import catalog
 from perf_recipes.config.values import show
 from perf_recipes.describe import differences
+from perf_recipes.report.comparison import is_reduced
 from perf_recipes.report.history import Point
 from perf_recipes.report.inputs import Run
 from perf_recipes.report.rates import Rates
@@ -34,8 +35,7 @@ def labels(run: Run) -> Iterator[Finding]:
     forced = history.settings.get("moe_router_force_load_balancing", "").lower() == "true"
     if forced or (cfg and cfg.model.num_moe_experts and cfg.model.moe_router_force_load_balancing):
         yield Finding("forced_routing", "Forced routing: experts get even loads, so real data will be slower.")
-    variant = "proxy" in (cfg.target.recipe or "") if cfg else False
-    if (cfg and cfg.target.proxy) or variant or "proxy" in history.remarks:
+    if (cfg and (cfg.target.proxy or is_reduced(cfg))) or "proxy" in history.remarks:
         yield Finding("proxy", "Proxy: a reduced model, whose speed is not the full model's.")
     if (cfg and cfg.target.backend == "portable") or "portable" in history.remarks:
         where = " on CPUs, so per GPU means per rank" if " on CPU" in history.remarks.get("portable", "") else ""
@@ -111,7 +111,7 @@ def _drift(points: Sequence[Point]) -> Iterator[Finding]:
         return
     early, late = (statistics.quantiles([p.seconds for p in part]) for part in (points[:size], points[-size:]))
     if abs(change := late[1] / early[1] - 1) > _DRIFT and (late[0] > early[2] or late[2] < early[0]):
-        hint = "Check temperatures, clocks and the experts' balance" if change > 0 else "The run had not settled"
+        hint = "Check clocks, temperatures and other load" if change > 0 else "The run had not settled"
         yield Finding("drift", f"Step time drifts by {change:+.0%} from the first quarter to the last. {hint}.")
 
 

@@ -57,12 +57,12 @@ def time_spent(history: History, warm_up_steps: int) -> TimeSpent | None:
     return spent
 
 
-def time_to_first_step(history: History) -> float | None:
-    """From the log's first time to the end of the first step line, of the first launch that got there."""
+def time_to_first_step(history: History, timing: Timing | None) -> float | None:
+    """From the first time of the first launch that took a step. Later steps on its line are taken at the usual pace."""
     attempt = next((attempt for attempt in history.attempts if attempt.points), None)
-    if attempt is None or not shows_start(attempt) or attempt.began is None or attempt.points[0].time is None:
+    if not (timing and attempt and attempt.began and shows_start(attempt)) or (first := attempt.points[0]).time is None:
         return None
-    return attempt.points[0].time - attempt.began
+    return max(first.time - attempt.began - (first.count - 1) * min(first.seconds, timing.median_s), 0)
 
 
 def shows_start(attempt: Attempt) -> bool:

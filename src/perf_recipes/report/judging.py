@@ -71,11 +71,14 @@ def workload_reasons(history: History, steps: int) -> Iterator[Reason]:
     if history.missing:
         spans = [str(first) if first == last else f"{first} to {last}" for first, last in history.missing[:4]]
         yield Reason(None, f"Steps are missing from the log, among them {', '.join(spans)}.")
-    if failure or reached_the_end(history):
+    last = history.attempts[-1]
+    if failure or (reached_the_end(history) and (last.points or last.done)):
         return
     if history.last_step is None:
         yield Reason(None, "The log has no steps. The last rank prints them, so give a log that includes it.")
-    elif stopped := history.attempts[-1].stopped:
+    elif not last.points:
+        yield Reason(None, f"The last launch took no step. The one before reached step {history.last_step}.")
+    elif stopped := last.stopped:
         yield Reason(None, f"It ended early, at step {history.last_step} of {history.total_steps}: {stopped}.")
     elif not history.fatal:
         yield Reason(None, f"The log ends at step {history.last_step} of {history.total_steps}, with no error.")

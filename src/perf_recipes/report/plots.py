@@ -110,7 +110,7 @@ def _over_steps(unit: str) -> Axes:
 
 def _svg(axes: Axes, *, legend: bool) -> str:
     if legend:
-        axes.legend(frameon=False, loc="upper right")
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4, frameon=False, borderaxespad=0)
     figure, text = axes.figure, io.StringIO()
     assert isinstance(figure, Figure)
     figure.savefig(text, format="svg", metadata={"Date": None})

@@ -180,9 +180,9 @@ class _Reader:
         """A line of start-up. One that is older than the steps is another pod's share of the same launch."""
         attempt = self._attempt
         first = attempt.points[0].time if attempt.points else None
-        if time is not None and first is not None and time <= first and not attempt.announced:
+        if time is not None and first is not None and time <= first and not (certainly and attempt.announced):
             return
-        if attempt.points or (certainly and attempt.announced):
+        if attempt.points or (certainly and attempt.announced) or (attempt.failure and attempt.training_began):
             self._restart()
             self._previous = None
 

@@ -64,7 +64,7 @@ class RunReport:
             "goodput": spent.goodput if spent else None,
             "tokens_per_s_per_gpu": self.rates.tokens_per_s,
             "mfu": self.rates.mfu,
-            "time_to_first_step_s": time_to_first_step(history),
+            "time_to_first_step_s": time_to_first_step(history, timing),
             "time_s": {"wall": spent.wall, **asdict(spent)} if spent else None,
             "step_time": timing
             and {

@@ -69,10 +69,8 @@ def figures(report: RunReport) -> list[Figure]:
             f"give --recipe, or {' and '.join(needs)}" if needs and report.timing else "",
         ),
         Figure("TFLOP/s/GPU", number(rates.tflops), counted if rates.tflops else ""),
-        Figure("MFU", f"{rates.mfu:.1%}", f"of {rates.peak}")
-        if rates.mfu
-        else Figure("MFU", UNKNOWN, "give --recipe or -g" if rates.tflops and not (run.config or run.gpu) else ""),
-        Figure("First step after", duration(time_to_first_step(history))),
+        _mfu(report),
+        Figure("First step after", duration(time_to_first_step(history, report.timing))),
         _goodput(report),
         _published(report),
     ]
@@ -81,7 +79,8 @@ def figures(report: RunReport) -> list[Figure]:
 def _step_detail(report: RunReport) -> str:
     if (timing := report.timing) is None:
         return ""
-    parts = [f"mean of {steps_in(timing.counted):,} steps"]
+    count = steps_in(timing.counted)
+    parts = [f"mean of {count:,} steps" if count > 1 else "one step"]
     if len(timing.after_warm_up) > 1:
         parts.append(f"5% to 95%: {number(timing.percentile(0.05))} to {number(timing.percentile(0.95), ' s')}")
     graphs = report.run.config and report.run.config.model.cuda_graph_impl != "none"
@@ -94,6 +93,14 @@ def _step_detail(report: RunReport) -> str:
     if (stride := report.run.history.stride) > 1:
         parts.append(f"lines taken {stride} at a time")
     return "; ".join(parts)
+
+
+def _mfu(report: RunReport) -> Figure:
+    rates, run = report.rates, report.run
+    if rates.mfu:
+        return Figure("MFU", f"{rates.mfu:.1%}", f"of {rates.peak}")
+    why = "this device's peak is not known" if run.config else "give -c" if run.gpu else "give --recipe or -g"
+    return Figure("MFU", UNKNOWN, why if rates.tflops else "")
 
 
 def _goodput(report: RunReport) -> Figure:

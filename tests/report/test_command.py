@@ -1,0 +1,121 @@
+"""The command, and its page in a browser."""
+
+import base64
+import gzip
+import json
+import os
+import shutil
+import subprocess
+import sys
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+from support.training_logs import Log, healthy
+
+from perf_recipes.cli import main
+
+MARKUP = "<img src=x onerror=alert(1)><b>$_$ &amp;"
+NCCL = """\
+# Collective test starting: all_reduce_perf
+#       size         count      type   redop    root     time   algbw   busbw #wrong     time   algbw   busbw #wrong
+ 17179869184    4294967296     float     sum      -1    62500  274.88  481.04      0    62500  274.88  481.04      0
+# Out of bounds values : 0 OK
+# Avg bus bandwidth    : 481.04
+"""
+
+
+@pytest.fixture
+def log(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return healthy().write(tmp_path)
+
+
+def test_gzip_on_standard_input_needs_neither_torch_nor_matplotlib(log):
+    script = (
+        "import sys; sys.modules.update(torch=None, matplotlib=None, numpy=None); from perf_recipes.cli import main; "
+        "sys.exit(main('report - --json -g h100 -sl 4096'.split()))"
+    )
+    done = subprocess.run([sys.executable, "-c", script], input=gzip.compress(log.read_bytes()), capture_output=True)
+    assert done.returncode == 0, done.stderr
+    expected = {"version": 1, "result": "PASSED", "reasons": [], "steps": 50, "step_s": 2.0, "tflops_per_gpu": 500.0}
+    expected |= {"goodput": 100 / 110, "tokens_per_s_per_gpu": 512 * 4096 / 2 / 64, "mfu": 500 / 989}
+    assert {key: json.loads(done.stdout)[key] for key in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "said"),
+    [
+        ("--threshold avgStepTimeSec<=2.5", 0, "It met avgStepTimeSec"),
+        ("--threshold avgStepTimeSec=value<1 --threshold avgStepTimeSec<3", 1, "ThresholdViolation"),
+        ("--threshold avgStepTime<3", 2, "Did you mean avgStepTimeSec?"),
+        ("--threshold fast", 2, "not a threshold"),
+        ("--baseline run.log run.log", 0, "It met the baseline"),
+        ("--tolerance 5", 2, "Add --baseline"),
+        ("-tp 2", 2, "-tp changes a recipe"),
+        ("model.seq_length=8 --recipe llama3_8b_pretrain_8gpu_gb300_bf16 -ng 64", 0, "model.seq_length=8 (recipe"),
+        ("--html run.log", 2, "would overwrite"),
+        ("--html nowhere/page.html", 2, "no folder nowhere"),
+        ("absent.log", 2, "absent.log cannot be read"),
+        (".", 2, "not a run folder"),
+        ("--fabric nccl.log -g h100 --threshold busBandwidthGBps>=490", 1, "busBandwidthGBps is 481.04"),
+    ],
+)
+def test_statuses(log, capsys, words, status, said):
+    log.with_name("nccl.log").write_text(NCCL)
+    before = log.read_text()
+    assert main(["report", "run.log", *words.split()]) == status
+    assert said in "".join(capsys.readouterr())
+    assert log.read_text() == before
+
+
+def test_the_page_names_its_extra(log, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert main(["report", "run.log", "--html", "page.html"]) == 2
+    assert "perf-recipes[html]" in capsys.readouterr().err
+
+
+class Document(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.images, self.text = {}, ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attrs):
+        if tag == "img":
+            self.images[dict(attrs).get("alt")] = dict(attrs)["src"]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def in_chromium(page):
+    """The document as the browser built it, and its console. No name resolves."""
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
+    flags += ["--disable-sync", "--disable-component-update", "--enable-logging=stderr", "--dump-dom"]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0)
+    flags += ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={page.with_suffix('.profile')}"]
+    done = subprocess.run(["chromium", *flags, page.as_uri()], capture_output=True, text=True, timeout=120, check=True)
+    return Document(done.stdout), [line for line in done.stderr.splitlines() if ":CONSOLE" in line]
+
+
+@pytest.mark.skipif(
+    not (shutil.which("chromium") or os.environ.get("REQUIRE_TESTBEDS")), reason="needs Chromium on the PATH"
+)
+def test_the_page_stands_alone_and_markup_stays_text(log, tmp_path):
+    failed = Log(batch=256).raw(f"  save ...... {MARKUP}1").start().steps(1, 30).raw(f"ValueError: {MARKUP}2")
+    name = failed.write(tmp_path, f"{MARKUP}3.log").name
+    Log().raw("  save ...... here", *healthy().lines).write(tmp_path)
+    (tmp_path / f"{MARKUP}4").write_text(NCCL)
+    assert main(["report", "run.log", name, "--fabric", f"{MARKUP}4", "--html", "page.html"]) == 1
+    document, console = in_chromium(page := tmp_path / "page.html")
+    assert console == []
+    assert list(document.images) == ["Loss", "Step time", "Where the time went"]
+    for source in document.images.values():
+        picture = ElementTree.fromstring(base64.b64decode(source.removeprefix("data:image/svg+xml;base64,")))
+        assert len(picture.findall(".//{*}path")) > 10
+    assert all(f"{MARKUP}{number}" in document.text for number in range(1, 5))
+
+    # The page's policy turns anything that it would fetch or run into a console error, so that check can fail.
+    (control := tmp_path / "control.html").write_text(page.read_text() + '<img src="beside.png">')
+    assert in_chromium(control)[1]
