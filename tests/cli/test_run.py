@@ -46,6 +46,18 @@ def test_a_proxy_learns_text_on_two_ranks_with_a_progress_bar(tmp_path):
     assert (out / "earlier" / "1" / "metrics.jsonl").read_text() == "an earlier run\n"
 
 
+def test_sigterm_saves_and_the_status_says_so(tmp_path):
+    out = tmp_path / "costs $$ ${local_rank}"
+    words = ["run", RECIPE, "--proxy", "local", "-ms", "10000", "-sl", "16", "--out", out]
+    command, env = [sys.executable, "-m", "perf_recipes.cli", *words], {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=env) as job:
+        assert any("] iteration " in line for line in job.stdout)
+        job.terminate()
+        rest = job.stdout.read()
+    assert (job.returncode, "stopped by SIGTERM" in rest.splitlines()[-1]) == (75, True), rest
+    assert [path.name for path in (out / "checkpoints").iterdir()] == [f"iter_{len(metrics(out)):07d}"]
+
+
 def test_a_run_that_diverges_fails_and_says_when(tmp_path):
     done = perf_recipes("run", RECIPE, "--proxy", "local", "-ms", "3", "-sl", "16", "--lr", "1e30", "--out", tmp_path)
     assert done.returncode == 1

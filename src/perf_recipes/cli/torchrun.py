@@ -4,6 +4,7 @@ Plain torchrun kills its ranks 30 s after a SIGTERM, reports every other status 
 """
 
 import contextlib
+import logging
 import signal
 import sys
 
@@ -28,6 +29,8 @@ def main() -> int:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import main as torchrun
 
+    # It would call a rank that saved and stopped a failure. The sentences below say how the run ended.
+    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
     try:
         torchrun(["--signals-to-handle=SIGINT,SIGHUP,SIGQUIT", *sys.argv[1:]])
     except ChildFailedError as error:

@@ -149,6 +149,7 @@ def _without_known_noise(cfg: ConfigContainer) -> Iterator[None]:
         r"`torch\.distributed\.\w+` is deprecated",
         r"absl\.logging is not installed",
         "MimoModelConfig is experimental",
+        "torch.distributed is disabled, unavailable or uninitialized",  # each rank reads a checkpoint by itself
     ]
     if cfg.target.backend == "portable":
         known += ["Transformer Engine and Apex are not installed", "Only transformer-engine>=", "Apex is not installed"]

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from perf_recipes.data.hub import is_id, why_not
 from perf_recipes.errors import ConfigError
 
 
@@ -14,21 +15,14 @@ def fetch(source: str, patterns: list[str], revision: str | None = None) -> Path
         return path
     if path.exists():
         raise ConfigError("it is a file. Give the folder that holds it.")
-    if source.startswith((".", "/", "~")) or source.count("/") > 1:
+    if not is_id(source):
         raise ConfigError("there is no such folder. Check the path.")
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import snapshot_download
 
     try:
         return Path(snapshot_download(source, revision=revision, allow_patterns=patterns))
-    except errors.GatedRepoError:
-        cause = "it is gated. Accept its licence on the Hub, and set HF_TOKEN"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        cause = "there is no such folder, or model on the Hub. Check the name; a private model needs HF_TOKEN"
-    except errors.LocalEntryNotFoundError:
-        cause = "there is no such folder, it is not in the cache, and the Hub is offline or out of reach. Give a folder"
     except Exception as error:  # Which class a network fault has depends on the library's version.
-        cause = f"the download failed ({str(error).strip().partition(chr(10))[0]}). Give a folder"
-    raise ConfigError(f"{cause}.")
+        raise ConfigError(f"{why_not(error, revision)}.") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
