@@ -151,6 +151,8 @@ def with_timer(milliseconds):
         (healthy(lambda step: 2 + step / 100), "drift", "+16%"),
         (with_timer(900), "data", "45%"),
         (with_timer(9), None, None),
+        (healthy().raw(*["MnEtpt/Rnk: 201.50TF/13 | MxEtpt/Rnk: 296.32TF/8"] * 3), "slow_rank", "rank 13"),
+        (healthy().raw(*["MnEtpt/Rnk: 295.50TF/13 | MxEtpt/Rnk: 296.32TF/8"] * 3), None, None),
         (healthy(lambda step: random.Random(step).gauss(2, 0.1), total=500), None, None),
     ],
 )

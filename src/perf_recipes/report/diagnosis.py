@@ -16,7 +16,7 @@ from perf_recipes.report.rates import Rates
 from perf_recipes.report.timing import Timing
 from perf_recipes.resolve import resolve
 
-_DRIFT, _DATA_WAIT, _LISTED = 0.05, 0.1, 12
+_DRIFT, _DATA_WAIT, _BEHIND, _LISTED = 0.05, 0.1, 0.9, 12
 _NO_EFFECT_ON_SPEED = (
     *("target.", "scheduler.", "logger.", "checkpoint.", "rng.", "tokenizer.", "dist.distributed", "dist.hang"),
     *("train.train_iters", "train.eval", "train.exit", "optimizer.lr", "optimizer.min_lr"),
@@ -34,7 +34,7 @@ def labels(run: Run) -> Iterator[Finding]:
     cfg, history = run.config, run.history
     forced = history.settings.get("moe_router_force_load_balancing", "").lower() == "true"
     if forced or (cfg and cfg.model.num_moe_experts and cfg.model.moe_router_force_load_balancing):
-        yield Finding("forced_routing", "Forced routing: experts get even loads, so real data will be slower.")
+        yield Finding("forced_routing", "Forced routing: experts get even loads, so real data is usually slower.")
     if (cfg and (cfg.target.proxy or is_reduced(cfg))) or "proxy" in history.remarks:
         yield Finding("proxy", "Proxy: a reduced model, whose speed is not the full model's.")
     if (cfg and cfg.target.backend == "portable") or "portable" in history.remarks:
@@ -59,6 +59,11 @@ def diagnose(run: Run, timing: Timing | None, rates: Rates) -> Iterator[Finding]
         )
     if warning := history.remarks.get("slow_rank"):
         yield Finding("slow_rank", "Slow rank" + warning.partition("slow rank")[2])
+    behind = collections.Counter(rank for rank, share in history.slowest if share < _BEHIND)
+    for rank, count in behind.most_common(1):
+        if count >= max(2, len(history.slowest) / 2):
+            often = f"{count} of {len(history.slowest)} reports of Megatron's straggler detector"
+            yield Finding("slow_rank", f"Slow rank: rank {rank} is under {_BEHIND:.0%} of the fastest in {often}.")
     if timing:
         yield from _spikes(run, timing)
         yield from _drift(timing.after_warm_up)

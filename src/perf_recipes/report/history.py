@@ -92,6 +92,8 @@ class History:
     remarks: dict[str, str] = field(default_factory=dict)
     """The first line of each kind that a label or a diagnosis quotes."""
     data_wait_s: collections.deque[float] = field(default_factory=lambda: collections.deque(maxlen=1000))
+    slowest: collections.deque[tuple[int, float]] = field(default_factory=lambda: collections.deque(maxlen=1000))
+    """From Megatron's straggler detector: the slowest rank, and its share of the fastest one's throughput."""
     stride: int = 1
     held: int = 0
 

@@ -59,14 +59,15 @@ def _parts(report: Report) -> Iterator[str]:
     from perf_recipes.report.plots import plots
 
     several, summary = len(report.runs) > 1, headline(report)
+    names = [f"{wording.letter(index)}. " * several + run.run.name for index, run in enumerate(report.runs)]
     yield _HEAD
     yield _tag("title", f"{report.result}: {', '.join(run.run.name for run in report.runs)}") + "</head><body>"
     yield f'<header class="{report.result}">' + _tag("h1", report.result) + _tag("p", summary[0].upper() + summary[1:])
     yield _list(report.reasons) + "</header>"
     if several:
-        yield _tag("h2", "Side by side") + _table(side_by_side(report))
-    for index, run in enumerate(report.runs):
-        yield from _run(run, f"{wording.letter(index)}. " * several + run.run.name)
+        yield _tag("h2", "Side by side") + _table([["", *names], *side_by_side(report)[1:]])
+    for run, name in zip(report.runs, names, strict=True):
+        yield from _run(run, name)
     yield '<div class="plots">'
     for title, svg, wide in plots(report.runs):
         source = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
@@ -74,7 +75,7 @@ def _parts(report: Report) -> Iterator[str]:
     yield "</div>"
     if report.differences:
         rows = [[key, *map(show, values)] for key, values in report.differences.items()]
-        yield _tag("h2", "What differs") + _table([side_by_side(report)[0], *rows])
+        yield _tag("h2", "What differs") + _table([["", *names], *rows])
     if report.fabric:
         yield _tag("h2", "Fabric") + _tag("pre", "\n".join(logs_text(report.fabric)))
     yield _tag("footer", _METHOD) + "</body></html>"

@@ -50,12 +50,12 @@ def _step_time(runs: Sequence[RunReport]) -> str:
         colour = _line(axes, index, len(runs), points, [point.seconds for point in points])
         steps, seconds = [point.step for point in warm_up], [point.seconds for point in warm_up]
         axes.plot(steps, seconds, "o", ms=3.5, mfc="none", color=colour, label=None if times else "warm-up")
-        if (row := run.comparison.published) is not None:
-            name = f"published, {row.container}" + f" ({wording.letter(index)})" * (len(runs) > 1)
-            axes.axhline(row.step_s, color=colour, linestyle="--", linewidth=1, label=name)
         times += [point.seconds for point in points + warm_up]
-    if max(times) > 8 * min(times):
-        axes.set_yscale("log")
+    published = sorted({run.comparison.published.step_s for run in runs if run.comparison.published})
+    for index, step_s in enumerate(published):
+        axes.axhline(step_s, color="#555555", linestyle="--", linewidth=1, label=None if index else "published")
+    if max(times) > 4 * min(times):
+        axes.set_yscale("log", base=2)
         axes.yaxis.set_major_formatter("{x:g}")
     else:
         axes.set_ylim(0, 1.1 * axes.get_ylim()[1])

@@ -33,6 +33,7 @@ _EVENT = re.compile(
       | (?P<stopped>^stopped[ ]by[ ])
       | (?P<finished>^finished(?:[ ]\d{1,12}[ ]steps:|:[ ]the[ ]checkpoint[ ]has[ ]all[ ]))
       | Step[ ]Time[ ]:[ ][\d.]{1,16}s[ ]GPU[ ]utilization:[ ](?P<tflops>\d{1,12}\.\d{1,6})
+      | MnEtpt/Rnk:[ ](?P<least>\d{1,9}\.\d\d)TF/(?P<slowest>\d{1,7})[ ]\|[ ]MxEtpt/Rnk:[ ](?P<most>\d{1,9}\.\d\d)
       | (?P<root>^Root[ ]Cause[ ]\(first)
       | ^(?:host|rank)[ ]{6}:[ ](?P<blamed>[\w.-]{1,253})
     """,
@@ -47,7 +48,7 @@ _REMARKS = {
 }
 _HINTS = (
     *("checkpoint", "run folder", "world size", "datetime", "batch-generator", "resumed", "validation loss"),
-    *("stopped by", "finished", "Step Time", "Root Cause", "      : ", *_REMARKS.values(), *signatures.HINTS),
+    *("stopped by", "finished", "Step Time", "MnEtpt", "Root Cause", "      : ", *_REMARKS.values(), *signatures.HINTS),
 )
 # Megatron-LM's table of arguments, and the few keys of Megatron-Bridge's YAML that mean one thing in any section.
 _SETTING = re.compile(
@@ -55,7 +56,8 @@ _SETTING = re.compile(
 )
 _SETTING_HINTS = (" ...", "seq_length: ", "log_interval: ", "force_load_balancing: ")
 _SECRET = re.compile(r"(^|_)(token|key|secret|password)($|_)", re.IGNORECASE)
-_FIRST_MARKERS = ("after megatron is initialized", "before the start of training step")
+_TRAINING_BEGINS = "before the start of training step"
+_FIRST_MARKERS = ("before initialize_megatron", "after megatron is initialized", _TRAINING_BEGINS)
 
 
 def read_history(source: Source, interval: int | None = None) -> History:
@@ -234,6 +236,8 @@ class _Reader:
             self._tflops = float(value) or None
         elif kind == "data_ms":
             history.data_wait_s.append(float(value) / 1000)
+        elif kind == "most":
+            history.slowest.append((int(found["slowest"]), float(found["least"]) / float(value) if float(value) else 1))
         elif kind == "root":
             self._in_root_cause = True
         elif kind == "blamed":
@@ -242,9 +246,9 @@ class _Reader:
             self._pause(kind, value, time)
 
     def _marker(self, marker: str, time: float | None) -> None:
-        if marker in _FIRST_MARKERS:
+        if marker.endswith(_FIRST_MARKERS):
             self._launched(time)
-        if marker == _FIRST_MARKERS[1]:
+        if marker == _TRAINING_BEGINS:
             self._attempt.training_began = time
         elif marker == "after training is done":
             self._attempt.done = True

@@ -64,7 +64,7 @@ def failure_in(line: Line, number: int) -> Failure | None:
             rank, host = int(named[1]), named[2]
         elif rank is None:
             rank = int(named[1] or named[3])
-    if host is None and (named := _HOST.search(text)):
+    if named := _HOST.search(text):
         host = (named[1] or named[2]).rstrip(".")
     text = "".join(filter(str.isprintable, text.removeprefix("run failed: ")[: _LONGEST + 1]))
     return Failure(kind, text if len(text) <= _LONGEST else f"{text[:_LONGEST]}...", number, rank, host)

@@ -55,7 +55,7 @@ def side_by_side(report: Report) -> list[list[str]]:
 def headline(report: Report) -> str:
     """What the verdict rests on."""
     if report.reasons:
-        return "the run failed a check." if report.result == "FAILED" else "the evidence is too little for a pass."
+        return "a check was not met." if report.result == "FAILED" else "the evidence is too little for a pass."
     held = [f"{key} ({expression})" for key, expression in report.thresholds.items()]
     held += ["the baseline"] * report.runs[0].is_baseline
     limits = f"It met {', '.join(held)}." if held else "No threshold was set on speed."
