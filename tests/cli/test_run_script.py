@@ -136,7 +136,7 @@ def test_an_edited_copy_of_the_folder_takes_effect(tmp_path):
         (f"{LOCAL} --wandb_key 123", "--wandb_key is not supported"),
         (f"{LOCAL} --json", "--json goes with --dryrun"),
         ("llama3_9b_pretrain_8gpu_vrnvl72_bf16", "llama3_8b_pretrain_8gpu_vrnvl72_bf16"),
-        (GUIDE.replace("gb300", "a100"), "a100"),
+        (GUIDE.replace("gb300", "v100"), "v100"),
         (GUIDE.replace("bf16", "int8"), "int8"),
         (GUIDE, "The world size is 1, but -ng 64"),
         ("llama3_70b_pretrain_64gpu_vrnvl72_bf16 -ng 1", "Add --proxy local"),

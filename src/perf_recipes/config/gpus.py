@@ -1,20 +1,20 @@
 """Facts about the GPUs that recipes target.
 
 The figures are published ones, per GPU and without sparsity, from NVIDIA's aiconfigurator and Megatron-Bridge. The
-visible memory of the H100, H200 and B200 and every Rubin figure but the system's shape are second-hand.
+visible memory of the A100, H100, H200 and B200 and every Rubin figure but the system's shape are second-hand.
 """
 
 from dataclasses import dataclass
 from typing import Literal
 
-GpuName = Literal["h100", "h200", "b200", "b300", "gb200", "gb300", "vrnvl72"]
+GpuName = Literal["h100", "h200", "b200", "b300", "gb200", "gb300", "vrnvl72", "a100"]
 
 
 @dataclass(frozen=True, slots=True)
 class Gpu:
     """One kind of GPU, in the system that it ships in."""
 
-    architecture: Literal["Hopper", "Blackwell", "Rubin"]
+    architecture: Literal["Ampere", "Hopper", "Blackwell", "Rubin"]
     compute_capability: tuple[int, int]
     memory_gib: float
     bf16_tflops: int
@@ -32,4 +32,6 @@ GPUS: dict[GpuName, Gpu] = {
     "gb300": Gpu("Blackwell", (10, 3), memory_gib=277.5, bf16_tflops=2500, gpus_per_node=4, nvlink_domain=72),
     # The memory is the nominal 288 GB: what the driver reports is not published.
     "vrnvl72": Gpu("Rubin", (10, 7), memory_gib=268.2, bf16_tflops=4000, gpus_per_node=4, nvlink_domain=72),
+    # The 80 GB SXM part, from its data sheet. No recipe targets it; older measurements were made on it.
+    "a100": Gpu("Ampere", (8, 0), memory_gib=79.2, bf16_tflops=312, gpus_per_node=8, nvlink_domain=8),
 }

@@ -16,6 +16,7 @@ _QUANTIZED: dict[GpuName, tuple[int, int | None]] = {
     "gb200": (5000, 10000),
     "gb300": (5000, 15000),
     "vrnvl72": (17500, 35000),
+    "a100": (312, None),  # It has neither, so this is its BF16 peak.
 }
 
 
