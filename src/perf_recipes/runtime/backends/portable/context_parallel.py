@@ -21,13 +21,14 @@ def _pieces(size: int, device: torch.device) -> Tensor:
 
 
 def _to_whole_sequence(x: Tensor, group: dist.ProcessGroup) -> Tensor:
-    by_receiver = x.unflatten(2, (group.size(), -1)).movedim(2, 0).contiguous()
+    by_receiver = torch.unflatten(x, 2, (group.size(), -1)).movedim(2, 0).contiguous()
     by_sender: Tensor = all_to_all(group, by_receiver).flatten(0, 1)
-    return by_sender.unflatten(0, (2 * group.size(), -1))[_pieces(group.size(), x.device).argsort()].flatten(0, 1)
+    pieces = torch.unflatten(by_sender, 0, (2 * group.size(), -1))
+    return pieces[_pieces(group.size(), x.device).argsort()].flatten(0, 1)
 
 
 def _to_all_heads(y: Tensor, group: dist.ProcessGroup) -> Tensor:
-    by_receiver = y.unflatten(0, (2 * group.size(), -1))[_pieces(group.size(), y.device)]
+    by_receiver = torch.unflatten(y, 0, (2 * group.size(), -1))[_pieces(group.size(), y.device)]
     by_sender: Tensor = all_to_all(group, by_receiver.reshape(group.size(), -1, *y.shape[1:]))
     return by_sender.movedim(0, 2).flatten(2)
 
