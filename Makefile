@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 
 .PHONY: setup demo test test-proxies test-sweeps test-gpu lint bench rehearse-all rehearse-catalogue differential faults
-.PHONY: testbeds testbed-slurm testbed-kubernetes
+.PHONY: surface testbeds testbed-slurm testbed-kubernetes
 
 setup: $(VENV)/.installed
 
@@ -47,7 +47,10 @@ lint: setup
 	$(BIN)/lint-imports --no-cache
 
 bench: setup
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python benchmarks/train_speed.py
+	$(BIN)/python benchmarks/loop_costs.py
+	$(BIN)/python benchmarks/host_work.py
 
 rehearse-all: setup
 	PYTHONPATH=tests $(BIN)/python tests/rehearsal/sweep.py $(ARGS)
@@ -61,6 +64,9 @@ differential: setup
 faults: setup
 	PYTHONPATH=tests $(BIN)/python tests/runtime/faults/kill_at_random.py $(ARGS)
 	COLD_START=1 $(BIN)/python -m pytest -q tests/runtime/faults
+
+surface: setup
+	PYTHONPATH=tests $(BIN)/python -m support.surface > tests/public_surface.txt
 
 testbeds: setup
 	scripts/install_testbeds.sh $(VENV)
