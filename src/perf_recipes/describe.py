@@ -5,7 +5,7 @@ from typing import Any
 from perf_recipes import config
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.placement import stages
-from perf_recipes.config.static_memory import static_memory_gib
+from perf_recipes.memory import state_gib
 from perf_recipes.tuning import precision_of
 
 __all__ = ["describe", "differences"]
@@ -22,7 +22,7 @@ def describe(cfg: ConfigContainer) -> dict[str, Any]:
         "precision": precision_of(cfg),
         "parameters": config.parameter_count(cfg),
         "flops_per_token": config.flops_per_token(cfg),
-        "static_memory_gib": round(static_memory_gib(cfg), 1),
+        "static_memory_gib": round(state_gib(cfg), 1),
         "parallel": {
             "tp": model.tensor_model_parallel_size,
             "pp": model.pipeline_model_parallel_size,

@@ -8,7 +8,7 @@ from typing import Any
 from perf_recipes.checks.findings import Problem, error, setting
 from perf_recipes.config import GPUS, ConfigContainer
 from perf_recipes.config.arithmetic import expert_grid_size, model_parallel_size
-from perf_recipes.config.static_memory import STATE_SHARE, static_memory_gib
+from perf_recipes.memory import STATE_SHARE, state_gib
 from perf_recipes.resolve.shape import EP, PP, TP
 
 _GPUS = "target.num_gpus"
@@ -18,7 +18,7 @@ def problems(cfg: ConfigContainer) -> Iterator[Problem]:
     """For a config whose grids and pipeline are sound."""
     if cfg.target.gpu is None or cfg.target.proxy == "local":
         return
-    needed, present = static_memory_gib(cfg), GPUS[cfg.target.gpu].memory_gib
+    needed, present = state_gib(cfg), GPUS[cfg.target.gpu].memory_gib
     if needed <= present:
         return
     keys = (TP, PP, *([EP] if cfg.model.num_moe_experts else []), _GPUS)
@@ -49,6 +49,6 @@ def _smallest_layout(cfg: ConfigContainer, room: float) -> tuple[dict[str, objec
         for key, value in values.items():
             trial.set(key, value)
         tiles = values[_GPUS] % math.lcm(model_parallel_size(trial), expert_grid_size(trial)) == 0
-        if tiles and (size := static_memory_gib(trial)) <= room:
+        if tiles and (size := state_gib(trial)) <= room:
             return {key: value for key, value in values.items() if value != cfg.get(key)}, size
     return {}, 0

@@ -56,7 +56,7 @@ def _lines(cfg: ConfigContainer, facts: dict[str, Any]) -> Iterator[str]:
         "Parallel": ", ".join(f"{name} {size}" for name, size in sizes.items()),
         "Step": f"{train.global_batch_size} sequences of {model.seq_length} tokens: {facts['microbatches']} "
         f"microbatches of {train.micro_batch_size} on each rank",
-        "Memory": f"at least {facts['static_memory_gib']} GiB of weights, gradients and optimizer state on a GPU",
+        "Memory": f"about {facts['static_memory_gib']} GiB of weights, gradients and optimizer state on a GPU",
         "Features": "; ".join(_features(cfg)) or "none",
     }
     for rank in range(model.pipeline_model_parallel_size):

@@ -1,14 +1,17 @@
 """The memory of each pipeline rank at its peak."""
 
 from dataclasses import dataclass
+from operator import mul
 
-from perf_recipes.config import GPUS, ConfigContainer, padded_vocab_size
-from perf_recipes.config.placement import stages
-from perf_recipes.config.static_memory import static_memory_gib
-from perf_recipes.memory.schedule import chunks_in_flight
+from perf_recipes.config import GPUS, ConfigContainer, num_microbatches
+from perf_recipes.memory.activations import ActivationModel
+from perf_recipes.memory.caveats import caveats
+from perf_recipes.memory.schedule import Moment, fullest_moments
+from perf_recipes.memory.site import Chunk, Site, chunks_by_rank
+from perf_recipes.memory.state import GIB, State, StateModel
 
-GIB = 2**30
-RESERVED_OVER_ALLOCATED = 1.05
+RESERVED_SLACK = 0.05
+"""What PyTorch's allocator holds beyond live tensors, as a share of them. The one constant that is fitted."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +23,9 @@ class RankMemory:
     gradients_gib: float
     optimizer_gib: float
     activations_gib: float
+    """What the microbatches in flight keep for their backward passes, but for logits."""
     buffers_gib: float
+    """Logits, working tensors, copies and gathers of weights, and what graphs and the optimizer's step hold."""
     allocated_gib: float
     reserved_gib: float
 
@@ -51,18 +56,53 @@ class MemoryEstimate:
 
 def estimate_memory(cfg: ConfigContainer) -> MemoryEstimate:
     """Predict the memory of a resolved config whose grids and pipeline pass their checks."""
-    model, state, placed = cfg.model, static_memory_gib(cfg), stages(cfg)
-    tokens = cfg.train.micro_batch_size * model.seq_length / model.context_parallel_size
-    tokens /= model.tensor_model_parallel_size * GIB
-    routed = model.moe_router_topk * (model.hidden_size + 3 * (model.moe_ffn_hidden_size or 0))
-    widths = {"*": 5 * model.hidden_size, "M": 8 * model.hidden_size, "-": 3 * model.ffn_hidden_size, "E": routed}
+    states, activations = StateModel(cfg), ActivationModel(cfg)
+    exchanges = _exchange_buffers(activations.site)
+    known: dict[tuple[Chunk, ...], State] = {}
     ranks = []
-    for rank in range(model.pipeline_model_parallel_size):
-        own = [stage for stage in placed if stage.rank == rank]
-        each = sum(2 * tokens * widths[kind] for stage in own for kind in stage.symbols) / len(own)
-        held = each * (0.1 if model.recompute_granularity == "full" else 1) * chunks_in_flight(cfg, rank)
-        logits = 2 * tokens * padded_vocab_size(cfg) * own[-1].has_loss
-        total = state + held + logits
-        ranks.append(RankMemory(rank, state / 3, state / 3, state / 3, held, logits, total, total * 1.05))
-    capacity = GPUS[cfg.target.gpu].memory_gib if cfg.target.gpu else None
-    return MemoryEstimate(tuple(ranks), capacity, ("Activations and the split of the state are rough.",))
+    for rank, chunks in enumerate(chunks_by_rank(cfg)):
+        state = known.get(tuple(chunks)) or known.setdefault(tuple(chunks), states.of(chunks))
+        kept, total = _beyond_state(activations, chunks, fullest_moments(cfg, rank), state)
+        allocated = sum(state[:3]) + state.buffers + total + exchanges
+        buffers = allocated - sum(state[:3]) - kept
+        sizes = *state[:3], kept, buffers, allocated, allocated * (1 + RESERVED_SLACK)
+        ranks.append(RankMemory(rank, *(size / GIB for size in sizes)))
+    capacity = GPUS[cfg.target.gpu].memory_gib if cfg.target.gpu and cfg.target.proxy != "local" else None
+    return MemoryEstimate(tuple(ranks), capacity, tuple(caveats(cfg)))
+
+
+def _beyond_state(
+    activations: ActivationModel, chunks: list[Chunk], moments: tuple[Moment, ...], state: State
+) -> tuple[float, float]:
+    """The activations at the peak, and all that the peak adds to the state."""
+    cfg = activations.site.cfg
+    kept, work, graphed, graph_work, stashed, graph_only = zip(*map(activations.of, chunks), strict=True)
+    if cfg.comm_overlap.overlap_moe_expert_parallel_comm and num_microbatches(cfg) > 1:
+        work = tuple(max(each, activations.combined_work()) for each in work)
+    eager, moment = _peak(moments, kept, work)
+    passes = eager - work[moment.chunk] - moment.in_flight[-1] * activations.logits(chunks[-1])
+    pool = in_pool = stash = 0.0
+    if any(graphed):
+        pool, moment = _peak(moments, tuple(map(sum, zip(graphed, graph_only, strict=True))), graph_work)
+        in_pool = sum(map(mul, moment.in_flight, graphed))
+    if any(stashed):
+        stash = _peak(moments, stashed, (0,) * len(chunks))[0] * cfg.model.moe_paged_stash_buffer_size_factor_cuda
+    step = state.wide_gradients + state.casts
+    if cfg.model.cuda_graph_impl == "full_iteration":  # Its pool stays, and the widened gradients borrow from it.
+        return passes + stash, max(eager, state.wide_gradients) + state.casts + stash
+    return passes + in_pool + stash, max(eager, step) + pool + stash
+
+
+def _peak(moments: tuple[Moment, ...], kept: tuple[float, ...], work: tuple[float, ...]) -> tuple[float, Moment]:
+    return max((sum(map(mul, moment.in_flight, kept)) + work[moment.chunk], moment) for moment in moments)
+
+
+def _exchange_buffers(site: Site) -> float:
+    """Hidden states on their way between ranks."""
+    model, precision = site.cfg.model, site.cfg.mixed_precision
+    gathered = site.tokens * model.hidden_size * site.plain.one_way
+    size = gathered * model.sequence_parallel + 2 * site.hidden * (model.pipeline_model_parallel_size > 1)
+    if site.cfg.comm_overlap.tp_comm_overlap:  # A set of twelve, of which FP8 halves the eight that are gathered.
+        some_in_bf16 = not precision.fp8 or precision.first_last_layers_bf16 or bool(model.quant_recipe)
+        size += gathered * (8 * bool(precision.fp8) + 12 * some_in_bf16)
+    return size

@@ -9,7 +9,7 @@ import math
 from perf_recipes.config import GPUS, ConfigContainer, data_parallel_size, num_microbatches
 from perf_recipes.config.arithmetic import expert_tensor_parallel_size, weight_shards
 from perf_recipes.config.layers import decoder_symbols
-from perf_recipes.config.static_memory import static_memory_gib
+from perf_recipes.memory import state_gib
 from perf_recipes.resolve import shape
 from perf_recipes.resolve.resolution import Resolution
 from perf_recipes.resolve.shape import EP, PP, TP, WEIGHT_SHARDS
@@ -71,18 +71,18 @@ def _shrink_depth(resolution: Resolution) -> None:
     ranks, kinds = cfg.get(PP), len(set(decoder_symbols(cfg)))
     high = min(-(-cfg.model.num_layers // resolution.original.get(PP)) * ranks, cfg.model.num_layers)
     low = min(max(kinds, ranks), high)
-    room = max(static_memory_gib(resolution.original), GPUS[cfg.target.gpu].memory_gib / 3 if cfg.target.gpu else 0)
+    room = max(state_gib(resolution.original), GPUS[cfg.target.gpu].memory_gib / 3 if cfg.target.gpu else 0)
     while low < high:
         middle = (low + high + 1) // 2
-        low, high = (middle, high) if _static_memory_at(cfg, middle) <= room else (low, middle - 1)
+        low, high = (middle, high) if _state_at(cfg, middle) <= room else (low, middle - 1)
     resolution.adapt("model.num_layers", low, "each GPU keeps about its share of the layers, as far as they fit")
 
 
-def _static_memory_at(cfg: ConfigContainer, depth: int) -> float:
+def _state_at(cfg: ConfigContainer, depth: int) -> float:
     trial = Resolution(cfg.copy())
     trial.config.model.update(num_layers=depth, pipeline_model_parallel_layout=None)
     shape.follow_depth(trial)
-    return static_memory_gib(trial.config)
+    return state_gib(trial.config)
 
 
 def _not_represented(recipe: ConfigContainer, proxy: ConfigContainer) -> str:

@@ -1,7 +1,7 @@
 """When a run saves, and what has to give way so that it can."""
 
 from perf_recipes.config import GPUS, ConfigContainer
-from perf_recipes.config.static_memory import STATE_SHARE, static_memory_gib
+from perf_recipes.memory import STATE_SHARE, state_gib
 from perf_recipes.resolve.pretrain import becomes_pretraining, interval
 from perf_recipes.resolve.resolution import Resolution
 
@@ -26,7 +26,7 @@ def leave_fsdp(resolution: Resolution) -> None:
     trial = cfg.copy()
     for key, value in _WITHOUT_FSDP.items():
         trial.set(key, value)
-    if cfg.target.gpu and static_memory_gib(trial) <= STATE_SHARE * GPUS[cfg.target.gpu].memory_gib:
+    if cfg.target.gpu and state_gib(trial) <= STATE_SHARE * GPUS[cfg.target.gpu].memory_gib:
         for key, value in _WITHOUT_FSDP.items():
             resolution.adapt(key, value, "Megatron-FSDP runs cannot save or load checkpoints")
 
