@@ -13,6 +13,8 @@ _COMMANDS = {
     "show": "show a recipe's layout at a glance, or where one of its values came from",
     "diff": "show what differs between two recipes",
     "check": "find, without a GPU, what would stop a recipe on its cluster",
+    "plan": "predict a recipe's memory and step time, without a GPU",
+    "tune": "search for the fastest layouts that fit a number of GPUs",
     "run": "train a recipe on this machine, starting torchrun for you",
     "data": "prepare training data: tokenize text into Megatron's indexed files",
     "rehearse": "run a recipe at full size without a GPU, to see what it would do on its cluster",

@@ -1,0 +1,37 @@
+"""`perf-recipes tune`: what is the best layout for these GPUs?"""
+
+import argparse
+import json
+import sys
+
+from perf_recipes.errors import ConfigError
+from perf_recipes.plan import calibrate, measure, to_text, tune
+from perf_recipes.resolve import add_flags, resolve
+from perf_recipes.runtime.run_folder import default_folder
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The recipe's flags, which are the constraints, and the search's own."""
+    add_flags(parser)
+    add = parser.add_argument_group("search", "Whatever you type, such as -tp 2, is kept.").add_argument
+    add("--top", type=int, metavar="K", help="how many layouts to print (default: 5)")
+    add("--measure", type=int, metavar="K", help="run the best K briefly on this machine, and rank them by that")
+    add("--out", metavar="DIR", help="where those runs go (default: a new folder under runs/)")
+    add("--calibrate", action="append", metavar="RUN_DIR", help="fit the step times to your own run; repeatable")
+    add("--json", action="store_true", help="print one JSON list, best first")
+
+
+def main(args: argparse.Namespace) -> int:
+    """Finding no layout is bad input: the message says what to loosen."""
+    if args.measure is not None and (args.measure < 1 or args.top is not None):
+        raise ConfigError("--measure K prints the K layouts that it runs. Give 1 or more, and no --top.", ["--measure"])
+    if args.out and args.measure is None:
+        raise ConfigError("--out is where the runs of --measure go. Add --measure K, or leave it out.", ["--out"])
+    resolution = resolve(args)
+    top = args.measure or (5 if args.top is None else args.top)
+    found = tune(resolution, top, calibrate(args.calibrate) if args.calibrate else None)
+    if args.measure:
+        folder = args.out or f"{default_folder(resolution.config)}-tune"
+        found = measure(found, folder, lambda line: print(line, file=sys.stderr, flush=True))
+    print(json.dumps([one.to_json() for one in found], indent=2) if args.json else to_text(found))
+    return 0

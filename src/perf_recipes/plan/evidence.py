@@ -1,0 +1,48 @@
+"""Where a step time rests on nothing that was measured."""
+
+from collections.abc import Iterator
+
+from perf_recipes.config import ConfigContainer
+from perf_recipes.plan.hardware import hardware_of
+from perf_recipes.plan.pricing import fitted
+from perf_recipes.tuning import precision_of
+
+
+def features_of(cfg: ConfigContainer) -> set[str]:
+    """Ways of running that differ enough for each to need measurements of its own."""
+    model, has_experts = cfg.model, bool(cfg.model.num_moe_experts)
+    used = {
+        "the portable backend": cfg.target.backend == "portable",
+        "a hybrid with fused experts": model.is_hybrid_model and has_experts and model.use_transformer_engine_op_fuser,
+        "Megatron-FSDP with experts": cfg.ddp.use_megatron_fsdp and has_experts,
+        "context parallelism with experts": model.context_parallel_size > 1 and has_experts,
+        "a hybrid in a pipeline": model.is_hybrid_model and model.pipeline_model_parallel_size > 1,
+        "experts in NVFP4 outside a hybrid": has_experts and cfg.mixed_precision.fp4 and not model.is_hybrid_model,
+        "deterministic kernels": cfg.get("model.deterministic_mode"),
+        "an optimizer on the host": cfg.get("optimizer.optimizer_cpu_offload"),
+    }
+    return {name for name, is_used in used.items() if is_used}
+
+
+def outside_evidence(cfg: ConfigContainer, *, calibrated: bool = False) -> Iterator[str]:
+    """A sentence for each way in which the config is unlike every row that the constants were fitted to."""
+    evidence, model, gpu = fitted()["evidence"], cfg.model, cfg.target.gpu
+    if cfg.target.proxy == "local":
+        if calibrated:
+            yield "A local proxy's time is scaled from your run, and its split into parts is a guess."
+        else:
+            yield f"This is a local proxy's time on {gpu}, not on this machine. Run it, then add --calibrate RUN_DIR."
+        return
+    if gpu not in evidence["precisions"]:
+        like = hardware_of(cfg).fitted_as
+        yield f"No run on {gpu} is in the evidence: this applies {like}'s efficiencies to {gpu}'s published peaks."
+    elif precision_of(cfg) not in evidence["precisions"][gpu]:
+        yield f"No {precision_of(cfg)} run on {gpu} is in the evidence."
+    for key, (least, most) in evidence["sizes"].items():
+        if not least <= cfg.get(key) <= most:
+            yield f"{key}={cfg.get(key)} is outside the evidence, which runs from {least:,} to {most:,}."
+    for feature in sorted(features_of(cfg) - set(evidence["features"])):
+        yield f"No run with {feature} is in the evidence."
+    is_even = model.moe_router_force_load_balancing or cfg.get("model.moe_expert_capacity_factor")
+    if model.num_moe_experts and not is_even:
+        yield "Routing is taken to be even, as it is in all the evidence. An uneven router is slower."

@@ -1,0 +1,161 @@
+"""From amounts of work to seconds, by the fitted constants.
+
+Only arithmetic touches a constant, so that the fit can pass arrays of them through the same code.
+"""
+
+import functools
+import json
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from perf_recipes.plan.hardware import Hardware
+from perf_recipes.plan.work import Work
+from perf_recipes.plan.workload import Piece, Workload
+
+Constants = Mapping[str, float]
+FIT_FILE = Path(__file__).with_name("constants.json")
+FIT_VERSION = 1
+PARTS = {
+    "matmuls": "matmuls",
+    "attention": "attention",
+    "memory_bound": "memory-bound work",
+    "host": "waiting for the host",
+    "tp": "tensor-parallel traffic",
+    "cp": "context-parallel traffic",
+    "ep": "expert-parallel traffic",
+    "pp": "pipeline traffic",
+    "dp": "data-parallel traffic",
+    "offload": "offloading",
+    "bubble": "pipeline bubble",
+    "stragglers": "waiting for slow ranks",
+    "optimizer": "optimizer",
+}
+"""The parts of a step, with their names in words. Traffic counts only where nothing hides it."""
+
+_LOCKSTEP = 0.5
+"""An interleaved pipeline's pace lies between its heaviest rank and the heaviest stage of each round of chunks."""
+
+
+@functools.cache
+def fitted() -> dict[str, Any]:
+    """What `benchmarks/fit_constants.py` wrote: the constants, their held-out error and the evidence behind them."""
+    document: dict[str, Any] = json.loads(FIT_FILE.read_text(encoding="utf-8"))
+    return document
+
+
+class Prices:
+    """The constants as they apply to one system under one release of the software, by default the newest."""
+
+    def __init__(self, hardware: Hardware, constants: Constants | None = None, release: str | None = None) -> None:
+        self.k: Constants = fitted()["constants"] if constants is None else constants
+        self.gpu, self.host = hardware.fitted_as, hardware.host
+        self.age = self.k.get(f"release.{release}", 1.0)
+        self.moe_age = self.k.get(f"moe_release.{release}", 1.0)
+
+    def piece(self, work: Work, overlapped: frozenset[str]) -> dict[str, float]:
+        """The seconds of one piece of one microbatch, by part."""
+        k, age = self.k, self.age
+        matmuls = self._matmuls(work) + work["operands"] * k["operands_exposed"]
+        exact = (
+            work["attention"] + work["attention.fp8"] / k["fp8_attention_gain"] + work["softmax"] * k["softmax_flops"]
+        )
+        attention = exact / k[f"attention.{self.gpu}"] + work["scores"] / k["hbm"]
+        streamed = work["elementwise"] + work["quantizing"] * k["quantizing_cost"] + work["routing"] * k["routing_cost"]
+        streamed = streamed + work["split_quantizing"] * k["split_quantizing_cost"]
+        streamed = streamed + work["expert_bias"] * k["expert_bias_cost"]
+        memory_bound = streamed / k["hbm"] + work["scan"] / k[f"scan.{self.gpu}"] + work["kernels"] * k["kernel_s"]
+        parts = {"matmuls": matmuls * age, "attention": attention * age, "memory_bound": memory_bound * age}
+        busy = sum(parts.values())
+        windows = {"tp": parts["matmuls"], "cp": parts["attention"], "ep": busy, "dp": busy}
+        for kind in ("tp", "cp", "ep", "pp", "dp"):
+            if f"{kind}.calls" in work:
+                seconds = self.transfer(work, kind)
+                hidden = kind in overlapped or kind == "dp"
+                parts[kind] = _exposed(seconds, k[f"unhidden.{kind}"], windows.get(kind)) if hidden else seconds
+        if work["offload"]:
+            parts["offload"] = _exposed(work["offload"] / k["host_link"], k["unhidden.offload"], busy)
+        device, launch_s = sum(parts.values()), k[f"launch_s.{self.host}"]
+        per_expert = work["expert_launches"] * k["expert_launch_cost"]
+        launching = launch_s * (work["launches"] + per_expert) * self.moe_age
+        # After reading the token counts, the host has nothing queued, and the GPU idles while it catches up.
+        catching_up = launch_s * (work["host_reads"] * k["host_read_cost"] + per_expert * k["unhidden.launches"])
+        parts["host"] = _slower(device, launching) - device + catching_up * self.moe_age
+        return parts
+
+    def transfer(self, work: Work, kind: str) -> float:
+        """The whole time of one kind of communication."""
+        k = self.k
+        if kind == "ep":
+            moving = work["ep.nvlink"] / k["dispatch_nvlink"] + work["ep.network"] / k["dispatch_network"]
+            return (moving + work["ep.calls"] * k["dispatch_s"]) * self.moe_age
+        moving = work[f"{kind}.nvlink"] / k["nvlink"] + work[f"{kind}.network"] / k["network"]
+        return moving + work[f"{kind}.calls"] * k["handover_s" if kind == "pp" else "collective_s"]
+
+    def _matmuls(self, work: Work) -> float:
+        seconds = 0.0
+        for name, amount in work.items():
+            kind, _, precision = name.partition(".")
+            if kind in ("matmul", "grouped", "fused"):
+                efficiency = self.k.get(f"{precision}.{self.gpu}", 1.0) * self.k.get(f"{kind}_experts", 1.0)
+                seconds = seconds + amount / efficiency
+        return seconds / self.k[f"matmul.{self.gpu}"]
+
+
+def step_parts(workload: Workload, prices: Prices) -> dict[str, float]:
+    """The seconds of a step by part, on the average GPU. They add up to the step time."""
+    k, ranks, microbatches = prices.k, workload.ranks, workload.microbatches
+    priced = {piece: prices.piece(work, workload.overlapped) for piece, work in workload.pieces.items()}
+    parts = dict.fromkeys(PARTS, 0.0)
+    for piece, own in priced.items():
+        runs = microbatches * sum(stage[piece] for stage in workload.stages) / ranks
+        for name, seconds in own.items():
+            parts[name] = parts[name] + runs * seconds
+    working = sum(parts.values())
+    if ranks > 1:
+        parts["bubble"] = pipeline_seconds(stage_seconds(workload, priced), ranks, microbatches) - working
+    parts["stragglers"] = working * k["straggling"] * math.log2(workload.num_gpus)
+    # Gradients are reduced during the last backward pass, and weights gathered during the first forward pass.
+    window = working / microbatches * max(min(ranks, microbatches) * (1 - ranks / len(workload.stages)), 1)
+    for kind, share in (("reduce", 2 / 3), ("gather", 1 / 3)):
+        if f"{kind}.calls" in workload.update:
+            seconds = prices.transfer(workload.update, kind)
+            hidden = kind in workload.overlapped
+            parts["dp"] = parts["dp"] + (_exposed(seconds, k["unhidden.dp"], share * window) if hidden else seconds)
+    parts["optimizer"] = workload.update["optimizer"] / k["hbm"] + k["step_s"]
+    return parts
+
+
+def stage_seconds(workload: Workload, priced: Mapping[Piece, Mapping[str, float]]) -> list[float]:
+    """Each stage's time for one microbatch, forward and backward."""
+    seconds = {piece: sum(parts.values()) for piece, parts in priced.items()}
+    contents = [tuple(stage.items()) for stage in workload.stages]
+    distinct = {held: sum(count * seconds[piece] for piece, count in held) for held in dict.fromkeys(contents)}
+    return [distinct[held] for held in contents]
+
+
+def pipeline_seconds(stages: list[float], ranks: int, microbatches: int) -> float:
+    """The length of a 1F1B schedule: every microbatch at the pace of the slowest, then filling and draining."""
+    rounds = [stages[start : start + ranks] for start in range(0, len(stages), ranks)]
+    loads = [sum(stages[rank::ranks]) for rank in range(ranks)]
+    heaviest = _largest(loads)
+    pace = heaviest + _LOCKSTEP * (sum(map(_largest, rounds)) - heaviest)
+    return microbatches * pace + (sum(loads) - heaviest) / len(rounds)
+
+
+def _largest(values: Iterable[float]) -> float:
+    return functools.reduce(lambda a, b: a if a is b else (a + b + abs(a - b)) / 2, values)
+
+
+def _slower(first: float, second: float) -> float:
+    """The time of two things that run side by side, each in bursts: a little over the longer."""
+    first, second = first * first, second * second
+    longer: float = ((first * first + second * second) ** 0.5) ** 0.5
+    return longer
+
+
+def _exposed(seconds: float, unhidden: float, window: float | None) -> float:
+    """What a transfer adds beside `window` seconds of computation: a share that it always takes, and any excess."""
+    share = unhidden / (1 + unhidden)
+    return share * seconds + (0.0 if window is None else _slower(window, (1 - share) * seconds) - window)

@@ -1,0 +1,147 @@
+"""The best few layouts of a recipe, each checked and each with its reason."""
+
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from perf_recipes.checks import check
+from perf_recipes.config import ConfigContainer
+from perf_recipes.config.values import show
+from perf_recipes.errors import ConfigError
+from perf_recipes.plan.calibration import Calibration
+from perf_recipes.plan.hardware import hardware_of
+from perf_recipes.plan.prediction import Plan, is_about_memory, predict
+from perf_recipes.plan.pricing import PARTS
+from perf_recipes.plan.search import Search
+from perf_recipes.plan.space import BATCH, CP, MICRO, Changes, Space
+from perf_recipes.resolve import Resolution
+from perf_recipes.resolve.shape import EP, PP, TP, VP
+
+_COMFORTABLE = 0.95
+"""The share of a GPU that a layout may reserve, unless none fits in that."""
+_MOST_REFUSALS = 20
+_LAYOUT_RULES = {
+    *("rank-grid", "batch-size", "microbatch-groups", "layout", "even-split", "hybrid-stages"),
+    *("quantization-alignment", "sequence-split", "weight-shards", "optimizer-instances"),
+}
+_SIZES = {"TP": TP, "PP": PP, "VP": VP, "CP": CP, "EP": EP, "micro-batch": MICRO}
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    """A layout that passes `check`. `overrides` go at the end of the command line that `tune` was given."""
+
+    overrides: tuple[str, ...]
+    plan: Plan
+    reason: str = ""
+    measured_step_s: float | None = None
+    run: str | None = None
+    """The folder of its trial, if it had one."""
+
+    @property
+    def layout(self) -> str:
+        """Its sizes and its recompute, in a few words."""
+        model = self.plan.config.model
+        sizes = [f"{name} {size}" for name, key in _SIZES.items() if (size := self.plan.config.get(key) or 1) > 1]
+        redone = "every layer" if model.recompute_method == "uniform" else " + ".join(model.recompute_modules or [])
+        redone = f"{model.recompute_num_layers} layers a stage" if model.recompute_method == "block" else redone
+        return ", ".join([*(sizes or ["data parallelism alone"]), *[f"recompute {redone}"] * bool(redone)])
+
+    def to_json(self) -> dict[str, Any]:
+        """An entry of `tune --json`. Once it has been measured, `step_s` and the rates are the measured ones."""
+        found = self.plan.to_json()
+        found |= {"overrides": list(self.overrides), "layout": self.layout, "reason": self.reason}
+        found |= {"predicted_step_s": self.plan.step_s, "measured_step_s": self.measured_step_s, "run": self.run}
+        if self.measured_step_s:
+            gain = self.plan.step_s / self.measured_step_s
+            found |= {key: found[key] * gain for key in ("tokens_per_s_per_gpu", "tflops_per_gpu")}
+            found |= {"source": "measured", "step_s": self.measured_step_s}
+        return found
+
+
+def tune(resolution: Resolution, top: int = 5, calibration: Calibration | None = None) -> list[Candidate]:
+    """The fastest layouts that fit, best first, no two with the same sizes. Whatever the user typed is kept.
+
+    Args:
+        resolution: What `perf_recipes.resolve` returned. Its own layout need not suit its number of GPUs.
+        top: How many to return at most.
+        calibration: What `calibrate` made of your own runs.
+
+    Raises:
+        ConfigError: No layout passes `check` and fits. The message says what stood in the way.
+    """
+    if top < 1:
+        raise ConfigError(f"--top must be 1 or more, not {top}.", ["--top"])
+    cfg, space, found = resolution.config, Space(resolution), list[Candidate]()
+    hardware = calibration.hardware_for(cfg) if calibration else hardware_of(cfg)
+    _refuse_what_no_layout_mends(resolution)
+    refusals, least = list[str](), list[float]()
+    for batch, share in product(space.batches(), (_COMFORTABLE, 1.0)):
+        search = Search(space, batch, hardware, share)
+        for sizes, changes in search:
+            again, changes = search.variants.resolve(changes)
+            again.force = False
+            findings = check(again)
+            refusals += [problem.message for problem in findings.errors[:1]]
+            if (
+                findings.ok
+                and (one := predict(again.config, calibration, tuple(w.message for w in findings.warnings))).fits
+            ):
+                search.settled.add(sizes)
+                found.append(Candidate(_overrides(resolution, changes), one))
+            if len(found) == top or len(refusals) > _MOST_REFUSALS + top:
+                break
+        if found:
+            return _with_reasons(sorted(found, key=lambda one: one.plan.step_s), resolution.original)
+        least += filter(None, [search.least_gib])
+    raise _nothing_found(resolution, refusals, min(least, default=None))
+
+
+def _refuse_what_no_layout_mends(resolution: Resolution) -> None:
+    open_keys = {key for key in _SIZES.values() if not resolution.is_typed(key)}
+    for problem in check(resolution).errors:
+        if not (open_keys & set(problem.keys) or problem.rule in _LAYOUT_RULES or is_about_memory(problem)):
+            raise ConfigError(problem.message, problem.keys)
+
+
+def _overrides(resolution: Resolution, changes: Changes) -> tuple[str, ...]:
+    target = resolution.config.target
+    count = {"target.num_gpus": target.num_gpus} if resolution.changed("target.num_gpus") else {}
+    return tuple(f"{key}={show(value)}" for key, value in (count | changes).items())
+
+
+def _nothing_found(resolution: Resolution, refusals: list[str], least_gib: float | None) -> ConfigError:
+    target = resolution.config.target
+    held = [resolution.typed[key] for key in (*_SIZES.values(), BATCH) if resolution.is_typed(key)]
+    where = f"{target.num_gpus} x {target.gpu}" + (f" with {', '.join(held)}" if held else "")
+    if refusals:
+        return ConfigError(f"No layout passes check on {where}. Of the fastest, it says: {refusals[0]}")
+    fewer = ", or hold fewer sizes fixed" * bool(held)
+    if least_gib:
+        message = f"No layout fits on {where}: the leanest needs at least {least_gib:,.0f} GiB on a GPU."
+        return ConfigError(f"{message} Use more GPUs (-ng) or a shorter sequence (-sl){fewer}.", ["target.num_gpus"])
+    said = "".join(f" {problem.message}" for problem in check(resolution).errors[:1])
+    return ConfigError(f"No layout divides the model and the batch over {where}. Change -ng or -gb{fewer}.{said}")
+
+
+def _with_reasons(found: list[Candidate], recipe: ConfigContainer) -> list[Candidate]:
+    plans = [one.plan for one in found]
+    return [replace(one, reason=_reason(one.plan, plans, recipe)) for one in found]
+
+
+def _reason(own: Plan, plans: list[Plan], recipe: ConfigContainer) -> str:
+    """How it compares with the best, or the best with the runner-up."""
+    is_best, other = own is plans[0], plans[min(1, len(plans) - 1)] if own is plans[0] else plans[0]
+    gaps = {name: (own.parts_s[key] - other.parts_s[key]) / other.step_s for key, name in PARTS.items()}
+    gain, loss = min(gaps, key=lambda name: gaps[name]), max(gaps, key=lambda name: gaps[name])
+    if is_best:
+        said = "The fastest predicted" if len(plans) > 1 else "The fastest that fits"
+        said += f": it spends less than the next on {gain}" * (gaps[gain] < 0)
+    else:
+        said = f"{own.step_s / other.step_s - 1:.1%} slower than the best, mostly in {loss}"
+        said += f"; it spends less on {gain}" * (gaps[gain] < -0.002)
+    if len(plans) > 1 and own is min(plans, key=lambda plan: plan.memory.peak_reserved_gib):
+        said += "; it has the most memory to spare"
+    if all(own.config.get(key) == recipe.get(key) for key in _SIZES.values()):
+        said += "; these are the recipe's own sizes"
+    return f"{said}."

@@ -1,0 +1,155 @@
+"""A best-first search for the fastest layouts that fit.
+
+Each choice enters a queue at an optimistic step time, and is looked at more closely only when it reaches the front:
+first its sizes, then its recompute, then its stages, and last the whole config with its memory. So the work depends on
+how many layouts come near the best, and not on the number of GPUs.
+"""
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from statistics import fmean
+
+from perf_recipes.checks import alignment, experts, grids, heads, pipeline
+from perf_recipes.config import GPUS, ConfigContainer
+from perf_recipes.config.placement import stages
+from perf_recipes.memory import estimate_memory
+from perf_recipes.plan.balancing import Costs, Counts, cuts, written
+from perf_recipes.plan.hardware import Hardware
+from perf_recipes.plan.pricing import Prices, pipeline_seconds, step_parts
+from perf_recipes.plan.space import BATCH, Changes, Sizes, Space
+from perf_recipes.plan.variants import Variants
+from perf_recipes.plan.workload import EMBEDDING, LOSS, MTP, Piece, layer_pieces, overlapped, piece_work, workload_of
+from perf_recipes.resolve.shape import VP
+
+
+class Search:
+    """The search at one global batch, for layouts that reserve at most `share` of a GPU."""
+
+    def __init__(self, space: Space, batch: int, hardware: Hardware, share: float) -> None:
+        self.share = share
+        self.space, self.batch, self.hardware, self.prices = space, batch, hardware, Prices(hardware)
+        self.variants = Variants(space, batch)
+        self.recomputes = space.recomputes()
+        self.settled: set[Sizes] = set()
+        """Sizes that the caller wants no more of."""
+        self.least_gib: float | None = None
+        """The least memory among the layouts that did not fit."""
+        self._queue: list[tuple[float, int, Sizes, Callable[[], Changes | None]]] = []
+        self._order = itertools.count()
+        self._costs: dict[tuple[object, ...], Costs] = {}
+        self._state_gib: dict[tuple[int, ...], float] = {}
+        self._activations_gib: dict[tuple[int, ...], float] = {}
+        self._capacity_gib = GPUS[gpu].memory_gib if (gpu := space.cfg.target.gpu) else math.inf
+        self._own_cut = _cut_of(space.resolution.original)
+
+    def __iter__(self) -> Iterator[tuple[Sizes, Changes]]:
+        """Layouts that fit, fastest first."""
+        for sizes in self.space.sizes(self.batch):
+            if chunks := self.space.chunks(sizes.pp, self._microbatches(sizes)):
+                self._push(self._bound(sizes, 0, max(chunks)), sizes, partial(self._try_sizes, sizes, chunks))
+        while self._queue:
+            _, _, sizes, look_closer = heapq.heappop(self._queue)
+            if sizes not in self.settled and (changes := look_closer()):
+                yield sizes, changes
+
+    def _push(self, seconds: float, sizes: Sizes, look_closer: Callable[[], Changes | None]) -> None:
+        heapq.heappush(self._queue, (seconds, next(self._order), sizes, look_closer))
+
+    def _try_sizes(self, sizes: Sizes, chunks: list[int]) -> None:
+        cfg = self._config(sizes, 0, 1)
+        if any(any(topic.problems(cfg)) for topic in (grids, heads, experts, alignment)):
+            return
+        for level in range(len(self.recomputes)):
+            if self.space.may_cut and not self._has_room(self._least_gib(sizes, level), 1.0):
+                continue
+            self._push(self._bound(sizes, level, max(chunks)), sizes, partial(self._try_level, sizes, level, chunks))
+
+    def _try_level(self, sizes: Sizes, level: int, chunks: list[int]) -> None:
+        for count in chunks:
+            self._push(self._bound(sizes, level, count), sizes, partial(self._try_chunks, sizes, level, count))
+
+    def _try_chunks(self, sizes: Sizes, level: int, chunks: int) -> None:
+        if not self.space.may_cut:
+            if not any(pipeline.problems(self._config(sizes, level, chunks))):
+                self._try_cut(sizes, level, chunks, None)
+            return
+        for cut in self._cuts(sizes, level, chunks):
+            seconds = self._layer_costs(sizes, level, chunks).stages(cut)
+            bound = pipeline_seconds(seconds, sizes.pp, self._microbatches(sizes))
+            self._push(bound, sizes, partial(self._try_cut, sizes, level, chunks, cut))
+
+    def _try_cut(self, sizes: Sizes, level: int, chunks: int, cut: Counts | None) -> None:
+        seconds = sum(
+            step_parts(workload_of(self._config(sizes, level, chunks, cut), self.hardware), self.prices).values()
+        )
+        self._push(seconds, sizes, partial(self._try_memory, sizes, level, chunks, cut))
+
+    def _try_memory(self, sizes: Sizes, level: int, chunks: int, cut: Counts | None) -> Changes | None:
+        cfg = self._config(sizes, level, chunks, cut)
+        if not self._has_room(estimate_memory(cfg).peak_reserved_gib, self.share):
+            return None
+        layout = written(cfg, cut) if cut and sizes.pp > 1 else {}
+        chosen = sizes.changes() | {VP: chunks if chunks > 1 else None, BATCH: self.batch}
+        return chosen | layout | self.recomputes[level] | self.variants.extras(sizes)
+
+    def _has_room(self, gib: float, share: float) -> bool:
+        if gib <= share * self._capacity_gib:
+            return True
+        self.least_gib = min(self.least_gib or gib, gib)
+        return False
+
+    def _least_gib(self, sizes: Sizes, level: int) -> float:
+        """The state and activations of a plain pipeline's average rank, scaled from layouts that were estimated before.
+
+        No other cut or interleaving takes less on its fullest rank.
+        """
+        tokens = sizes.micro / (sizes.tp * sizes.cp)
+        holding, running = (sizes.tp, sizes.ep, sizes.pp), (sizes.pp, min(self._microbatches(sizes), sizes.pp), level)
+        if holding not in self._state_gib or running not in self._activations_gib:
+            plain = self._cuts(sizes, level, 1)[0]
+            ranks = estimate_memory(self._config(sizes, level, 1, plain)).ranks
+            self._state_gib[holding] = fmean(one.weights_gib + one.gradients_gib + one.optimizer_gib for one in ranks)
+            self._activations_gib[running] = fmean(one.activations_gib for one in ranks) / tokens
+        return self._state_gib[holding] + tokens * self._activations_gib[running]
+
+    def _microbatches(self, sizes: Sizes) -> int:
+        return self.batch * sizes.tp * sizes.cp * sizes.pp // (sizes.micro * self.space.cfg.target.num_gpus)
+
+    def _config(self, sizes: Sizes, level: int, chunks: int, cut: Counts | None = None) -> ConfigContainer:
+        cfg = self.variants.config(sizes, chunks, self.recomputes[level])
+        for key, value in written(cfg, cut).items() if cut else ():
+            cfg.set(key, value)
+        return cfg
+
+    def _bound(self, sizes: Sizes, level: int, chunks: int) -> float:
+        """With perfectly even stages, and nothing after the last microbatch."""
+        costs = self._layer_costs(sizes, level, chunks)
+        each = (sum(costs.layers) + costs.first + costs.last) / sizes.pp
+        return each * (self._microbatches(sizes) + (sizes.pp - 1) / chunks)
+
+    def _cuts(self, sizes: Sizes, level: int, chunks: int) -> list[Counts]:
+        cfg, count = self._config(sizes, level, chunks), sizes.pp * chunks
+        bare_loss = count > 1 and not (cfg.model.is_hybrid_model or cfg.comm_overlap.overlap_moe_expert_parallel_comm)
+        found = cuts(self._layer_costs(sizes, level, chunks), count, bare_loss and cfg.model.cuda_graph_impl == "none")
+        own = self._own_cut
+        return found + [own] * ((len(own), sum(own)) == (count, cfg.model.num_layers) and own not in found)
+
+    def _layer_costs(self, sizes: Sizes, level: int, chunks: int) -> Costs:
+        key = sizes[:4], level, sizes.pp > 1, chunks > 1
+        if key not in self._costs:
+            cfg = self._config(sizes, level, chunks)
+            redone, hidden = cfg.model.recompute_method == "uniform", overlapped(cfg)
+            layers = layer_pieces(cfg)
+            ends = {Piece(EMBEDDING), Piece(LOSS), *[Piece(MTP)] * bool(cfg.model.mtp_num_layers)}
+            works = {one: piece_work(cfg, self.hardware, one._replace(recomputed=redone)) for one in {*layers, *ends}}
+            seconds = {one: sum(self.prices.piece(work, hidden).values()) for one, work in works.items()}
+            last = seconds[Piece(LOSS)] + (cfg.model.mtp_num_layers or 0) * seconds.get(Piece(MTP), 0)
+            self._costs[key] = Costs([seconds[one] for one in layers], seconds[Piece(EMBEDDING)], last)
+        return self._costs[key]
+
+
+def _cut_of(recipe: ConfigContainer) -> Counts:
+    return () if any(pipeline.problems(recipe)) else tuple(len(stage.layers) for stage in stages(recipe))
