@@ -18,14 +18,13 @@ SHARED = {
     "hbm": (0.7, 0.2),
     "quantizing_cost": (1, 0.5),
     "split_quantizing_cost": (1.5, 0.5),
-    "expert_bias_cost": (1, 0.7),
+    "expert_bias_cost": (2, 0.7),
     "routing_cost": (1, 0.5),
     "kernel_s": (4e-6, 0.7),
     "launch_s.x86": (20e-6, 0.5),
     "launch_s.grace": (25e-6, 0.5),
-    "expert_launch_cost": (0.2, 0.7),
+    "expert_launch_cost": (0.15, 0.4),
     "host_read_cost": (15, 0.7),
-    "unhidden.launches": (0.3, 0.7),
     "nvlink": (0.7, 0.2),
     "network": (0.8, 0.15),
     "collective_s": (10e-6, 0.7),
@@ -52,7 +51,7 @@ PER_GPU = {
     "fp8mx": (0.9, 0.1, 0.04, GPUS[2:]),
     "nvfp4": (0.75, 0.2, 0.1, GPUS[2:]),
 }
-RELEASE_STEPS = {"release": 0.02, "moe_release": 0.2}
+RELEASE_STEPS = {"release": 0.02, "moe_release": 0.1}
 """How far a factor may move from one release to the next."""
 
 NOISE = 0.04

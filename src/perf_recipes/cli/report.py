@@ -13,9 +13,9 @@ from perf_recipes import catalog
 from perf_recipes.config.gpus import GpuName
 from perf_recipes.errors import ConfigError
 from perf_recipes.fabric import check_logs
+from perf_recipes.pages import check_destination, write_page
 from perf_recipes.report import Job, report, to_html, to_text
 from perf_recipes.report.inputs import folder_of
-from perf_recipes.report.page import check_plotting
 from perf_recipes.report.thresholds import parse_threshold
 from perf_recipes.resolve import add_flags, resolve
 from perf_recipes.resolve.flags import Parser
@@ -55,8 +55,7 @@ def main(args: argparse.Namespace) -> int:
     sources = args.sources or ([] if sys.stdin.isatty() else ["-"])
     inputs = [*sources, *filter(None, [args.baseline])]
     if args.html:
-        check_plotting()
-        _check_page(Path(args.html))
+        check_destination(Path(args.html))
     thresholds: dict[str, str] = {}
     for key, test in map(parse_threshold, args.threshold):
         thresholds[key] = f"({thresholds[key]}) && ({test})" if key in thresholds else test
@@ -70,22 +69,11 @@ def main(args: argparse.Namespace) -> int:
         fabric=check_logs(args.fabric, gpu=job.gpu) if args.fabric else None,
     )
     if args.html:
-        try:
-            Path(args.html).write_text(to_html(result), encoding="utf-8", errors="replace")
-        except OSError as error:
-            raise ConfigError(f"{args.html} cannot be written: {error.strerror}. Choose another file.") from None
+        write_page(Path(args.html), to_html(result))
     print(json.dumps(result.to_json(), indent=2) if args.json else to_text(result))
     if args.html and not args.json:
         print(f"The page is {args.html}.")
     return result.result.exit_status
-
-
-def _check_page(path: Path) -> None:
-    """`--html run.log` is an easy slip, and would lose the log."""
-    if not path.parent.is_dir():
-        raise ConfigError(f"There is no folder {path.parent} for the page. Make it, or choose another.", ["--html"])
-    if path.is_file() and path.suffix.lower() not in (".html", ".htm"):
-        raise ConfigError(f"--html would overwrite {path}. Give it the name of a page, such as report.html.")
 
 
 def _is_given(args: argparse.Namespace, flag: argparse.Action) -> bool:

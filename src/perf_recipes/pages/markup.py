@@ -21,7 +21,6 @@ header { border-left: 6px solid; padding: 10px 16px; border-radius: 4px }
 .cards { display: grid; grid-template-columns: repeat(auto-fit, minmax(210px, 1fr)); gap: 8px; margin-top: 8px }
 .cards div { border: 1px solid #dde2e8; border-radius: 4px; padding: 8px 12px; font-size: 13px }
 .cards b { display: block; font-size: 21px } .cards small { font-size: 12px }
-@media (min-width: 480px) { .cards div:last-child { grid-column: span 2 } }
 .plots { display: flex; flex-wrap: wrap; gap: 0 16px } figure { margin: 0; flex: 1 1 380px } .wide { flex-basis: 100% }
 img { width: 100%; max-height: 320px } table { border-collapse: collapse; margin-top: 6px } pre { overflow-x: auto }
 th, td { text-align: left; padding: 3px 24px 3px 0; border-bottom: 1px solid #dde2e8 }

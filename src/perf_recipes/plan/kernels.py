@@ -14,6 +14,8 @@ from perf_recipes.plan.work import Work
 _OPERAND_BYTES = {"fp32": 4.0, "bf16": 2.0, "nvfp4": 0.5}
 _QUANTIZING_BYTES = {"fp8cs": 6.0, "fp8ds": 4.0, "fp8mx": 4.0, "fp8sc": 4.0, "nvfp4": 7.0}
 """For one value: reading it, again for its largest magnitude where that is needed, and writing rows and columns."""
+_LIBRARY_CALL = 4
+"""The host's work for a matmul or a collective, in launches of a plain kernel."""
 
 
 class Kernels:
@@ -39,7 +41,8 @@ class Kernels:
         precision = self._precision_of(name)
         work = self._matmuls("matmul", precision, tokens, inputs, outputs, 1)
         work["quantizing"] = self._quantizing(precision, tokens * (inputs + outputs))
-        work["launches"] = work["kernels"] = 5 if work["quantizing"] else 3
+        work["kernels"] = 5 if work["quantizing"] else 3
+        work["launches"] = _LIBRARY_CALL * work["kernels"]
         return work
 
     def grouped(self, name: str, rows: float, inputs: float, outputs: float, experts: int) -> Work:
@@ -49,11 +52,10 @@ class Kernels:
         work = self._matmuls("fused" if fused else "grouped", precision, rows, inputs, outputs, experts)
         quantizing = self._quantizing(precision, rows * (max(inputs, outputs) if fused else inputs + outputs))
         work["quantizing" if fused else "split_quantizing"] = quantizing
-        work["launches"] = work["kernels"] = each = 5 if quantizing else 3
-        if not model.moe_grouped_gemm:
-            work["launches"] = work["kernels"] = each * experts
-        elif not (fused or model.moe_use_grouped_tensor):
-            work["expert_launches"] = each * experts
+        work["kernels"] = (5 if quantizing else 3) * (1 if model.moe_grouped_gemm else experts)
+        work["launches"] = _LIBRARY_CALL * work["kernels"]
+        if model.moe_grouped_gemm and not (fused or model.moe_use_grouped_tensor):
+            work["expert_launches"] = work["kernels"] * experts
         return work
 
     def tensor_parallel(self) -> Work:
@@ -66,7 +68,7 @@ class Kernels:
         gathered = _OPERAND_BYTES.get(self.precision, 1.0) if is_split else self.value_bytes
         work = self.links.ring("tp", self.tp, 1, values * self.value_bytes, 1.5)
         work.add(self.links.ring("tp", self.tp, 1, values * gathered, 2.5 if is_split else 1.5))
-        work["launches"] = 4 * (self.tp > 1)
+        work["launches"] = _LIBRARY_CALL * 5 * (self.tp > 1)
         return work
 
     def _precision_of(self, name: str) -> str:

@@ -120,6 +120,7 @@ def _core_attention(kernels: Kernels, heads: float, widths: int, windowed: bool)
     quantized = kernels.cfg.mixed_precision.fp8_dot_product_attention and kernels.precision != "bf16"
     work = kernels.elementwise(queries * widths, 5, 8 if quantized else 5)
     work["attention.fp8" if quantized else "attention"] = 7 * queries * seen * widths / rate  # Backward redoes a part.
+    work["launches"] += 10
     work["softmax"] = queries * seen / rate
     return work
 
@@ -186,7 +187,11 @@ def _moe(kernels: Kernels) -> Modules:
         fused = model.bias_activation_fusion or model.use_fused_weighted_squared_relu
         modules["moe_act"] = _activation(kernels, rows * inner / split, fused)
     if model.add_bias_linear:  # It is scaled by each token's routing weight, in FP32, and its gradient summed.
-        experts.add(kernels.elementwise(rows * (width + 2 * inner), 8, 6, "expert_bias"))
+        experts.add(
+            kernels.elementwise(
+                rows * (width + 2 * inner), 6 if model.use_transformer_engine_op_fuser else 8, 6, "expert_bias"
+            )
+        )
     if model.moe_shared_expert_intermediate_size:
         modules["shared_experts"] = _mlp(kernels, "mlp.shared_experts", model.moe_shared_expert_intermediate_size)
     return modules

@@ -29,7 +29,7 @@ class Plan:
     """Each pipeline stage's time for one microbatch, forward and backward."""
     spread: float
     """The fraction by which the step time may be off."""
-    caveats: tuple[str, ...]
+    time_caveats: tuple[str, ...]
     warnings: tuple[str, ...] = ()
     """What `check` says, a refusal for memory included."""
     calibration: Calibration | None = None
@@ -38,6 +38,11 @@ class Plan:
     def fits(self) -> bool:
         """Whether the memory that the fullest rank reserves is within its GPU's."""
         return self.memory.fits
+
+    @property
+    def caveats(self) -> tuple[str, ...]:
+        """Where the step time, and then the memory, lie outside the evidence."""
+        return self.time_caveats + self.memory.caveats
 
     @property
     def headroom_gib(self) -> float | None:
@@ -125,4 +130,4 @@ def predict(cfg: ConfigContainer, calibration: Calibration | None = None, warnin
     stages = tuple(seconds * scale for seconds in stage_seconds(workload, priced))
     doubts = tuple(outside_evidence(cfg, calibrated=calibration is not None))
     spread = fitted()["spread"] * (2 if doubts else 1)
-    return Plan(cfg, memory, parts, stages, spread, doubts + memory.caveats, warnings, calibration)
+    return Plan(cfg, memory, parts, stages, spread, doubts, warnings, calibration)

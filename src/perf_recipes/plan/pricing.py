@@ -77,10 +77,11 @@ class Prices:
         if work["offload"]:
             parts["offload"] = _exposed(work["offload"] / k["host_link"], k["unhidden.offload"], busy)
         device, launch_s = sum(parts.values()), k[f"launch_s.{self.host}"]
-        per_expert = work["expert_launches"] * k["expert_launch_cost"]
-        launching = launch_s * (work["launches"] + per_expert) * self.moe_age
+        launching = launch_s * work["launches"]
         # After reading the token counts, the host has nothing queued, and the GPU idles while it catches up.
-        catching_up = launch_s * (work["host_reads"] * k["host_read_cost"] + per_expert * k["unhidden.launches"])
+        catching_up = launch_s * (
+            work["host_reads"] * k["host_read_cost"] + work["expert_launches"] * k["expert_launch_cost"]
+        )
         parts["host"] = _slower(device, launching) - device + catching_up * self.moe_age
         return parts
 

@@ -1,15 +1,13 @@
 """The page's plots, as SVG, drawn by Matplotlib. No text from a log or a name goes into one."""
 
-import io
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
-import matplotlib
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from perf_recipes.pages.drawing import new_axes, style, svg
 from perf_recipes.report import wording
 from perf_recipes.report.history import Point
 from perf_recipes.report.run_report import RunReport
@@ -21,7 +19,7 @@ _MOST_DRAWN = 1500
 
 def plots(runs: Sequence[RunReport]) -> Iterator[tuple[str, str, bool]]:
     """The title, the SVG and whether it is wide, of each plot that the runs have data for."""
-    with matplotlib.rc_context({"svg.hashsalt": "report", "font.size": 9, "axes.formatter.useoffset": False}):
+    with style():
         drawn = []
         if any(point.loss is not None for run in runs for points in run.run.series for point in points):
             drawn.append(("Loss", _loss(runs), False))
@@ -54,6 +52,9 @@ def _step_time(runs: Sequence[RunReport]) -> str:
     published = sorted({run.comparison.published.step_s for run in runs if run.comparison.published})
     for index, step_s in enumerate(published):
         axes.axhline(step_s, color="#555555", linestyle="--", linewidth=1, label=None if index else "published")
+    predicted = sorted({run.expectation.step_range_s for run in runs if run.expectation.step_range_s})
+    for index, (low, high) in enumerate(predicted):
+        axes.axhspan(low, high, color="#009e73", alpha=0.15, linewidth=0, label=None if index else "predicted")
     if max(times) > 4 * min(times):
         axes.set_yscale("log", base=2)
         axes.yaxis.set_major_formatter("{x:g}")
@@ -64,7 +65,7 @@ def _step_time(runs: Sequence[RunReport]) -> str:
 
 def _time(runs: Sequence[RunReport]) -> str:
     timed = {wording.letter(index): run.spent for index, run in enumerate(runs) if run.spent}
-    axes = _axes(10.4, 1.15 + 0.3 * len(timed))
+    axes = new_axes(10.4, 1.15 + 0.3 * len(timed))
     left = [0.0] * len(timed)
     for (key, name), colour in zip(wording.TIME_NAMES.items(), _TIME_COLOURS, strict=True):
         shares = [100 * asdict(spent)[key] / spent.wall for spent in timed.values()]
@@ -94,14 +95,8 @@ def _line(axes: Axes, index: int, runs: int, points: list[Point], values: list[f
     return colour
 
 
-def _axes(width: float, height: float) -> Axes:
-    axes = Figure((width, height), layout="constrained").add_subplot()
-    axes.spines[["top", "right"]].set_visible(False)
-    return axes
-
-
 def _over_steps(unit: str) -> Axes:
-    axes = _axes(5.1, 2.5)
+    axes = new_axes(5.1, 2.5)
     axes.set(xlabel="step", ylabel=unit)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.grid(axis="y", color="#e5e5e5")
@@ -111,7 +106,4 @@ def _over_steps(unit: str) -> Axes:
 def _svg(axes: Axes, *, legend: bool) -> str:
     if legend:
         axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4, frameon=False, borderaxespad=0)
-    figure, text = axes.figure, io.StringIO()
-    assert isinstance(figure, Figure)
-    figure.savefig(text, format="svg", metadata={"Date": None})
-    return text.getvalue()
+    return svg(axes)

@@ -8,6 +8,7 @@ from perf_recipes.logs import Verdict
 from perf_recipes.report import diagnosis, judging
 from perf_recipes.report.comparison import Comparison, compare
 from perf_recipes.report.diagnosis import Finding
+from perf_recipes.report.expectation import Expectation, expect
 from perf_recipes.report.goodput import TimeSpent, time_spent, time_to_first_step
 from perf_recipes.report.inputs import Run
 from perf_recipes.report.judging import Reason
@@ -27,6 +28,7 @@ class RunReport:
     rates: Rates
     spent: TimeSpent | None
     comparison: Comparison
+    expectation: Expectation
     labels: list[Finding]
     findings: list[Finding]
     reasons: list[Reason] = field(default_factory=list)
@@ -88,6 +90,7 @@ class RunReport:
             "labels": [label._asdict() for label in self.labels],
             "findings": [finding._asdict() for finding in self.findings],
             "comparison": asdict(self.comparison),
+            "predicted": asdict(self.expectation),
             "is_baseline": self.is_baseline,
             "against_baseline": self.change and asdict(self.change) | {"regressed": self.change.regressed},
         }
@@ -103,7 +106,8 @@ def report_on(run: Run, thresholds: Mapping[str, str]) -> RunReport:
     last = history.attempts[-1]
     if last.failure and not last.stopped and not judging.final_failure(history):
         findings.append(Finding("error", f"After the last step, the launcher reported: {last.failure}"))
-    report = RunReport(run, timing, rates, spent, comparison, list(diagnosis.labels(run)), findings)
+    expectation = expect(run, mean_s(timing.counted) if timing else None)
+    report = RunReport(run, timing, rates, spent, comparison, expectation, list(diagnosis.labels(run)), findings)
     average = mean_s(timing.after_warm_up) if timing else None
     measured = {
         "goodputRatio": spent.goodput if spent else None,

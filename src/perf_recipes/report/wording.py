@@ -63,6 +63,7 @@ def figures(report: RunReport) -> list[Figure]:
     counted = "counted from the config" if rates.tflops != rates.logged_tflops else "as logged"
     return [
         Figure("Step time", number(report.step_s, " s"), _step_detail(report)),
+        _predicted(report),
         Figure(
             "Tokens/s/GPU",
             number(rates.tokens_per_s),
@@ -93,6 +94,19 @@ def _step_detail(report: RunReport) -> str:
     if (stride := report.run.history.stride) > 1:
         parts.append(f"lines taken {stride} at a time")
     return "; ".join(parts)
+
+
+def _predicted(report: RunReport) -> Figure:
+    name, expected = "Predicted step", report.expectation
+    if expected.step_range_s is None:
+        return Figure(name, UNKNOWN, f"not predicted: {expected.why_not}")
+    low, high = expected.step_range_s
+    parts = [f"{number(low)} to {number(high, ' s')}"]
+    if expected.ratio and report.step_s:
+        place = "within" if low <= report.step_s <= high else "outside"
+        parts.append(f"the measured step is {expected.ratio - 1:+.1%} from it, {place} that range")
+    parts += ["the config lies outside the evidence: see plan"] * bool(expected.caveats)
+    return Figure(name, number(expected.step_s, " s"), "; ".join(parts))
 
 
 def _mfu(report: RunReport) -> Figure:
