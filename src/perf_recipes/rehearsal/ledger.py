@@ -1,7 +1,9 @@
 """What a rehearsed rank has done so far. Each rehearsal has a process of its own, and so one ledger."""
 
+import contextlib
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Literal, NamedTuple
@@ -89,6 +91,7 @@ class Ledger:
         """Where new tensors go, if not to ordinary memory."""
         self.routed_rows: int | None = None
         """How many of the rows that this rank's experts were last given are tokens. The rest are padding."""
+        self._deferred: Counter[Pool | None] | None = None
 
     def take(self) -> tuple[Tally, int]:
         """The tally and the peak bytes since the last call."""
@@ -98,6 +101,9 @@ class Ledger:
 
     def allocate(self, size: int, pool: Pool | None) -> None:
         """Take `size` bytes, or give them back if it is negative."""
+        if self._deferred is not None:
+            self._deferred[pool] += size
+            return
         if pool is not None:
             pool.live += size
             held = max(pool.held, pool.live) if pool.graphs else pool.live
@@ -105,6 +111,18 @@ class Ledger:
         self.live += size
         if self.live > self.peak:
             self.peak = self.live
+
+    @contextlib.contextmanager
+    def in_one_kernel(self) -> Iterator[None]:
+        """Count only the memory that outlasts the block."""
+        outer, net = self._deferred, Counter[Pool | None]()
+        self._deferred = net
+        try:
+            yield
+        finally:
+            self._deferred = outer
+            for pool, size in net.items():
+                self.allocate(size, pool)
 
     def used(self, stand_in: str) -> None:
         """Note one call of a stand-in."""

@@ -7,7 +7,7 @@ import torch
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.gpus import GpuName
-from perf_recipes.rehearsal.gpu import collectives, driver, graphs, tensors
+from perf_recipes.rehearsal.gpu import collectives, driver, fusion, graphs, tensors
 from perf_recipes.rehearsal.gpu.dispatch import OnMeta
 from perf_recipes.rehearsal.routing import ROUTING
 from perf_recipes.runtime.ranks import Ranks
@@ -19,6 +19,7 @@ def install(gpu: GpuName) -> None:
     import torch.distributed.tensor  # noqa: F401
 
     driver.install(gpu)
+    fusion.install()
     graphs.install()
     tensors.install()
     collectives.install()
