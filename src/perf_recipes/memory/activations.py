@@ -1,8 +1,8 @@
 """What one microbatch makes a whole chunk of the model hold."""
 
-from perf_recipes.config import ConfigContainer, padded_vocab_size
+from perf_recipes.config import padded_vocab_size
 from perf_recipes.memory import feed_forward, mixers
-from perf_recipes.memory.site import Chunk, Held, Place, Site, symbols_per_layer
+from perf_recipes.memory.site import Chunk, Held, Place, Sites, symbols_per_layer
 
 _KINDS = {"*": mixers.attention, "M": mixers.mamba, "-": feed_forward.dense, "E": feed_forward.mixture}
 _FP32 = 4
@@ -24,8 +24,11 @@ def in_sequence(first: Held, second: Held, times: float = 1) -> Held:
 class ActivationModel:
     """Works out each kind of layer and of chunk once."""
 
-    def __init__(self, cfg: ConfigContainer) -> None:
-        self._cfg, self.site = cfg, Site.of(cfg, "inner")
+    def __init__(self, sites: Sites) -> None:
+        self._cfg, self._sites, self.site = sites.cfg, sites, sites["inner"]
+        model = sites.cfg.model
+        self._vocabulary = padded_vocab_size(sites.cfg) / model.tensor_model_parallel_size
+        self._table = self._vocabulary * model.hidden_size * self.site.plain.one_way
         self._layers: dict[tuple[Place, str], Held] = {}
         self._chunks: dict[Chunk, Held] = {}
 
@@ -35,17 +38,21 @@ class ActivationModel:
             self._chunks[chunk] = self._whole(chunk)
         return self._chunks[chunk]
 
-    def combined_work(self) -> float:
-        """Under combined 1F1B, one layer's forward pass has run before another's backward pass frees anything."""
-        layers = [layer for (place, _), layer in self._layers.items() if place == "inner"] or [Held()]
+    def combined_work(self, chunk: Chunk) -> float:
+        """Under combined 1F1B, a layer's forward pass has run before another's backward pass frees anything.
+
+        The backward pass has freed its logits by then, but its embedding's gradient comes after the next ones are made.
+        """
+        layers = [layer for (place, _), layer in self._layers.items() if place != "mtp"] or [Held()]
         kept = sorted(layer.kept for layer in layers)[-symbols_per_layer(self._cfg) :]
-        return sum(kept) + max(layer.work for layer in layers)
+        together = sum(kept) + max(layer.work for layer in layers) - self.logits(chunk)
+        return max(self.of(chunk).work, together, self._table * chunk.has_embedding)
 
     def logits(self, chunk: Chunk) -> float:
         """The part of what the chunk keeps that is logits. Only Transformer Engine's loss works on them in place."""
         model = self._cfg.model
         each = self.site.plain.one_way if self._loss_is_in_place() else _FP32
-        numbers = self.site.tokens * padded_vocab_size(self._cfg) / model.tensor_model_parallel_size
+        numbers = self.site.tokens * self._vocabulary
         return chunk.has_loss * (1 + (model.mtp_num_layers or 0)) * numbers * each
 
     def _loss_is_in_place(self) -> bool:
@@ -54,27 +61,33 @@ class ActivationModel:
         return is_fused or self._cfg.target.backend == "portable"
 
     def _whole(self, chunk: Chunk) -> Held:
-        model, site = self._cfg.model, self.site
-        table = padded_vocab_size(self._cfg) / model.tensor_model_parallel_size * model.hidden_size
-        table *= site.plain.one_way
+        model, site, table = self._cfg.model, self.site, self._table
         embedding = Held(work=table + site.tokens * model.hidden_size * site.plain.one_way)  # Its gradient is dense.
         held = in_sequence(embedding if chunk.has_embedding else Held(), self._decoder(chunk))
         depths = model.mtp_num_layers or 0
         if chunk.mtp:
-            joined = site.own_tokens * 2 * model.hidden_size * Site.of(self._cfg, "mtp").format("eh_proj").one_way
+            joined = site.own_tokens * 2 * model.hidden_size * self._sites["mtp"].format("eh_proj").one_way
             layers = self._run("mtp", chunk.mtp)
             if model.recompute_granularity == "full" and model.recompute_method == "uniform":
                 layers = Held(0, layers.kept + layers.work)
             depth = in_sequence(embedding._replace(kept=3 * site.hidden + joined), layers)
             held = in_sequence(held, depth, depths)
         if chunk.has_loss:
-            logits = self.logits(chunk)
-            work = site.tokens * model.hidden_size * site.plain.one_way + site.hidden * model.sequence_parallel
-            work += table * (not model.gradient_accumulation_fusion)
-            if not self._loss_is_in_place():  # The BF16 logits, or their gradient, beside the FP32 ones.
-                work = max(work, logits / (1 + depths) / 2)
-            held = in_sequence(held, Held(2 * site.hidden + logits, work))
+            held = in_sequence(held, Held(2 * site.hidden + self.logits(chunk), self._loss_work()))
         return held
+
+    def _loss_work(self) -> float:
+        """The gradients around the output layer."""
+        model, site = self._cfg.model, self.site
+        logits = site.tokens * self._vocabulary
+        work = site.tokens * model.hidden_size * site.plain.one_way + site.hidden * model.sequence_parallel
+        work += self._table * (not model.gradient_accumulation_fusion)
+        if model.fp8_output_proj:
+            work += logits * site.matmuls.both_ways
+        if not self._loss_is_in_place():  # The logits as they were made, or their gradient, beside the FP32 ones.
+            work = max(work, logits * site.plain.one_way)
+        last = max((layer.stashed for layer in self._layers.values()), default=0)  # It is needed next, so it stays.
+        return work + last * (model.moe_expert_rank_capacity_factor or 1)
 
     def _decoder(self, chunk: Chunk) -> Held:
         """The chunk's first layers may be recomputed or offloaded whole."""
@@ -101,7 +114,7 @@ class ActivationModel:
         held = Held()
         for kind in sorted(set(symbols) & _KINDS.keys(), key=symbols.rindex):
             if (place, kind) not in self._layers:
-                self._layers[place, kind] = _KINDS[kind](self.site if place == "inner" else Site.of(self._cfg, place))
+                self._layers[place, kind] = _KINDS[kind](self._sites[place])
             layer = self._layers[place, kind]
             earlier = in_sequence(Held(), layer, symbols.count(kind) - 1)
             summed = Held(*(ours + theirs for ours, theirs in zip(held, earlier, strict=True)))

@@ -7,11 +7,13 @@ from perf_recipes.config import GPUS, ConfigContainer, num_microbatches
 from perf_recipes.memory.activations import ActivationModel
 from perf_recipes.memory.caveats import caveats
 from perf_recipes.memory.schedule import Moment, fullest_moments
-from perf_recipes.memory.site import Chunk, Site, chunks_by_rank
-from perf_recipes.memory.state import GIB, State, StateModel
+from perf_recipes.memory.sharding import State
+from perf_recipes.memory.site import Chunk, Site, Sites, chunks_by_rank
+from perf_recipes.memory.state import GIB, StateModel
 
 RESERVED_SLACK = 0.05
 """What PyTorch's allocator holds beyond live tensors, as a share of them. The one constant that is fitted."""
+_WORKSPACE = 32 * 2**20  # What cuBLAS is given, from Hopper on.
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,14 +58,15 @@ class MemoryEstimate:
 
 def estimate_memory(cfg: ConfigContainer) -> MemoryEstimate:
     """Predict the memory of a resolved config whose grids and pipeline pass their checks."""
-    states, activations = StateModel(cfg), ActivationModel(cfg)
-    exchanges = _exchange_buffers(activations.site)
+    sites = Sites(cfg)
+    states, activations = StateModel(sites), ActivationModel(sites)
+    fixed = _fixed_buffers(activations.site)
     known: dict[tuple[Chunk, ...], State] = {}
     ranks = []
     for rank, chunks in enumerate(chunks_by_rank(cfg)):
         state = known.get(tuple(chunks)) or known.setdefault(tuple(chunks), states.of(chunks))
         kept, total = _beyond_state(activations, chunks, fullest_moments(cfg, rank), state)
-        allocated = sum(state[:3]) + state.buffers + total + exchanges
+        allocated = sum(state[:3]) + state.buffers + total + fixed
         buffers = allocated - sum(state[:3]) - kept
         sizes = *state[:3], kept, buffers, allocated, allocated * (1 + RESERVED_SLACK)
         ranks.append(RankMemory(rank, *(size / GIB for size in sizes)))
@@ -78,7 +81,8 @@ def _beyond_state(
     cfg = activations.site.cfg
     kept, work, graphed, graph_work, stashed, graph_only = zip(*map(activations.of, chunks), strict=True)
     if cfg.comm_overlap.overlap_moe_expert_parallel_comm and num_microbatches(cfg) > 1:
-        work = tuple(max(each, activations.combined_work()) for each in work)
+        combined = {chunk: activations.combined_work(chunk) for chunk in set(chunks)}
+        work = tuple(combined[chunk] for chunk in chunks)
     eager, moment = _peak(moments, kept, work)
     passes = eager - work[moment.chunk] - moment.in_flight[-1] * activations.logits(chunks[-1])
     pool = in_pool = stash = 0.0
@@ -97,11 +101,13 @@ def _peak(moments: tuple[Moment, ...], kept: tuple[float, ...], work: tuple[floa
     return max((sum(map(mul, moment.in_flight, kept)) + work[moment.chunk], moment) for moment in moments)
 
 
-def _exchange_buffers(site: Site) -> float:
-    """Hidden states on their way between ranks."""
+def _fixed_buffers(site: Site) -> float:
+    """Workspaces of matmuls, and hidden states on their way between ranks."""
     model, precision = site.cfg.model, site.cfg.mixed_precision
     gathered = site.tokens * model.hidden_size * site.plain.one_way
     size = gathered * model.sequence_parallel + 2 * site.hidden * (model.pipeline_model_parallel_size > 1)
+    if site.cfg.target.gpu:  # Transformer Engine's, torch's for each direction, and one for each stream of experts.
+        size += _WORKSPACE * (3 + 4 * bool(model.num_moe_experts))
     if site.cfg.comm_overlap.tp_comm_overlap:  # A set of twelve, of which FP8 halves the eight that are gathered.
         some_in_bf16 = not precision.fp8 or precision.first_last_layers_bf16 or bool(model.quant_recipe)
         size += gathered * (8 * bool(precision.fp8) + 12 * some_in_bf16)

@@ -84,8 +84,8 @@ def _routed(site: Site) -> Held:
     work = (outer + first) * number + (outer + first) * form.both_ways * form.is_quantized
     if in_one_kernel:
         work += (outer - first) * number
-    elif model.moe_token_dispatcher_type != "flex":
-        work += outer * number  # Tokens are sorted before the exchange and after it.
+    if model.moe_token_dispatcher_type != "flex":  # Tokens are copied to sort them, before each exchange and after it.
+        work = max(work, (4 + form.is_quantized) * outer * number)
     if "moe_act" in site.recomputed and (not uses_fuser or (in_one_kernel and not model.gated_linear_unit)):
         activated, work = 0, work + activated
     by_rows = (inputs + activated) * (in_one_kernel and form == NVFP4)  # Kept both ways, and only one is stashed.

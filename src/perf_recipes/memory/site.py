@@ -1,5 +1,6 @@
 """Where a layer stands: its share of a microbatch on one rank, and the format of its matmuls."""
 
+import functools
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from typing import Literal, NamedTuple
@@ -40,12 +41,18 @@ def chunks_by_rank(cfg: ConfigContainer) -> list[list[Chunk]]:
         last = max(first, last - precision.num_layers_at_end_in_bf16)
     found: list[list[Chunk]] = [[] for _ in range(model.pipeline_model_parallel_size)]
     for stage in stages(cfg):
-        begin, end = (width * max(layer - stage.layers.start, 0) for layer in (first, last))
-        symbols = stage.symbols
-        runs = Run("edge", symbols[:begin]), Run("inner", symbols[begin:end]), Run("edge", symbols[end:])
-        filled = tuple(run for run in runs if run.symbols)
-        found[stage.rank].append(Chunk(filled, mtp * stage.has_mtp, stage.has_embedding, stage.has_loss))
+        start = stage.layers.start
+        runs = _runs(
+            stage.symbols, width * max(first - start, 0), min(width * max(last - start, 0), len(stage.symbols))
+        )
+        found[stage.rank].append(Chunk(runs, mtp * stage.has_mtp, stage.has_embedding, stage.has_loss))
     return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _runs(symbols: str, begin: int, end: int) -> tuple[Run, ...]:
+    runs = Run("edge", symbols[:begin]), Run("inner", symbols[begin:end]), Run("edge", symbols[max(begin, end) :])
+    return tuple(run for run in runs if run.symbols)
 
 
 def symbols_per_layer(cfg: ConfigContainer) -> int:
@@ -110,6 +117,16 @@ class Site:
     def offloads(self, module: str, numbers: float) -> bool:
         """Whether a tensor of this module, and of this size, waits on the host for the backward pass."""
         return module in self.offloaded and numbers >= self.cfg.get("model.min_offloaded_tensor_size")
+
+
+class Sites(dict[Place, Site]):
+    """A config's site for each place, made when it is first asked for."""
+
+    def __init__(self, cfg: ConfigContainer) -> None:
+        self.cfg = cfg
+
+    def __missing__(self, place: Place) -> Site:
+        return self.setdefault(place, Site.of(self.cfg, place))
 
 
 class Held(NamedTuple):
