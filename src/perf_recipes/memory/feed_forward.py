@@ -81,6 +81,8 @@ def _routed(site: Site) -> Held:
     # Bytes in each row.
     inputs, middle = outer * form.one_way, first * number
     activated = inner * (form.one_way + (_unfused_copies(site, is_fused) + (not is_fused)) * number)
+    if is_fused and not uses_fuser and model.activation_func == "quick_gelu" and model.activation_func_clamp_value:
+        activated += middle  # It is clamped outside the fused function.
     work = (outer + first) * number + (outer + first) * form.both_ways * form.is_quantized
     if in_one_kernel:
         work += (outer - first) * number
@@ -89,20 +91,22 @@ def _routed(site: Site) -> Held:
     if "moe_act" in site.recomputed and (not uses_fuser or (in_one_kernel and not model.gated_linear_unit)):
         activated, work = 0, work + activated
     by_rows = (inputs + activated) * (in_one_kernel and form == NVFP4)  # Kept both ways, and only one is stashed.
-    moved = 0.0
-    whole = site.offloaded >= {"expert_fc1", "moe_act"} or "fused_group_mlp" in site.offloaded
-    module = next(iter(site.offloaded & {"fused_group_mlp", "expert_fc1"}), "")
-    if site.offloads(module, rows * outer):
-        inputs, moved = 0, moved + inputs
-    if site.offloads(module if whole else "moe_act", rows * first):
-        middle, moved = 0, moved + middle
-    if site.offloads("fused_group_mlp", rows * inner):
-        activated, moved = 0, moved + activated
-    kept = inputs + middle + activated
+    gone = _offloaded(site, rows * outer, rows * first, rows * inner)
+    moved = sum(size for size, is_gone in zip((inputs, middle, activated), gone, strict=True) if is_gone)
+    kept = inputs + middle + activated - moved
     work += 2 * moved  # The last layer's stay, and the one before it is fetched meanwhile.
     if model.moe_paged_stash and (in_one_kernel or not uses_fuser):
         return Held(rows * by_rows, rows * (work + kept), stashed=even * kept)
     return Held(rows * (kept + by_rows), rows * work)
+
+
+def _offloaded(site: Site, inputs: float, middle: float, activated: float) -> tuple[bool, ...]:
+    """Which of the experts' three tensors, of these many numbers, go to the host."""
+    model = site.cfg.model
+    if model.use_transformer_engine_op_fuser:
+        return tuple(site.offloads("fused_group_mlp", numbers) for numbers in (inputs, middle, activated))
+    stays = model.moe_use_grouped_tensor and "moe_act" in site.offloaded  # The two form one group, without the input.
+    return site.offloads("expert_fc1", inputs) and not stays, site.offloads("moe_act", middle), False
 
 
 def _rows(site: Site) -> tuple[float, float]:

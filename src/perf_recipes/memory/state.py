@@ -110,6 +110,9 @@ class StateModel:
         for matrix in found:
             form, is_routed, size = self._sites[place].format(matrix.module), ".experts." in matrix.module, matrix.size
             parameters[Sort(form, form == self._stored, is_routed)] += size
-            small -= 0 if is_routed else size * matrix.ranks
+            if not is_routed:
+                small -= size * matrix.ranks
+            elif cfg.model.add_bias_linear:
+                parameters[plain._replace(is_routed=True)] += matrix.outputs * matrix.copies
         parameters[plain] += small  # Norms, biases, routers and convolutions.
         return _Part(parameters, {(matrix.outputs, matrix.inputs) for matrix in found})
