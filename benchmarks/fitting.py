@@ -31,7 +31,7 @@ SHARED = {
     "dispatch_nvlink": (0.6, 0.3),
     "dispatch_network": (0.7, 0.2),
     "dispatch_s": (20e-6, 0.7),
-    "handover_s": (100e-6, 0.7),
+    "handover_s": (300e-6, 0.7),
     "host_link": (0.8, 0.15),
     "unhidden.tp": (0.5, 0.7),
     "unhidden.cp": (0.5, 0.7),

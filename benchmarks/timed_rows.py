@@ -133,9 +133,8 @@ def config_as_run(row):
     cfg = _recipe_config(json.dumps(shape | {"model": {"name": "deepseek_v3"} if is_kimi else row["model"]})).copy()
     model = cfg.model
     can_combine = model.pipeline_model_parallel_size == 1 or is_interleaved(cfg)
-    is_early = row.get("container", _STATIC_EXPERTS_SINCE) < _STATIC_EXPERTS_SINCE
-    if model.num_moe_experts and (is_early or is_kimi or model.is_hybrid_model or not can_combine):
-        _without_static_experts(cfg)
+    if is_kimi or not had_static_experts(cfg, row.get("container", _STATIC_EXPERTS_SINCE), can_combine):
+        without_static_experts(cfg)
     if model.pipeline_model_parallel_layout:
         own = _vendor_layouts(RecipeName.parse(cfg.target.recipe).model).get(pipeline_stages(cfg))
         model.pipeline_model_parallel_layout = own or model.pipeline_model_parallel_layout
@@ -161,11 +160,18 @@ def _vendor_layouts(model):
     return {pipeline_stages(cfg): layout for cfg in recipes if (layout := cfg.model.pipeline_model_parallel_layout)}
 
 
-def _without_static_experts(cfg):
-    """Fused experts on a fixed token budget, in one graph, came with container 26.06, and only for transformers."""
+def had_static_experts(cfg, container, can_combine):
+    """Fused experts on a fixed token budget came with container 26.06, for transformers under combined 1F1B."""
+    return container >= _STATIC_EXPERTS_SINCE and can_combine and not cfg.model.is_hybrid_model
+
+
+def without_static_experts(cfg):
+    """Go back to dropless experts outside the graphs, and drop the FP8 attention and head that came with the change."""
     model = cfg.model
+    if not model.num_moe_experts:
+        return
     if model.cuda_graph_impl == "full_iteration":
-        tuning.layer_graphs(cfg, "attn", "mamba", "moe_router", "moe_preprocess")
+        tuning.layer_graphs(cfg, "attn", *["mamba"] * model.is_hybrid_model, "moe_router", "moe_preprocess")
         cfg.comm_overlap.update(overlap_moe_expert_parallel_comm=False, delay_wgrad_compute=False)
     if model.moe_flex_dispatcher_backend == "ncclep":
         tuning.dispatch(cfg, "hybridep")

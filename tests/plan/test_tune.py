@@ -52,7 +52,7 @@ def test_no_layout_of_a_full_sweep_beats_the_winner():
     words, times = "llama3_70b_pretrain_64gpu_gb200_fp8mx -cp 1", []
     for tp, pp, vp, micro in itertools.product((1, 2, 4), (2, 4), (1, 5), (1, 2)):
         one = plan(resolved(f"{words} -tp {tp} -pp {pp} -vp {vp} -mb {micro}"))
-        times += [one.step_s] * (one.memory.peak_reserved_gib < 0.95 * one.memory.capacity_gib)
+        times += [one.step_s] * (one.memory.peak_reserved_gib < 0.9 * one.memory.capacity_gib)
     assert tune(resolved(words), top=1)[0].plan.step_s <= min(times)
 
 

@@ -14,6 +14,8 @@ from perf_recipes.plan.work import Work
 _OPERAND_BYTES = {"fp32": 4.0, "bf16": 2.0, "nvfp4": 0.5}
 _QUANTIZING_BYTES = {"fp8cs": 6.0, "fp8ds": 4.0, "fp8mx": 4.0, "fp8sc": 4.0, "nvfp4": 7.0}
 """For one value: reading it, again for its largest magnitude where that is needed, and writing rows and columns."""
+_ROW_TILE = 256
+"""Each expert's rows are padded to whole tiles, which wastes half of one."""
 _LIBRARY_CALL = 4
 """The host's work for a matmul or a collective, in launches of a plain kernel."""
 
@@ -49,6 +51,7 @@ class Kernels:
         """The same for each of a rank's experts, which share `rows`. Fused experts quantize as they write."""
         model, precision = self.cfg.model, self._precision_of(name)
         fused = model.use_transformer_engine_op_fuser and model.moe_grouped_gemm
+        rows += experts * _ROW_TILE / 2
         work = self._matmuls("fused" if fused else "grouped", precision, rows, inputs, outputs, experts)
         quantizing = self._quantizing(precision, rows * (max(inputs, outputs) if fused else inputs + outputs))
         work["quantizing" if fused else "split_quantizing"] = quantizing

@@ -74,6 +74,8 @@ class Prices:
                 seconds = self.transfer(work, kind)
                 hidden = kind in overlapped or kind == "dp"
                 parts[kind] = _exposed(seconds, k[f"unhidden.{kind}"], windows.get(kind)) if hidden else seconds
+        if "pp" in parts:  # The schedule stops at each stage's edge, whether or not the transfer is hidden.
+            parts["pp"] = parts["pp"] + k["handover_s"]
         if work["offload"]:
             parts["offload"] = _exposed(work["offload"] / k["host_link"], k["unhidden.offload"], busy)
         device, launch_s = sum(parts.values()), k[f"launch_s.{self.host}"]
@@ -89,10 +91,10 @@ class Prices:
         """The whole time of one kind of communication."""
         k = self.k
         if kind == "ep":
-            moving = work["ep.nvlink"] / k["dispatch_nvlink"] + work["ep.network"] / k["dispatch_network"]
+            moving = _slower(work["ep.nvlink"] / k["dispatch_nvlink"], work["ep.network"] / k["dispatch_network"])
             return (moving + work["ep.calls"] * k["dispatch_s"]) * self.moe_age
         moving = work[f"{kind}.nvlink"] / k["nvlink"] + work[f"{kind}.network"] / k["network"]
-        return moving + work[f"{kind}.calls"] * k["handover_s" if kind == "pp" else "collective_s"]
+        return moving + work[f"{kind}.calls"] * k["collective_s"]
 
     def _matmuls(self, work: Work) -> float:
         seconds = 0.0

@@ -1,5 +1,6 @@
 """The best few layouts of a recipe, each checked and each with its reason."""
 
+import math
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
@@ -8,17 +9,18 @@ from perf_recipes.checks import check
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.values import show
 from perf_recipes.errors import ConfigError
+from perf_recipes.memory import estimate_memory
 from perf_recipes.plan.calibration import Calibration
 from perf_recipes.plan.hardware import hardware_of
 from perf_recipes.plan.prediction import Plan, is_about_memory, predict
 from perf_recipes.plan.pricing import PARTS
-from perf_recipes.plan.search import Search
+from perf_recipes.plan.search import Search, is_sound
 from perf_recipes.plan.space import BATCH, CP, MICRO, Changes, Space
 from perf_recipes.resolve import Resolution
 from perf_recipes.resolve.shape import EP, PP, TP, VP
 
-_COMFORTABLE = 0.95
-"""The share of a GPU that a layout may reserve, unless none fits in that."""
+_COMFORTABLE = 0.9
+"""The share of a GPU that a layout may reserve. The rest is for CUDA, the communication libraries and our error."""
 _MOST_REFUSALS = 20
 _LAYOUT_RULES = {
     *("rank-grid", "batch-size", "microbatch-groups", "layout", "even-split", "hybrid-stages"),
@@ -76,7 +78,7 @@ def tune(resolution: Resolution, top: int = 5, calibration: Calibration | None =
     hardware = calibration.hardware_for(cfg) if calibration else hardware_of(cfg)
     _refuse_what_no_layout_mends(resolution)
     refusals, least = list[str](), list[float]()
-    for batch, share in product(space.batches(), (_COMFORTABLE, 1.0)):
+    for batch, share in product(space.batches(), dict.fromkeys((_room(resolution), 1.0))):
         search = Search(space, batch, hardware, share)
         for sizes, changes in search:
             again, changes = search.variants.resolve(changes)
@@ -95,6 +97,15 @@ def tune(resolution: Resolution, top: int = 5, calibration: Calibration | None =
             return _with_reasons(sorted(found, key=lambda one: one.plan.step_s), resolution.original)
         least += filter(None, [search.least_gib])
     raise _nothing_found(resolution, refusals, min(least, default=None))
+
+
+def _room(resolution: Resolution) -> float:
+    """A recipe that fills its GPUs further shows that its model can."""
+    recipe = resolution.original
+    if recipe.target.gpu != resolution.config.target.gpu or not is_sound(recipe):
+        return _COMFORTABLE
+    memory = estimate_memory(recipe)
+    return min(max(1.001 * memory.peak_reserved_gib / (memory.capacity_gib or math.inf), _COMFORTABLE), 1.0)
 
 
 def _refuse_what_no_layout_mends(resolution: Resolution) -> None:

@@ -151,5 +151,10 @@ class Search:
         return self._costs[key]
 
 
+def is_sound(cfg: ConfigContainer) -> bool:
+    """Whether the model splits over the config's own layout."""
+    return not any(any(topic.problems(cfg)) for topic in (grids, pipeline, heads, experts))
+
+
 def _cut_of(recipe: ConfigContainer) -> Counts:
-    return () if any(pipeline.problems(recipe)) else tuple(len(stage.layers) for stage in stages(recipe))
+    return tuple(len(stage.layers) for stage in stages(recipe)) if is_sound(recipe) else ()
