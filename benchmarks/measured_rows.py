@@ -7,9 +7,11 @@ the arguments that Megatron-LM was given. Whatever it leaves out has the default
 import ast
 import contextlib
 import re
+import statistics
 
 from perf_recipes import catalog, tuning
 from perf_recipes.config import GPUS, ConfigContainer, parse_layout
+from perf_recipes.config.container import known_keys
 from perf_recipes.errors import ConfigError
 from perf_recipes.memory import estimate_memory
 from perf_recipes.resolve import Resolution, derive, shape
@@ -17,6 +19,7 @@ from perf_recipes.resolve import Resolution, derive, shape
 _PRECISIONS = {"fp8": "fp8cs", "mxfp8": "fp8mx", "fp16": "bf16"}  # FP16 has the sizes and the peak rate of BF16.
 _LAYOUT = {"tp": shape.TP, "pp": shape.PP, "vp": shape.VP, "cp": "model.context_parallel_size", "ep": shape.EP}
 _BATCH = {"seq_length": "model.seq_length", "micro": "train.micro_batch_size", "global": "train.global_batch_size"}
+_KEYS = frozenset(known_keys())
 _GPT2_VOCABULARY = 50257
 
 # Megatron-LM's defaults, where ours differ.
@@ -40,6 +43,7 @@ _MEGATRON_LM = {
     "model.gradient_accumulation_fusion": True,
     "ddp.grad_reduce_in_fp32": True,
     "ddp.bucket_size": None,
+    "ddp.data_parallel_sharding_strategy": "optim_grads_params",
     "optimizer.use_distributed_optimizer": False,
     "comm_overlap.overlap_grad_reduce": False,
     "comm_overlap.overlap_param_gather": False,
@@ -57,9 +61,18 @@ _SWITCHES = {
     "grad_reduce_in_bf16": {"ddp.grad_reduce_in_fp32": False},
     "recompute_activations": {"model.recompute_granularity": "selective"},
     "use_flash_attn": {"model.attention_backend": "flash"},
+    "use_torch_fsdp2": {"ddp.use_megatron_fsdp": True},  # It shards the same three things.
+    "fp16": {"ddp.grad_reduce_in_fp32": False},
     "fp8_param_gather": {"mixed_precision.fp8_param_gather": True},
 }
-_RENAMED = {"num_experts": "num_moe_experts", "norm_epsilon": "layernorm_epsilon", "fp8_format": "fp8"}
+_RENAMED = {
+    "num_experts": "num_moe_experts",
+    "norm_epsilon": "layernorm_epsilon",
+    "fp8_format": "fp8",
+    "hybrid_override_pattern": "hybrid_layer_pattern",
+    "decoder_first_pipeline_num_layers": "num_layers_in_first_pipeline_stage",
+    "decoder_last_pipeline_num_layers": "num_layers_in_last_pipeline_stage",
+}
 
 
 def config_of(row):
@@ -72,11 +85,27 @@ def config_of(row):
 
 
 def predicted_memory(row, training_rows=None):
-    """The GiB to compare with the row's `peak_allocated_gib`: live tensors, on the rank that it measured.
+    """The GiB to compare with the row's `peak_allocated_gib` or, if it gives only that, its `peak_reserved_gib`."""
+    measured = row.get("measured", {})
+    if "peak_reserved_gib" in measured and "peak_allocated_gib" not in measured:
+        return predicted_reserved(row, training_rows)
+    return _measured_rank(row).allocated_gib  # Nothing in it is fitted.
 
-    Nothing in that figure is fitted, so `training_rows` changes nothing. `predicted_reserved` does use them.
-    """
-    return _measured_rank(row).allocated_gib
+
+def predicted_reserved(row, training_rows=None):
+    """Reserved GiB, with the allocator's slack refitted to `training_rows` if any of them measured it."""
+    rank, slack = _measured_rank(row), reserved_slack(training_rows or [])
+    return rank.reserved_gib if slack is None else rank.allocated_gib * (1 + slack)
+
+
+def reserved_slack(rows):
+    """The fit of `RESERVED_SLACK`: the mean over groups of reserved memory's excess over allocated, or None."""
+    excess = {
+        row.get("group", index): row["measured"]["peak_reserved_gib"] / row["measured"]["peak_allocated_gib"] - 1
+        for index, row in enumerate(rows)
+        if {"peak_reserved_gib", "peak_allocated_gib"} <= row["measured"].keys()
+    }
+    return statistics.mean(excess.values()) if excess else None
 
 
 def _measured_rank(row):
@@ -161,15 +190,15 @@ def _from_arguments(row, arguments):
     cfg = ConfigContainer()
     for key, value in _MEGATRON_LM.items():
         cfg.set(key, value)
-    if (precision := _precision(row)) != "bf16":
+    if row["precision"] == "fp32":
+        cfg.mixed_precision.bf16 = False
+    elif (precision := _precision(row)) != "bf16":
         tuning.set_precision(cfg, precision)
         tuning.gather_in_bf16(cfg)
     for name, value in arguments.items():
         for key, setting in _settings(name, value):
-            with contextlib.suppress(ConfigError):  # Most arguments are about data, logs and checkpoints.
+            with contextlib.suppress(ConfigError):  # Such as learned positions, which our configs do not offer.
                 cfg.set(key, setting)
-                if name not in _SWITCHES:
-                    break
     for key, value in _placement(row).items():
         cfg.set(key, value)
     cfg.target.gpus_per_node = GPUS[cfg.target.gpu].gpus_per_node
@@ -192,7 +221,8 @@ def _settings(name, value):
     elif isinstance(value, str):
         with contextlib.suppress(ValueError):
             value = float(value)
-    return [(f"{section}.{_RENAMED.get(name, name)}", value) for section in ("model", "ddp", "optimizer")]
+    keys = (f"{section}.{_RENAMED.get(name, name)}" for section in ("model", "ddp", "optimizer"))
+    return [(key, value) for key in keys if key in _KEYS][:1]  # Most arguments are about data, logs and checkpoints.
 
 
 def _evaluated(node):
@@ -232,5 +262,8 @@ def _complete(cfg, arguments):
     model.update(overlap_p2p_comm=overlapped, batch_p2p_comm=ranks > 1 and not overlapped)
     model.sequence_parallel &= model.tensor_model_parallel_size > 1
     model.apply_rope_fusion &= model.position_embedding_type == "rope"
+    model.cpu_offloading = model.cpu_offloading_num_layers > 0
+    if arguments.get("transformer_impl") == "local":
+        model.attention_backend = "local"
     if not cfg.ddp.use_megatron_fsdp:
         cfg.ddp.data_parallel_sharding_strategy = "no_shard"

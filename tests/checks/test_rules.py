@@ -15,7 +15,7 @@ CASES = {
         "-gb 96",
     ),
     f"{LLAMA_PIPELINE} -gb 32": ("gives each rank 2 microbatches", "-gb 64"),
-    f"{LLAMA_PIPELINE} -ng 6": ("needs a multiple of 4 GPUs, and the job has 6. Try -ng 4 or 8", "-ng 8"),
+    f"{LLAMA_PIPELINE} -sl 1024 -ng 6": ("needs a multiple of 4 GPUs, and the job has 6. Try -ng 4 or 8", "-ng 8"),
     f"{DEEPSEEK} -ng 128": ("model.expert_model_parallel_size=64 x model.pipeline_model_parallel_size=4", "-ng 256"),
     f"{LLAMA} -ng 12 -gn 8": ("not a whole number of nodes", "-gn 4"),
     f"{LLAMA} -cp 2 -sl 8190": ("Try 8188 or 8192", "-sl 8188"),

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from support.rehearsals import GUIDE, NAMED, every_stage, flops_ratio, parameters_missing
+from support.rehearsals import GUIDE, NAMED, every_stage, flops_ratio, memory_error, parameters_missing
 
 from perf_recipes.rehearsal import rehearse
 from perf_recipes.rehearsal.wheel import DEFAULT_VERSION
@@ -18,6 +18,8 @@ def faults(cfg, result):
         yield f"{missing:,} parameters are missing"
     if abs(flops_ratio(cfg, result) - 1) > 0.01:
         yield "FLOPs are more than 1% from the formula"
+    if abs(memory_error(cfg, result)) > 0.03:
+        yield "the memory model is more than 3% from the live tensors"
     if not {(stage, stage + 1) for stage in range(stages - 1)} <= set(result.matched_stages):
         yield "some neighbouring stages exchange nothing"
     for rank in result.ranks:
@@ -35,7 +37,7 @@ def main():
     parser.add_argument("--te", default=DEFAULT_VERSION)
     parser.add_argument("--processes", type=int)
     args = parser.parse_args()
-    print(f"{'':52} FLOPs/formula  peak GiB | slowest rank: CPU s  host GiB")
+    print(f"{'':52} FLOPs/formula  peak GiB  model | slowest rank: CPU s  host GiB")
     failed = 0
     for name in args.recipes:
         resolution = resolve(GUIDE.split() if name == "guide" else [name])
@@ -49,7 +51,8 @@ def main():
                 max(getattr(rank, figure) for rank in result.ranks)
                 for figure in ("peak_gib", "rehearsal_cpu_s", "rehearsal_host_gib")
             )
-            line += f" {flops_ratio(cfg, result):13.4f} {peak:9.1f} {seconds:21.0f} {gib:9.1f}"
+            line += f" {flops_ratio(cfg, result):13.4f} {peak:9.1f} {memory_error(cfg, result):+6.1%}"
+            line += f" {seconds:21.0f} {gib:9.1f}"
         print(line, *(f"\n  FAILED: {problem}" for problem in problems), flush=True)
     print(f"{len(args.recipes) - failed} of {len(args.recipes)} passed.")
     return bool(failed)

@@ -44,7 +44,7 @@ CASES = {
         "comm_overlap.overlap_moe_expert_parallel_comm": False,
         "ddp.delay_wgrad_compute": False,
     },
-    f"{DEEPSEEK_MX} mixed_precision.bf16=false": {"model.fp8": None, "ddp.fp8_param_gather": False},
+    f"{DEEPSEEK_MX} -sl 1024 mixed_precision.bf16=false": {"model.fp8": None, "ddp.fp8_param_gather": False},
     f"{DEEPSEEK_MX} mixed_precision.fp4=e2m1": {"model.fp8": None, "env_vars.NVTE_USE_FAST_MATH": 1},
     f"{DEEPSEEK_MX} --backend portable": {
         "mixed_precision.fp8": None,
@@ -79,7 +79,7 @@ CASES = {
         "env_vars.NCCL_NVLS_ENABLE": None,
     },
     f"{LLAMA} --dataset_paths a.txt b.txt rng.seed=7": {"dataset.paths": ["a.txt", "b.txt"], "dataset.kind": "text"},
-    f"{LLAMA_FSDP} -ol 0": {"model.cpu_offloading": False},
+    f"{LLAMA_FSDP} -mb 1 -ol 0": {"model.cpu_offloading": False},
     f"{LLAMA_PIPELINE} -tp 2": {"model.sequence_parallel": True, "model.tp_comm_overlap": True},
     f"{NANO} -tp 2": {"model.sequence_parallel": True, "model.expert_tensor_parallel_size": 1},
     f"{NANO} --num_layers 4": {PATTERN: "MEM*"},

@@ -1,6 +1,7 @@
 """The analytic counts that rehearsals are held to, and the recipes that must all rehearse."""
 
 from perf_recipes.config import data_parallel_size, flops_per_token, parameter_count
+from perf_recipes.memory import estimate_memory
 from perf_recipes.rehearsal import rehearse
 from perf_recipes.rehearsal.sampling import first_rank_of
 from support.command_lines import resolved
@@ -49,6 +50,12 @@ def flops_ratio(cfg, result):
     tokens = cfg.train.global_batch_size // data_parallel_size(cfg) * cfg.model.seq_length
     sharing = cfg.model.tensor_model_parallel_size * cfg.model.context_parallel_size
     return counted * sharing / (tokens * flops_per_token(cfg))
+
+
+def memory_error(cfg, result):
+    """The memory model's peak over the rehearsed one, less 1, on the rehearsed rank where they differ most."""
+    predicted = estimate_memory(cfg).ranks
+    return max((predicted[rank.pipeline_stage].allocated_gib / rank.peak_gib - 1 for rank in result.ranks), key=abs)
 
 
 def shortened(line, microbatches=2):

@@ -62,7 +62,7 @@ def _problems(resolution: Resolution, running: bool, world_size: int | None) -> 
         *launch.problems(resolution, world_size),
         *layout,
         *(problem for problem in alignment.problems(cfg) if problem.keys[0] not in uneven),
-        *(memory.problems(cfg) if splits else ()),
+        *(memory.problems(resolution) if splits else ()),
         *hardware.problems(resolution),
         *schedule.problems(cfg),
         *environment.problems(cfg),

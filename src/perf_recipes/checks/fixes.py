@@ -20,7 +20,8 @@ _PLAIN_FLAGS = {"-ng", "--nproc", "-gn", "--data", "--proxy", *(flag.names.split
 
 def with_fix(problem: Problem, resolution: Resolution, problems: list[Problem], find: Find) -> Problem:
     """Add the first proposal that passes, with any further changes that it calls for. `problems` may remain."""
-    others = {(other.rule, other.keys) for other in problems} - {(problem.rule, problem.keys)}
+    standing = [other for other in problems if not other.is_warning or other.rule == problem.rule]
+    others = {(other.rule, other.keys) for other in standing} - {(problem.rule, problem.keys)}
     for depth in (0, _FURTHER_CHANGES):
         for proposal in filter(None, problem.proposals):
             changes = _completed(proposal, resolution, find, others, problem.rule, depth)

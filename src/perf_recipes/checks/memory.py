@@ -1,54 +1,78 @@
-"""What plainly cannot fit: weights, gradients and optimizer state that are larger than the GPU."""
+"""Whether the fullest GPU has room, by the memory model."""
 
-import itertools
-import math
 from collections.abc import Iterator
-from typing import Any
 
-from perf_recipes.checks.findings import Problem, error, setting
-from perf_recipes.config import GPUS, ConfigContainer
-from perf_recipes.config.arithmetic import expert_grid_size, model_parallel_size
-from perf_recipes.memory import STATE_SHARE, state_gib
-from perf_recipes.resolve.shape import EP, PP, TP
+from perf_recipes import catalog
+from perf_recipes.checks.findings import Problem, error, setting, warning
+from perf_recipes.checks.making_room import GPU_COUNT, MICRO_BATCH, ways_to_fit
+from perf_recipes.config.published import published_results
+from perf_recipes.memory import MemoryEstimate, estimate_memory
+from perf_recipes.resolve import Resolution
+from perf_recipes.resolve.shape import EP, PP, TP, VP
 
-_GPUS = "target.num_gpus"
+# By what share live tensors must exceed the GPU to be refused: where GPUs have confirmed the model, and elsewhere.
+_MARGIN, _UNCONFIRMED_MARGIN = 0.05, 0.15
+_FSDP, _SECTIONS = "ddp.use_megatron_fsdp", ("model.", "ddp.", "optimizer.", "mixed_precision.")
+_PUBLISHED = {
+    "num_gpus": GPU_COUNT,
+    "seq_length": "model.seq_length",
+    "micro_batch_size": MICRO_BATCH,
+    "tp": TP,
+    "pp": PP,
+    "vp": VP,
+    "cp": "model.context_parallel_size",
+    "ep": EP,
+}
 
 
-def problems(cfg: ConfigContainer) -> Iterator[Problem]:
-    """For a config whose grids and pipeline are sound."""
-    if cfg.target.gpu is None or cfg.target.proxy == "local":
+def problems(resolution: Resolution) -> Iterator[Problem]:
+    """For a config whose grids and pipeline are sound. A wrong refusal costs as much as a miss, so doubt warns."""
+    cfg = resolution.config
+    estimate = estimate_memory(cfg)
+    if estimate.capacity_gib is None or estimate.fits:
         return
-    needed, present = state_gib(cfg), GPUS[cfg.target.gpu].memory_gib
-    if needed <= present:
-        return
-    keys = (TP, PP, *([EP] if cfg.model.num_moe_experts else []), _GPUS)
-    message = (
-        f"Weights, gradients and optimizer state take at least {needed:,.0f} GiB on each GPU, and {cfg.target.gpu} "
-        f"has {present:.0f} ({', '.join(setting(cfg, key) for key in keys)})."
+    capacity, rank = estimate.capacity_gib, max(estimate.ranks, key=lambda rank: rank.allocated_gib)
+    state = rank.weights_gib + rank.gradients_gib + rank.optimizer_gib
+    keys = (TP, PP, *([EP] if cfg.model.num_moe_experts else []), MICRO_BATCH, GPU_COUNT)
+    where = f"pipeline rank {rank.rank}" if len(estimate.ranks) > 1 else "each GPU"
+    facts = (
+        f"Memory is predicted at {rank.allocated_gib:,.0f} GiB on {where} ({state:,.0f} of weights, gradients and "
+        f"optimizer state, {rank.activations_gib:,.0f} of activations), or {rank.reserved_gib:,.0f} with what the "
+        f"allocator reserves, and {cfg.target.gpu} has {capacity:.0f} ({', '.join(setting(cfg, key) for key in keys)})."
     )
-    layout, size = _smallest_layout(cfg, present * STATE_SHARE)
-    words = " ".join(f"{key}={value}" for key, value in layout.items())
-    advice = f"Try {words}, where they take about {size:.0f} GiB." if layout else "Shrink the model."
-    yield error("static-memory", keys, f"{message} {advice}", layout)
+    excess = rank.allocated_gib / capacity - 1
+    is_clear = excess > (_UNCONFIRMED_MARGIN if estimate.caveats else _MARGIN)
+    if cfg.target.backend == "portable":  # Its activations have been compared with nothing.
+        is_clear = state > capacity
+    if not is_clear:
+        verdict = "The run will probably run out of memory." if excess > 0 else "That leaves little or no room."
+    elif precedent := _precedent(resolution, estimate):
+        is_clear, verdict = False, f"Expect to run out of memory, although {precedent}."
+    else:
+        verdict = "That does not fit."
+    found = ways_to_fit(cfg)
+    advice = "Keep fewer activations or split the model further." if found else "Shrink the model or the sequence."
+    # The message names no change itself: the first proposal that passes every check is added to it.
+    message, proposals = f"{facts} {verdict} {advice}", ({}, *found)
+    if not is_clear:
+        yield warning("memory", keys, message, *proposals)
+    elif state > capacity:
+        yield error("static-memory", keys, message, *proposals)
+    else:
+        yield error("memory", keys, message, *proposals)
 
 
-def _smallest_layout(cfg: ConfigContainer, room: float) -> tuple[dict[str, object], float]:
-    """On the fewest GPUs, the least splitting that leaves `room`. Tensor parallelism stays inside a node."""
-    trial, model = cfg.copy(), cfg.model
-    trial.model.update(pipeline_model_parallel_layout=None, virtual_pipeline_model_parallel_size=None)
-    trial.model.hybrid_layer_pattern = model.hybrid_layer_pattern and model.hybrid_layer_pattern.replace("|", "")
-    groups = math.gcd(model.num_query_groups, model.mamba_num_groups if model.is_hybrid_model else 0)
-    sizes = itertools.product(
-        [size for size in (1, 2, 4, 8) if groups % size == 0 and size <= cfg.target.gpus_per_node],
-        [size for size in (1, 2, 4, 8, 16, 32) if size <= model.num_layers],
-        [size for size in dict.fromkeys((cfg.get(EP), 8, 32, 64)) if (model.num_moe_experts or 1) % size == 0],
-    )
-    layouts = sorted(sizes, key=lambda layout: (layout[2] != cfg.get(EP), layout[0] * layout[1], layout[1]))
-    for doubling, layout in itertools.product(range(11), layouts):
-        values: dict[str, Any] = dict(zip((TP, PP, EP), layout, strict=True)) | {_GPUS: cfg.target.num_gpus << doubling}
-        for key, value in values.items():
-            trial.set(key, value)
-        tiles = values[_GPUS] % math.lcm(model_parallel_size(trial), expert_grid_size(trial)) == 0
-        if tiles and (size := state_gib(trial)) <= room:
-            return {key: value for key, value in values.items() if value != cfg.get(key)}, size
-    return {}, 0
+def _precedent(resolution: Resolution, estimate: MemoryEstimate) -> str | None:
+    """A prediction alone does not overrule NVIDIA's recipe, or a layout that it has published a result for."""
+    cfg = resolution.config
+    name = next((recipe for recipe in catalog.list_recipes() if recipe.name == cfg.target.recipe), None)
+    if name is None or name.gpu != cfg.target.gpu:
+        return None
+    if estimate.peak_allocated_gib <= estimate_memory(catalog.load_recipe(name.name)).peak_allocated_gib * 1.001:
+        return "NVIDIA's recipe asks for as much"
+    others = [key for key in resolution.typed if key.startswith(_SECTIONS) and key not in (*_PUBLISHED.values(), _FSDP)]
+    for row in () if others or resolution.saved else published_results():
+        same_run = (row.model, row.gpu, row.precision) == (name.model, name.gpu, name.precision)
+        if same_run and all(getattr(row, column) == cfg.get(key) for column, key in _PUBLISHED.items()):
+            return f"NVIDIA published a result at this layout, with the recipe of container {row.container}"
+    return None

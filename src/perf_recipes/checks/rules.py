@@ -25,8 +25,8 @@ IMPOSSIBLE = _names("""
 """Megatron-Core, Transformer Engine or a dispatcher raises on these, while building or in the first step."""
 
 POLICY = _names("""
-    input portable-backend whole-nodes static-memory hybrid-layout hybrid-depth causal-window routing-group-scores
-    fused-routing-group-size fsdp-layer-graphs
+    input portable-backend whole-nodes hybrid-layout hybrid-depth causal-window routing-group-scores
+    fused-routing-group-size fsdp-layer-graphs memory static-memory
     deepep-on-racks experts-leave-nvlink tp-leaves-nvlink tp-overlap-leaves-nvlink
     typed-and-exported hybridep-ranks fsdp-connections graph-registration offload-environment hopper-connections
     quantized-needs-bf16 needs-quantization mxfp8-gather-buffer fsdp-registration fsdp-settings fsdp-meta-device

@@ -64,6 +64,7 @@ def estimate_memory(cfg: ConfigContainer) -> MemoryEstimate:
     known: dict[tuple[Chunk, ...], State] = {}
     ranks = []
     for rank, chunks in enumerate(chunks_by_rank(cfg)):
+        chunks = chunks or [Chunk((), "", False, False)]  # A config that is being resolved may leave a rank empty.
         state = known.get(tuple(chunks)) or known.setdefault(tuple(chunks), states.of(chunks))
         kept, total = _beyond_state(activations, chunks, fullest_moments(cfg, rank), state)
         allocated = sum(state[:3]) + state.buffers + total + fixed

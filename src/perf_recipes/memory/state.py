@@ -22,7 +22,7 @@ _Counts = dict[tuple[Place, str], int]
 def state_gib(cfg: ConfigContainer) -> float:
     """Weights, gradients and optimizer state on the fullest GPU."""
     model = StateModel(Sites(cfg))
-    return max(sum(model.of(chunks)[:3]) for chunks in chunks_by_rank(cfg)) / GIB
+    return max(sum(model.of(chunks)[:3]) for chunks in chunks_by_rank(cfg) if chunks) / GIB
 
 
 class _Part(NamedTuple):

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from perf_recipes.checks import check
+from perf_recipes.checks import Findings, check
 from perf_recipes.config import GPUS, ConfigContainer, num_microbatches
 from perf_recipes.errors import ConfigError
 from perf_recipes.rehearsal import sampling, transfers, wheel
@@ -38,7 +38,8 @@ def rehearse(
             the cluster is not raised: it is in the result's `errors`.
     """
     cfg, te = resolution.config, wheel.release(te)
-    check(resolution).raise_errors()
+    # Whether activations fit is a prediction, on which a rehearsal gives a second opinion.
+    Findings([error for error in check(resolution).errors if error.rule != "memory"], []).raise_errors()
     capability = GPUS[gpu_of(cfg)].compute_capability
     chosen = _chosen_ranks(cfg, ranks)
     if cfg.target.backend == "portable":

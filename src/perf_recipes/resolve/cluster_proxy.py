@@ -9,7 +9,7 @@ import math
 from perf_recipes.config import GPUS, ConfigContainer, data_parallel_size, num_microbatches
 from perf_recipes.config.arithmetic import expert_tensor_parallel_size, weight_shards
 from perf_recipes.config.layers import decoder_symbols
-from perf_recipes.memory import state_gib
+from perf_recipes.memory import estimate_memory, state_gib
 from perf_recipes.resolve import shape
 from perf_recipes.resolve.resolution import Resolution
 from perf_recipes.resolve.shape import EP, PP, TP, WEIGHT_SHARDS
@@ -64,7 +64,7 @@ def _share_weights(resolution: Resolution) -> None:
 
 
 def _shrink_depth(resolution: Resolution) -> None:
-    """As many layers as a GPU of the recipe has, or fewer if their state would leave activations less room."""
+    """As many layers as a GPU of the recipe has, or fewer if they would not fit or their state would grow."""
     cfg = resolution.config
     if resolution.is_typed("model.num_layers") or resolution.is_typed(shape.PATTERN):
         return
@@ -74,15 +74,16 @@ def _shrink_depth(resolution: Resolution) -> None:
     room = max(state_gib(resolution.original), GPUS[cfg.target.gpu].memory_gib / 3 if cfg.target.gpu else 0)
     while low < high:
         middle = (low + high + 1) // 2
-        low, high = (middle, high) if _state_at(cfg, middle) <= room else (low, middle - 1)
+        low, high = (middle, high) if _fits_at(cfg, middle, room) else (low, middle - 1)
     resolution.adapt("model.num_layers", low, "each GPU keeps about its share of the layers, as far as they fit")
 
 
-def _state_at(cfg: ConfigContainer, depth: int) -> float:
+def _fits_at(cfg: ConfigContainer, depth: int, room_for_state: float) -> bool:
     trial = Resolution(cfg.copy())
     trial.config.model.update(num_layers=depth, pipeline_model_parallel_layout=None)
     shape.follow_depth(trial)
-    return state_gib(trial.config)
+    shape.follow_parallelism(trial)
+    return state_gib(trial.config) <= room_for_state and estimate_memory(trial.config).fits
 
 
 def _not_represented(recipe: ConfigContainer, proxy: ConfigContainer) -> str:
