@@ -24,6 +24,15 @@ def test_linear(like):
     assert_same_function(linear, F.linear, random_tensors(like, (5, 3, 16), (24, 16), (24,)))
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
+def test_a_large_linear_through_onednn(monkeypatch):
+    monkeypatch.setattr(matmul, "_onednn_is_faster", lambda: True)
+    monkeypatch.setattr(matmul, "multiply_into", None)  # the other way
+    inputs = random_tensors({"dtype": torch.float32}, (256, 2, 512), (256, 512), (256,))
+    assert_same_function(linear, F.linear, inputs)
+    assert linear(*inputs[:2])._base is None
+
+
 @on_every_device
 @pytest.mark.parametrize("counts", [COUNTS, [0, 9, 0, 0], [0, 0, 0, 0], [7]], ids=str)
 @pytest.mark.parametrize("width", [16, 13])

@@ -9,7 +9,7 @@ from megatron.core.tensor_parallel.random import get_cuda_rng_tracker, get_data_
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-from perf_recipes.runtime.backends.portable.matmul import add_product, gradient_buffer, multiply_into
+from perf_recipes.runtime.backends.portable.matmul import add_product, gradient_buffer, product
 from perf_recipes.runtime.backends.portable.parameters import initial_device, replicated
 
 
@@ -39,17 +39,14 @@ class _Linear(torch.autograd.Function):
         if sequence_group is not None:
             x, gathering = _start_gather(x, sequence_group)
             gathering.wait()
-        y = x.new_empty(*x.shape[:-1], weight.shape[0], dtype=dtype)
-        multiply_into(_rows(y), _rows(x), weight.T)
-        return y
+        return product(x, weight.T, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
         (x,), weight = ctx.saved_tensors, ctx.weight
-        grad_rows = _rows(grad_y).to(x.dtype)
+        grad_y = grad_y.to(x.dtype).contiguous()
         whole_x, gathering = (x, None) if ctx.sequence_group is None else _start_gather(x, ctx.sequence_group)
-        grad_x = partial_grad_x = x.new_empty(whole_x.shape)
-        multiply_into(_rows(partial_grad_x), grad_rows, weight)
+        grad_x = partial_grad_x = product(grad_y, weight, x.dtype)
 
         reducing = None
         if gathering is not None:
@@ -62,7 +59,7 @@ class _Linear(torch.autograd.Function):
         grad_weight = None
         if ctx.needs_input_grad[1]:
             total, grad_weight = gradient_buffer(weight)
-            add_product(total, grad_rows.T, _rows(whole_x))
+            add_product(total, _rows(grad_y).T, _rows(whole_x))
         if reducing is not None:
             reducing.wait()
         return grad_x, grad_weight, None, None, None

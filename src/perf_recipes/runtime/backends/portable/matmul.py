@@ -21,6 +21,31 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_cpu and not cpu_multiplies_natively(tensor.dtype) else tensor
 
 
+@functools.cache
+def _onednn_is_faster() -> bool:
+    """PyTorch gives FP32 products to MKL, which keeps its AVX-512 kernels for Intel's CPUs. oneDNN has no such rule."""
+    is_amd = "AMD" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+
+
+def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    """It repacks an operand at each call, which only a large product repays."""
+    large = len(left) >= 512 and len(left) * right.numel() >= 2**26
+    return large and left.is_cpu and left.dtype == torch.float32 and _onednn_is_faster()
+
+
+def product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+    """``left @ right``, for shapes that recur: oneDNN generates a kernel for each. ``left`` may have more axes."""
+    rows, shape = left.reshape(-1, left.shape[-1]), (*left.shape[:-1], right.shape[1])
+    if _suits_onednn(rows, right):
+        flat = torch.ops.mkldnn._linear_pointwise(rows, right.T, None, "none", [], "")
+        out: Tensor = torch.ops.aten._unsafe_view(flat.to(dtype), shape)  # a pipeline cannot free a view's memory
+    else:
+        out = left.new_empty(shape, dtype=dtype)
+        multiply_into(out.view(len(rows), shape[-1]), rows, right)
+    return out
+
+
 def multiply_into(out: Tensor, left: Tensor, right: Tensor) -> None:
     """``out = left @ right``."""
     left, right = widened(left), widened(right)
