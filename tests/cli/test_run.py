@@ -63,7 +63,8 @@ def test_a_run_that_diverges_fails_and_says_when(tmp_path):
     assert done.returncode == 1
     assert "error: The loss or gradient norm was not finite" in done.stderr
     assert "ChildFailedError" not in done.stdout + done.stderr
-    assert metrics(tmp_path)[-1]["loss"] is None
+    *before, last = [(row["loss"], row["grad_norm"]) for row in metrics(tmp_path)]
+    assert None in last and all(None not in row for row in before)  # which overflows first depends on the CPU
     assert "lm loss: nan" in (tmp_path / "train.log").read_text()
 
 
