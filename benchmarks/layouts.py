@@ -1,25 +1,18 @@
 """Does `tune` find the layouts that NVIDIA published?
 
-    python benchmarks/layouts.py [--since 26.08] [--todays-features] [--json]
+    python benchmarks/layouts.py [--since 26.08] [--json]
 
 For the newest result of each model, GPU and precision, the catalogue's recipe is tuned at that result's number of
 GPUs, batch and sequence length. The published layout agrees if its sizes are among the five that `tune` prints, or if
 the same recipe with those sizes is predicted within 5% of the best.
-
-A layout was chosen for its container's software, so both sides go without the features that came later, as in the fit.
-With --todays-features they keep the recipe's.
 """
 
 import argparse
 import json
 import sys
 
-from timed_rows import had_static_experts, without_static_experts
-
 from perf_recipes import catalog
 from perf_recipes.config.published import published_results
-from perf_recipes.config.values import show
-from perf_recipes.describe import differences
 from perf_recipes.errors import ConfigError
 from perf_recipes.plan import Candidate, plan, tune
 from perf_recipes.resolve import resolve
@@ -43,13 +36,11 @@ def newest_results(since):
     return list(newest.values())
 
 
-def compare(row, todays_features):
+def compare(row):
     recipe = catalog.find_recipe(row.model, row.gpu, row.precision, num_gpus=row.num_gpus)
     words = [recipe, "-ng", str(row.num_gpus), "-gb", str(row.global_batch_size), "-sl", str(row.seq_length)]
     if row.fsdp is not None and bool(row.fsdp) != catalog.load_recipe(recipe).ddp.use_megatron_fsdp:
         words.append(f"ddp.use_megatron_fsdp={bool(row.fsdp)}")
-    if not todays_features:
-        words += _as_in_container(resolve(words, environ={}).config, row)
     sizes = {key: getattr(row, name) or 1 for name, key in _SIZES.items()}
     theirs = plan(resolve([*words, *(f"{key}={size}" for key, size in sizes.items())], environ={}))
     found = tune(resolve(words, environ={}))
@@ -68,23 +59,14 @@ def compare(row, todays_features):
     }
 
 
-def _as_in_container(cfg, row):
-    """The overrides that take from a recipe what the row's run did not have."""
-    then = cfg.copy()
-    if not had_static_experts(cfg, row.container, can_combine=row.pp == 1 or (row.vp or 1) > 1):
-        without_static_experts(then)
-    return [f"{key}={show(value)}" for key, (_, value) in differences(cfg, then).items()]
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--since", default="", metavar="CONTAINER", help="leave out results that are older")
-    parser.add_argument("--todays-features", action="store_true", help="keep features that the container lacked")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     args, results = parser.parse_args(), []
     for row in newest_results(args.since):
         try:
-            results.append(compare(row, args.todays_features))
+            results.append(compare(row))
         except ConfigError as error:
             print(f"{row.model} on {row.gpu} in {row.precision}: {error}", file=sys.stderr)
             results.append({"container": row.container, "agrees": False, "gain": 0})

@@ -14,6 +14,7 @@ from perf_recipes.plan.work import Work
 _OPERAND_BYTES = {"fp32": 4.0, "bf16": 2.0, "nvfp4": 0.5}
 _QUANTIZING_BYTES = {"fp8cs": 6.0, "fp8ds": 4.0, "fp8mx": 4.0, "fp8sc": 4.0, "nvfp4": 7.0}
 """For one value: reading it, again for its largest magnitude where that is needed, and writing rows and columns."""
+_GATHERS_INPUT, _GATHERS_GRADIENT = ("linear_qkv", "linear_fc1", "in_proj"), ("linear_proj", "linear_fc2", "out_proj")
 _ROW_TILE = 256
 """Each expert's rows are padded to whole tiles, which wastes half of one."""
 _LIBRARY_CALL = 4
@@ -42,7 +43,11 @@ class Kernels:
         """A matmul, and the two that give its gradients."""
         precision = self._precision_of(name)
         work = self._matmuls("matmul", precision, tokens, inputs, outputs, 1)
-        work["quantizing"] = self._quantizing(precision, tokens * (inputs + outputs))
+        # The side that sequence parallelism gathers is quantized first, each rank its own part.
+        before = self.own_tokens / self.tokens
+        values = inputs * (before if name.endswith(_GATHERS_INPUT) else 1)
+        values += outputs * (before if name.endswith(_GATHERS_GRADIENT) else 1)
+        work["quantizing"] = self._quantizing(precision, tokens * values)
         work["kernels"] = 5 if work["quantizing"] else 3
         work["launches"] = _LIBRARY_CALL * work["kernels"]
         return work

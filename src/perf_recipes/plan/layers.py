@@ -12,6 +12,8 @@ _RECOMPUTED = {
     "mlp": ("mlp",),
     "moe": ("router", "dispatch", "experts", "moe_act", "shared_experts"),
 }
+_CHECKPOINT = Work(launches=10.0)
+"""The host's work around a recomputed module: saving and restoring random states, and a nested backward pass."""
 _IN_ROUTER_GRAPH = ("layernorm", "router", "shared_experts")
 
 
@@ -29,7 +31,7 @@ def layer_work(kernels: Kernels, symbol: str, windowed: bool = False) -> Work:
     if model.recompute_granularity == "selective":
         chosen = ["core_attn"] if model.recompute_modules is None else model.recompute_modules
         for name in modules.keys() & {name for each in chosen for name in _RECOMPUTED.get(each, (each,))}:
-            modules[name].add(modules[name].forward())
+            modules[name].add(modules[name].forward()).add(_CHECKPOINT)
     if model.cuda_graph_impl not in ("local", "transformer_engine"):
         return total(modules.values())
     if not model.cuda_graph_modules or scope in model.cuda_graph_modules:

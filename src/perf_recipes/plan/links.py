@@ -46,11 +46,12 @@ class Links:
         if model.moe_token_dispatcher_type == "alltoall":
             return gathered.add(self.all_to_all("ep", ranks, split, own_bytes * choices, 4))
         # The dedicated libraries send a token once to each rank, and once to each other domain, that it is routed to.
+        # They run on a few multiprocessors, through which a rank's own tokens pass as well.
         domains = ranks / self._near(ranks, split)
         reached = _reached(domains, choices)
         if model.moe_router_group_topk and model.moe_router_num_groups:
             reached = min(reached, model.moe_router_group_topk * max(domains / model.moe_router_num_groups, 1))
-        inside, outside = _reached(ranks, choices) * (1 - 1 / ranks), reached * (1 - 1 / domains)
+        inside, outside = _reached(ranks, choices), reached * (1 - 1 / domains)
         return gathered.add(self._sent("ep", own_bytes * inside, own_bytes * outside, 4, ranks))
 
     def _near(self, size: int, stride: int) -> int:

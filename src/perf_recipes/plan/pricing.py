@@ -74,7 +74,7 @@ class Prices:
                 seconds = self.transfer(work, kind)
                 hidden = kind in overlapped or kind == "dp"
                 parts[kind] = _exposed(seconds, k[f"unhidden.{kind}"], windows.get(kind)) if hidden else seconds
-        if "pp" in parts:  # The schedule stops at each stage's edge, whether or not the transfer is hidden.
+        if work["handovers"]:  # The host's schedule stops at each stage's edge, even if the transfer is hidden.
             parts["pp"] = parts["pp"] + k["handover_s"]
         if work["offload"]:
             parts["offload"] = _exposed(work["offload"] / k["host_link"], k["unhidden.offload"], busy)

@@ -115,6 +115,7 @@ def piece_work(cfg: ConfigContainer, hardware: Hardware, piece: Piece) -> Work:
     if piece.kind == HANDOVER:
         ranks, sent = model.pipeline_model_parallel_size, kernels.own_tokens * model.hidden_size * kernels.value_bytes
         work = kernels.links.neighbour("pp", ranks, cfg.target.num_gpus // ranks, sent, 2)
+        work["handovers"] = 1.0
     elif piece.kind in (EMBEDDING, LOSS):
         work = layers.embedding_work(kernels) if piece.kind == EMBEDDING else layers.loss_work(head)
         work.add(sharded_traffic(cfg, hardware, *_parameters(cfg, "", 1)))
@@ -125,7 +126,7 @@ def piece_work(cfg: ConfigContainer, hardware: Hardware, piece: Piece) -> Work:
     else:
         work = _layer(kernels, piece)
     if model.cuda_graph_impl == "full_iteration":
-        work.update(launches=0.0, expert_launches=0.0)
+        work.update(launches=0.0, expert_launches=0.0, handovers=0.0)
     return work
 
 
