@@ -19,8 +19,7 @@ def attention(site: Site) -> Held:
         query = output = heads * model.kv_channels
         key = value = max(model.num_query_groups / model.tensor_model_parallel_size, 1) * model.kv_channels
         before = site.own_tokens * model.hidden_size * site.format("self_attention.linear_qkv").one_way
-        if model.qk_layernorm:  # The keys' norm keeps a view of the whole projection.
-            before += site.tokens * (2 * query + key + value) * number
+        before += site.tokens * (query + key) * number * model.qk_layernorm
     before *= not site.offloads("qkv_linear", site.hidden / number)
     if model.attention_backend in ("unfused", "local") and site.cfg.target.backend != "portable":
         inputs = site.tokens * (2 * query + output) * number  # Keys and values are repeated for each query head.
