@@ -46,9 +46,10 @@ def test_a_proxy_learns_text_on_two_ranks_with_a_progress_bar(tmp_path):
     assert (out / "earlier" / "1" / "metrics.jsonl").read_text() == "an earlier run\n"
 
 
-def test_sigterm_saves_and_the_status_says_so(tmp_path):
+@pytest.mark.parametrize("ranks", ["1", "2"])
+def test_sigterm_saves_and_the_status_says_so(ranks, tmp_path):
     out = tmp_path / "costs $$ ${local_rank}"
-    words = ["run", RECIPE, "--proxy", "local", "-ms", "10000", "-sl", "16", "--out", out]
+    words = ["run", RECIPE, "--proxy", "local", "--nproc", ranks, "-ms", "10000", "-sl", "16", "--out", out]
     command, env = [sys.executable, "-m", "perf_recipes.cli", *words], {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=env) as job:
         assert any("] iteration " in line for line in job.stdout)

@@ -11,6 +11,7 @@ import sys
 import psutil
 
 from perf_recipes.cli.status import BAD_INPUT, FAILED, STOPPED
+from perf_recipes.runtime.loading import collector_paused
 
 
 def _pass_on(number: int, frame: object) -> None:
@@ -25,9 +26,10 @@ def _pass_on(number: int, frame: object) -> None:
 def main() -> int:
     for number in (signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, _pass_on)
-    from torch.distributed.elastic.multiprocessing.api import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-    from torch.distributed.run import main as torchrun
+    with collector_paused():
+        from torch.distributed.elastic.multiprocessing.api import SignalException
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+        from torch.distributed.run import main as torchrun
 
     # It would call a rank that saved and stopped a failure. The sentences below say how the run ended.
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)

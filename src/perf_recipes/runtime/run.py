@@ -20,6 +20,7 @@ from perf_recipes.runtime.backends.nvidia import numa
 from perf_recipes.runtime.checkpoints import compatibility, store
 from perf_recipes.runtime.faults.error_file import DISK_FULL, record_error
 from perf_recipes.runtime.faults.stops import listening
+from perf_recipes.runtime.loading import collector_paused
 from perf_recipes.runtime.preflight import check_run, device_kind
 from perf_recipes.runtime.ranks import Ranks
 from perf_recipes.runtime.record import StepRecord
@@ -63,8 +64,9 @@ def train(resolution: Resolution, out: str | os.PathLike[str] | None = None) -> 
             log.event(f"warning: {warning.message}")
         log.event(run_log.start_line(cfg))
 
-        backend = _start_backend(cfg, ranks, log)  # loads torch, which reads its environment as it does
-        from perf_recipes.runtime.supervision import supervise
+        with collector_paused():
+            backend = _start_backend(cfg, ranks, log)  # loads torch, which reads its environment as it does
+            from perf_recipes.runtime.supervision import supervise
 
         log.event(f"{parameter_count(cfg):,} parameters; {backend.describe()}")
         records = supervise(cfg, backend, stops, log)
