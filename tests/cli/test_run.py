@@ -1,5 +1,6 @@
 import os
 import pty
+import re
 import subprocess
 import sys
 
@@ -66,7 +67,7 @@ def test_a_run_that_diverges_fails_and_says_when(tmp_path):
     assert "ChildFailedError" not in done.stdout + done.stderr
     *before, last = [(row["loss"], row["grad_norm"]) for row in metrics(tmp_path)]
     assert None in last and all(None not in row for row in before)  # which overflows first depends on the CPU
-    assert "lm loss: nan" in (tmp_path / "train.log").read_text()
+    assert re.search("(lm loss|grad norm): (nan|inf)", (tmp_path / "train.log").read_text())
 
 
 @pytest.mark.parametrize(
