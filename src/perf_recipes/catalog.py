@@ -13,6 +13,8 @@ from perf_recipes.config import GPUS, ConfigContainer, load_config
 from perf_recipes.errors import ConfigError
 from perf_recipes.tuning import PRECISIONS, RecipeName
 
+__all__ = ["list_recipes", "load_recipe"]
+
 _DEFINITION = re.compile(r"^def ([a-z]\w*_pretrain_\w+)_config\(", re.MULTILINE)
 _GPU_SYNONYMS = {"vr200": "vrnvl72"}
 # Where the full-scale recipe is not the largest: the larger ones only repeat it with a scaled batch.

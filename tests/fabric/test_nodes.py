@@ -1,33 +1,17 @@
-import json
-
 import pytest
 from support.commands import ROOT
+from support.listings import CLASSES, cluster, node, racks
 from support.nccl_logs import fabric_json
 
 from perf_recipes.cli import main
 
-CLASSES = ["compute-domain-daemon.nvidia.com", "compute-domain-default-channel.nvidia.com"]
 DEEPSEEK = "deepseek_v3_pretrain_256gpu_gb200_bf16"  # 64 nodes, and expert groups of 64 GPUs
-
-
-def node(name, clique, gpus=4, product="NVIDIA-GB200", ready="True", instance="gpu-box", **spec):
-    labels = {"nvidia.com/gpu.clique": clique, "nvidia.com/gpu.product": product}
-    labels = {key: value for key, value in labels.items() if value} | {"node.kubernetes.io/instance-type": instance}
-    amounts = {"cpu": "144"} | ({} if gpus is None else {"nvidia.com/gpu": str(gpus)})
-    status = {"capacity": amounts, "allocatable": amounts, "conditions": [{"type": "Ready", "status": ready}]}
-    return {"kind": "Node", "metadata": {"name": name, "labels": labels}, "spec": spec, "status": status}
-
-
-def racks(*sizes):
-    return [node(f"r{rack}-{index}", f"uuid.{rack}") for rack, size in enumerate(sizes) for index in range(size)]
 
 
 @pytest.fixture
 def listing(tmp_path):
     def write(nodes, classes=CLASSES):
-        head = node("head", None, None, None, instance="small")
-        items = [head, *nodes, *({"kind": "DeviceClass", "metadata": {"name": name}} for name in classes)]
-        (tmp_path / "cluster").write_text(json.dumps({"kind": "List", "items": items}, indent=4))
+        (tmp_path / "cluster").write_text(cluster(nodes, classes))
         return tmp_path / "cluster"
 
     return write
