@@ -32,6 +32,8 @@ def length(stages, ranks, microbatches):
 def test_the_work_of_all_ranks_is_the_models_flops(recipe):
     cfg = load_recipe(recipe)
     cfg.model.update(recompute_granularity=None, recompute_modules=None)
+    cfg.train.micro_batch_size *= 32  # Experts then have so many rows that their padding does not show.
+    cfg.train.global_batch_size *= 32
     workload, flops = workload_of(cfg, hardware := hardware_of(cfg)), 0
     for piece, work in workload.pieces.items():
         runs = sum(stage[piece] for stage in workload.stages) * workload.microbatches / workload.ranks

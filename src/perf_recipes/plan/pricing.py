@@ -96,6 +96,10 @@ class Prices:
         moving = work[f"{kind}.nvlink"] / k["nvlink"] + work[f"{kind}.network"] / k["network"]
         return moving + work[f"{kind}.calls"] * k["collective_s"]
 
+    def straggling(self, num_gpus: int) -> float:
+        """The share of time lost to the slowest of so many GPUs."""
+        return self.k["straggling"] * math.log2(num_gpus)
+
     def _matmuls(self, work: Work) -> float:
         seconds = 0.0
         for name, amount in work.items():
@@ -118,7 +122,7 @@ def step_parts(workload: Workload, prices: Prices) -> dict[str, float]:
     working = sum(parts.values())
     if ranks > 1:
         parts["bubble"] = pipeline_seconds(stage_seconds(workload, priced), ranks, microbatches) - working
-    parts["stragglers"] = working * k["straggling"] * math.log2(workload.num_gpus)
+    parts["stragglers"] = working * prices.straggling(workload.num_gpus)
     # Gradients are reduced during the last backward pass, and weights gathered during the first forward pass.
     window = working / microbatches * max(min(ranks, microbatches) * (1 - ranks / len(workload.stages)), 1)
     for kind, share in (("reduce", 2 / 3), ("gather", 1 / 3)):

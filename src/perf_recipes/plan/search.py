@@ -24,6 +24,9 @@ from perf_recipes.plan.variants import Variants
 from perf_recipes.plan.workload import EMBEDDING, LOSS, MTP, Piece, layer_pieces, overlapped, piece_work, workload_of
 from perf_recipes.resolve.shape import VP
 
+_RECUT = 1.15
+"""The most by which another cut or interleaving lowers the memory of a plain pipeline's first rank."""
+
 
 class Search:
     """The search at one global batch, for layouts that reserve at most `share` of a GPU."""
@@ -43,6 +46,7 @@ class Search:
         self._state_gib: dict[tuple[int, ...], float] = {}
         self._activations_gib: dict[tuple[int, ...], float] = {}
         self._capacity_gib = GPUS[gpu].memory_gib if (gpu := space.cfg.target.gpu) else math.inf
+        self._straggling = 1 + self.prices.straggling(space.cfg.target.num_gpus)
         self._own_cut = _cut_of(space.resolution.original)
 
     def __iter__(self) -> Iterator[tuple[Sizes, Changes]]:
@@ -68,6 +72,12 @@ class Search:
             self._push(self._bound(sizes, level, max(chunks)), sizes, partial(self._try_level, sizes, level, chunks))
 
     def _try_level(self, sizes: Sizes, level: int, chunks: list[int]) -> None:
+        if self.space.may_cut and len(chunks) > 1:
+            ranks = estimate_memory(self._config(sizes, level, 1, self._cuts(sizes, level, 1)[0])).ranks
+            if not self._has_room(
+                max(fmean(one.reserved_gib for one in ranks), ranks[0].reserved_gib / _RECUT), self.share
+            ):
+                return
         for count in chunks:
             self._push(self._bound(sizes, level, count), sizes, partial(self._try_chunks, sizes, level, count))
 
@@ -128,7 +138,7 @@ class Search:
         """With perfectly even stages, and nothing after the last microbatch."""
         costs = self._layer_costs(sizes, level, chunks)
         each = (sum(costs.layers) + costs.first + costs.last) / sizes.pp
-        return each * (self._microbatches(sizes) + (sizes.pp - 1) / chunks)
+        return each * (self._microbatches(sizes) * self._straggling + (sizes.pp - 1) / chunks)
 
     def _cuts(self, sizes: Sizes, level: int, chunks: int) -> list[Counts]:
         cfg, count = self._config(sizes, level, chunks), sizes.pp * chunks
