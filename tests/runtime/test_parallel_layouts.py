@@ -6,6 +6,8 @@ import pytest
 from support import same_weights, tiny
 from support.runs import on_ranks
 
+from perf_recipes import tuning
+
 TP = {"tensor_model_parallel_size": 2, "sequence_parallel": True}
 PP = {"pipeline_model_parallel_size": 2}
 VP = {**PP, "virtual_pipeline_model_parallel_size": 2, "overlap_p2p_comm": True, "batch_p2p_comm": False}
@@ -77,6 +79,18 @@ def test_layout_matches_one_process(family, layout):
     cfg.ddp.align_param_gather = "virtual_pipeline_model_parallel_size" in settings
     for records in on_ranks(world_size, same_weights.train, cfg):
         assert_close(records, one_process(family), 1e-4)
+
+
+@pytest.mark.parametrize(("family", "settings"), [("llama", TP), ("deepseek", EP), ("hybrid", {})])
+def test_megatron_fsdp_matches_plain_data_parallelism(family, settings):
+    cfg = tiny.FAMILIES[family]()
+    cfg.model.update(**settings)
+    world_size = cfg.target.num_gpus = 4 if settings is TP else 2
+    plain = on_ranks(world_size, same_weights.train_from_seed, cfg)[0]
+    tuning.fsdp(cfg)
+    cfg.model.update(init_model_with_meta_device=False, gradient_accumulation_fusion=False)
+    cfg.set("ddp.gradient_reduce_div_fusion", False)
+    assert_close(on_ranks(world_size, same_weights.train_from_seed, cfg)[0], figures(plain), 1e-4)
 
 
 @pytest.mark.parametrize("family", ["deepseek", "hybrid"])

@@ -40,3 +40,9 @@ def train(ranks, cfg, device="cpu"):
     with trainer(cfg, device, ranks) as started:
         set_weights(started)
         return list(started.steps())
+
+
+def train_from_seed(ranks, cfg):
+    """For two configs that split the model alike, and so draw the same weights."""
+    with trainer(cfg, "cpu", ranks) as started:
+        return list(started.steps())

@@ -55,9 +55,8 @@ NVIDIA_ONLY: dict[str, dict[str, object]] = {
         "optimizer.exp_avg_dtype": "float32",
         "optimizer.exp_avg_sq_dtype": "float32",
     },
-    "the portable backend has no Megatron-FSDP or NCCL user buffers": {
-        "ddp.use_megatron_fsdp": False,
-        "ddp.data_parallel_sharding_strategy": "no_shard",
+    "the portable backend has Megatron-FSDP 1 in its plain form, and no NCCL user buffers": {
+        "ddp.megatron_fsdp_version": 1,
         "ddp.fsdp_double_buffer": False,
         "ddp.fsdp_manual_registration": False,
         "ddp.suggested_communication_unit_size": None,

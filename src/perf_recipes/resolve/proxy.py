@@ -200,7 +200,7 @@ def _not_represented(recipe: ConfigContainer, proxy: ConfigContainer) -> str:
         missing.append("CUDA graphs")
     if recipe.model.num_moe_experts and recipe.model.moe_token_dispatcher_type == "flex":
         missing.append(f"the {recipe.model.moe_flex_dispatcher_backend} dispatcher")
-    if recipe.ddp.use_megatron_fsdp:
+    if recipe.ddp.use_megatron_fsdp and not proxy.ddp.use_megatron_fsdp:
         missing.append("Megatron-FSDP")
     kinds = {_TP: "tensor", _PP: "pipeline", _CP: "context", _EP: "expert"}
     lost = [kind for name, kind in kinds.items() if getattr(proxy.model, name) == 1 < getattr(recipe.model, name)]

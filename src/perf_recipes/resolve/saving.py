@@ -21,12 +21,12 @@ def leave_fsdp(resolution: Resolution) -> None:
     cfg = resolution.config
     by_default = becomes_pretraining(resolution) and not resolution.is_typed(_INTERVAL)
     wanted = checkpoint_keys(cfg) or resolution.saving or by_default
-    if not (wanted and cfg.get(_FSDP)) or resolution.is_typed(_FSDP) or cfg.target.backend == "portable":
+    if not (wanted and cfg.get(_FSDP)) or resolution.is_typed(_FSDP):
         return
     trial = cfg.copy()
     for key, value in _WITHOUT_FSDP.items():
         trial.set(key, value)
-    if cfg.target.gpu and state_gib(trial) <= STATE_SHARE * GPUS[cfg.target.gpu].memory_gib:
+    if not cfg.target.gpu or state_gib(trial) <= STATE_SHARE * GPUS[cfg.target.gpu].memory_gib:
         for key, value in _WITHOUT_FSDP.items():
             resolution.adapt(key, value, "Megatron-FSDP runs cannot save or load checkpoints")
 

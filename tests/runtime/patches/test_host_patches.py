@@ -23,6 +23,7 @@ BREAKS = {
     "views": (1, {}, _NO_CUDA),
     f"{_CORE}tensor_parallel.random:_set_cuda_rng_state": (1, {}, None),
     f"{_CORE}transformer.moe.token_dispatcher:maybe_move_tensor_to_cpu": (2, _EP, "Tensor|split"),
+    f"{_CORE}distributed.fsdp.mcore_adapter_v1:DeviceMesh": (1, {"use_megatron_fsdp": True}, _NO_CUDA),
     "torch:Tensor.cuda": (
         2,
         {"pipeline_model_parallel_size": 2, "pipeline_model_parallel_layout": "Ettt|tmL"},
@@ -55,7 +56,8 @@ def test_every_patch_is_tested():
 def test_training_goes_wrong_without(target):
     world_size, settings, error = BREAKS[target]
     cfg = tiny.deepseek()
-    cfg.model.update(**settings)
+    cfg.model.update(**{key: value for key, value in settings.items() if key != "use_megatron_fsdp"})
+    cfg.ddp.use_megatron_fsdp = "use_megatron_fsdp" in settings
     cfg.target.num_gpus = world_size
     if error:
         with pytest.raises(AssertionError, match=error):

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.resolve.conflicts.conflict import (
+    COMBINED,
     DISPATCHER,
+    FSDP,
     Conflict,
     needs,
 )
@@ -16,6 +18,11 @@ def conflicts(cfg: ConfigContainer) -> Iterator[Conflict]:
     """Each is settled or refused with the backend as its reason."""
     if cfg.target.backend != "portable":
         return
+    if cfg.get(FSDP) and cfg.get(key := "ddp.gradient_reduce_div_fusion"):
+        yield Conflict("portable-backend", "only NCCL can scale gradients as it sums them", {key: False}, (FSDP,))
+    if cfg.get(FSDP) and cfg.get(COMBINED):
+        why = "the portable backend cannot run combined 1F1B under Megatron-FSDP"
+        yield Conflict("portable-backend", why, {COMBINED: False, FSDP: False})
     for why, settings in NVIDIA_ONLY.items():
         for key, value in settings.items():
             if cfg.get(key) != value:

@@ -138,6 +138,13 @@ def _as_cuda_type(real: Callable[..., Any]) -> Callable[..., Any]:
     return type_name
 
 
+def _host_meshes(mesh: Any) -> Any:
+    def from_group(group: Any, device_type: str, **layout: Any) -> Any:
+        return mesh.from_group(group, "cpu", **layout)
+
+    return types.SimpleNamespace(from_group=from_group)
+
+
 def torch_views() -> list[Patch]:
     """One patch for each Megatron-Core module that imports torch, and for what they keep on a device."""
     for name in _LATE_MODULES:
@@ -161,6 +168,11 @@ PATCHES = (
         "megatron.core.transformer.moe.token_dispatcher:maybe_move_tensor_to_cpu",
         lambda _: _split_sizes,
         "the all-to-all dispatcher turns split sizes into arrays only when they are CUDA tensors",
+    ),
+    Patch(
+        "megatron.core.distributed.fsdp.mcore_adapter_v1:DeviceMesh",
+        _host_meshes,
+        "Megatron-FSDP's meshes are of CUDA devices, and move each shard to one",
     ),
     Patch(
         "torch:Tensor.cuda",

@@ -75,7 +75,7 @@ def gradient_buffer(weight: Tensor) -> tuple[Tensor, Tensor]:
     a pass over it per microbatch. Autograd still gets a zero that takes no memory, so that DDP's hook fires.
     """
     main_grad: Tensor | None = getattr(weight, "main_grad", None)
-    if main_grad is None:
+    if main_grad is None or hasattr(weight, "__fsdp_param__"):  # Megatron-FSDP lends its buffer only afterwards
         gradient = torch.zeros_like(weight)
         return gradient, gradient
     if not getattr(weight, "shared_embedding", False):  # the lookup's share of a tied weight comes through autograd
