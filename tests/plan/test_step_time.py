@@ -65,6 +65,10 @@ def test_the_formula_for_uneven_stages_follows_the_played_schedule():
     assert sum(misses) / len(misses) < 0.02
 
 
+def test_a_recipes_own_config_needs_no_resolving():
+    assert plan(load_recipe(NANO)).step_s == planned(NANO).step_s
+
+
 def test_a_ring_moves_what_nccl_tests_call_bus_bytes():
     cfg = load_recipe(LLAMA)
     assert Links(cfg, hardware_of(cfg)).ring("dp", 64, 1, 900e9)["dp.nvlink"] == pytest.approx(63 / 64)

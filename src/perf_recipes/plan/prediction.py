@@ -12,7 +12,7 @@ from perf_recipes.plan.evidence import outside_evidence
 from perf_recipes.plan.hardware import hardware_of
 from perf_recipes.plan.pricing import Prices, fitted, stage_seconds, step_parts
 from perf_recipes.plan.workload import UNSOUND, workload_of
-from perf_recipes.resolve import Resolution
+from perf_recipes.resolve import Resolution, derive
 
 FORMAT_VERSION = 1
 
@@ -100,14 +100,14 @@ def plan(resolution: Resolution | ConfigContainer, calibration: Calibration | No
     """Predict a config's memory and step time. One that is too large has a plan too, which says that it does not fit.
 
     Args:
-        resolution: What `perf_recipes.resolve` returned, or a config to take as it is.
+        resolution: What `perf_recipes.resolve` returned, or a config, such as a recipe's or a saved one.
         calibration: What `calibrate` made of your own runs.
 
     Raises:
         ConfigError: `check` refuses the config for anything but memory, or it names no GPU.
     """
     if isinstance(resolution, ConfigContainer):
-        resolution = Resolution(resolution, saved=True)
+        resolution = derive(Resolution(resolution.copy(), saved=True), environ={})
     findings = check(resolution)
     forced = [problem for problem in findings.warnings if problem.rule in UNSOUND]
     if refused := [problem for problem in findings.errors if not is_about_memory(problem)] + forced:

@@ -14,7 +14,9 @@ CP, MICRO, BATCH = "model.context_parallel_size", "train.micro_batch_size", "tra
 GRANULARITY, MODULES = "model.recompute_granularity", "model.recompute_modules"
 Changes = dict[str, object]
 
-_WIDEST_TP, _DEEPEST_PP, _MOST_CHUNKS, _SHORTEST_PART = 8, 64, 16, 2048
+_WIDEST_TP, _DEEPEST_PP, _MOST_CHUNKS = 8, 64, 16
+_SHORTEST_PART = 4096
+"""No measured run leaves a context-parallel rank fewer tokens of a sequence."""
 _MICRO_BATCHES = (1, 2, 4, 8)
 
 
