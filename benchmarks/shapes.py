@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.deepseek.common import deepseek_v3
+from perf_recipes.gpt_oss.common import gpt_oss_20b
 from perf_recipes.llama.common import llama3_8b
 from perf_recipes.nemotronh.common import nemotron_3_nano
+from perf_recipes.qwen.common import qwen3_30b_a3b
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,31 @@ def _nemotronh(hidden: int) -> ConfigContainer:
     return cfg
 
 
-FAMILIES = {"llama": _llama, "deepseek": _deepseek, "nemotronh": _nemotronh}
+def _qwen(hidden: int) -> ConfigContainer:
+    cfg = qwen3_30b_a3b()
+    cfg.model.update(
+        num_layers=4,
+        num_attention_heads=hidden // 64,
+        num_query_groups=hidden // 512,
+        num_moe_experts=32,
+        moe_ffn_hidden_size=hidden * 3 // 8,
+    )
+    return cfg
+
+
+def _gpt_oss(hidden: int) -> ConfigContainer:
+    cfg = gpt_oss_20b()
+    cfg.model.update(
+        num_layers=2,
+        num_attention_heads=hidden // 32,
+        num_query_groups=hidden // 256,
+        ffn_hidden_size=hidden,
+        moe_ffn_hidden_size=hidden,
+    )
+    return cfg
+
+
+FAMILIES = {"llama": _llama, "deepseek": _deepseek, "nemotronh": _nemotronh, "qwen": _qwen, "gpt_oss": _gpt_oss}
 
 
 def benchmark_config(family: str, size: Size, bf16: bool) -> ConfigContainer:

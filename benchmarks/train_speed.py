@@ -1,4 +1,4 @@
-"""Time whole optimizer steps of the portable backend beside Transformers and stock Megatron-Core.
+"""Time whole optimizer steps of the portable backend beside Transformers, torchtitan and stock Megatron-Core.
 
 Each contender lives in a process of its own, so that its peak memory is its own, and they take their steps in
 turn, so that a change in the machine's speed falls on all of them. docs/speed.md gives the method.
@@ -91,7 +91,7 @@ def _started(contender: Contender, cfg: ConfigContainer, args: argparse.Namespac
 
 def measure(cfg: ConfigContainer, args: argparse.Namespace) -> dict[str, Result]:
     """Every contender's result on one model."""
-    entrants = contenders(cfg) | {MATMUL: matmul}
+    entrants = contenders(cfg, compiled=not args.no_compile) | {MATMUL: matmul}
     results = {name: Result() for name in entrants}
     with contextlib.ExitStack() as stack:
         pipes = {name: stack.enter_context(_started(contender, cfg, args)) for name, contender in entrants.items()}
@@ -144,10 +144,10 @@ def print_summary(family: str, summary: dict) -> None:
     )
     for name, row in summary["contenders"].items():
         if "error" in row:
-            print(f"  {name:<52} did not run: {row['error']}")
+            print(f"  {name:<62} did not run: {row['error']}")
         else:
             spread = f"{min(row['step_s']):.3f} to {max(row['step_s']):.3f} s a step"
-            print(f"  {name:<52} {row['tokens_per_s']:>9,.0f} tokens/s  {spread}  {row['peak_mib']:>6,.0f} MiB")
+            print(f"  {name:<62} {row['tokens_per_s']:>9,.0f} tokens/s  {spread}  {row['peak_mib']:>6,.0f} MiB")
     sys.stdout.flush()
 
 
@@ -168,6 +168,7 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--warmup", type=_positive, default=1, help="steps that are not counted")
     parser.add_argument("--repeats", type=_positive, default=5, help="steps that are counted")
     parser.add_argument("--cpu-time", action="store_true", help="on a busy machine: count CPU time, on one thread")
+    parser.add_argument("--no-compile", action="store_true", help="leave out the peers under torch.compile")
     args = parser.parse_args()
     if args.device == "cuda" and args.cpu_time:
         parser.error("--cpu-time says nothing about a GPU")
