@@ -58,6 +58,7 @@ class Candidate:
             gain = self.plan.step_s / self.measured_step_s
             found |= {key: found[key] * gain for key in ("tokens_per_s_per_gpu", "tflops_per_gpu")}
             found |= {"source": "measured", "step_s": self.measured_step_s}
+            found |= {"gpu": None} if self.plan.config.target.proxy == "local" else {}
         return found
 
 

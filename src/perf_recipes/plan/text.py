@@ -24,12 +24,13 @@ def seconds(value: float) -> str:
     return f"{value:,.{min(max(2 - math.floor(math.log10(value)), 0), 9) if value > 0 else 0}f}"
 
 
-def title(plan: Plan) -> str:
+def title(plan: Plan, *, ran_here: bool = False) -> str:
     """What the plan is of."""
     cfg, target = plan.config, plan.config.target
     system = plan.calibration.system if plan.calibration else target.gpu
     name = ("a local proxy of " if target.proxy == "local" else "") + (target.recipe or "the config")
-    return f"{name} on {target.num_gpus} x {system}, {precision_of(cfg)}"
+    where = f"{target.num_gpus} rank{'s' * (target.num_gpus > 1)} of this machine"
+    return f"{name} on {where if ran_here else f'{target.num_gpus} x {system}'}, {precision_of(cfg)}"
 
 
 def memory_verdict(plan: Plan) -> str:
@@ -88,7 +89,8 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
 def _candidate_lines(candidates: Sequence[Candidate]) -> Iterator[str]:
     best = candidates[0]
     cfg, how = best.plan.config, "measured" if best.measured_step_s else "predicted"
-    yield f"The best {how} layouts for {title(best.plan)}, at a global batch of {cfg.train.global_batch_size}"
+    what = title(best.plan, ran_here=bool(best.measured_step_s))
+    yield f"The best {how} layouts for {what}, at a global batch of {cfg.train.global_batch_size}"
     for place, one in enumerate(candidates, start=1):
         figures = one.to_json()
         rate = f"{seconds(figures['step_s'])} s a step, {figures['tokens_per_s_per_gpu']:,.0f} tokens/s/GPU"
