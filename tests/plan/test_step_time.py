@@ -123,4 +123,5 @@ def test_outside_the_evidence_it_says_so_and_widens_the_range(words, said):
 def test_every_recipe_has_a_plan_below_its_gpus_peak():
     for recipe in list_recipes():
         found = planned(recipe.name)
-        assert 0.02 < found.tflops_per_gpu * 1e12 / hardware_of(found.config).peak(recipe.precision) < 0.8, recipe.name
+        hardware = hardware_of(found.config)  # Quantizing speeds up only the matmuls, so the floor is BF16's.
+        assert 0.02 * hardware.bf16 < found.tflops_per_gpu * 1e12 < 0.8 * hardware.peak(recipe.precision), recipe.name
