@@ -43,6 +43,7 @@ CASES = {
         "hybridep_dispatch share_storage layers.eh_proj=bf16",
     ),
     "NCCL EP without a capacity": (DEEPSEEK.format("128gpu_vrnvl72_nvfp4"), "ep_combine experts.linear_fc1=nvfp4"),
+    "latent attention, context parallelism": (f"{EAGER_MOE} -cp 2", "context_parallel:send"),
     "all-to-all": (f"{EAGER_MOE} model.moe_token_dispatcher_type=alltoall", "expert_model_parallel:all_to_all"),
     "mamba_ssm scan": (
         HYBRID.format("nemotronh_56b_pretrain_64gpu_b200_fp8cs", "M-*"),

@@ -80,7 +80,10 @@ def _from_data(real: Callable[..., Any]) -> Callable[..., Any]:
         if STATE.in_kernel:
             return real(data, *args, device=device, **kwargs)
         wants_grad = kwargs.pop("requires_grad", False)
-        made = real(data if isinstance(data, torch.Tensor) else on_host(data), *args, **kwargs)
+        if isinstance(data, torch.Tensor):
+            made = real(data, *args, **kwargs)
+        else:  # named, because under a default device of "cuda" torch would start the driver
+            made = real(on_host(data), *args, device="cpu", **kwargs)
         made = made if device is None else made.to(device)
         return made.requires_grad_() if wants_grad else made
 
