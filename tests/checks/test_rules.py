@@ -33,6 +33,7 @@ CASES = {
     f"{DEEPSEEK} '{LAYOUT}=Et*8|(t*8|)*6t*5L'": ("has 0 MTP layers", "model.mtp_num_layers=0"),
     f"{DEEPSEEK} '{LAYOUT}=t*8|(t*8|)*6t*5mL'": ("must run from E", f"'{LAYOUT}=Et*8|(t*8|)*6t*5mL'"),
     f"{DEEPSEEK} model.moe_layer_freq=[0,1]": ("has 2 entries", "-pp 1 --num_layers 2"),
+    f"{DEEPSEEK} model.num_query_groups=8": ("a key-value head for each", "model.num_query_groups=128"),
     f"{DEEPSEEK} --num_moe_experts 96": ("Try 64 or 128", "--num_moe_experts 128"),
     f"{DEEPSEEK} -ep 8 --num_moe_experts 8": ("Try 16 experts", "--num_moe_experts 16"),
     f"{DEEPSEEK} model.moe_router_num_groups=2": ("needs at least as many groups", "model.moe_router_group_topk=2"),

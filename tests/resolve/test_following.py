@@ -15,6 +15,14 @@ PATTERN = "model.hybrid_layer_pattern"
 HYBRID_RANKS = "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN"
 
 CASES = {
+    # 8 experts, each with 64 tokens padded to 256.
+    f"{DEEPSEEK_MX} -sl 64 -mb 1 -ep 32": {"model.moe_expert_rank_capacity_factor": 4.0},
+    f"{DEEPSEEK_MX} --cuda_graph_impl transformer_engine": {
+        "model.cuda_graph_modules": ["attn", "moe_router", "moe_preprocess"]
+    },
+    f"{LLAMA_FSDP} ddp.grad_reduce_in_fp32=true": {"ddp.megatron_fsdp_main_grads_dtype": "float32"},
+    "qwen3_30b_a3b_pretrain_8gpu_gb300_fp8mx -tp 2": {"model.tp_comm_bulk_wgrad": False},
+    "qwen3_30b_a3b_pretrain_8gpu_gb300_fp8mx -tp 2 -mb 1 -sl 4224": {"comm_overlap.tp_comm_overlap": False},
     f"{DEEPSEEK} -pp 2 -vp 4": {LAYOUT: "Et*7|(t*8|)*6t*6mL"},
     f"{DEEPSEEK} -pp 1": {LAYOUT: None, VP: None, "model.overlap_p2p_comm": False, "ddp.align_param_gather": False},
     f"{DEEPSEEK} -vp None": {LAYOUT: "Et*15|(t*16|)*2t*14mL", "model.batch_p2p_comm": True},

@@ -132,6 +132,8 @@ MISTAKES = {
     "precision-aware-bf16": f"{LLAMA} -mb 1 mixed_precision.bf16=false optimizer.use_precision_aware_optimizer=true",
     "optimizer-offload-fp8": f"{DEEPSEEK_MX} optimizer.optimizer_cpu_offload=true ddp.fp8_param_gather=true",
     "sharded-weights": f"{ULTRA} mixed_precision.fp8_param_gather=false",
+    "token-budget-padding": f"{QWEN_MX} -sl 256 -mb 1 model.moe_expert_rank_capacity_factor=1.5",
+    "attention-blocks": f"{QWEN_MX} -sl 4160 mixed_precision.fp8_dot_product_attention=true",
     "tp-overlap": f"{LLAMA} comm_overlap.tp_comm_overlap=true",
     "deterministic": f"{LLAMA} --deterministic model.cross_entropy_loss_fusion=true",
     "interleaving-alone": f"{LLAMA} -vp 2",

@@ -23,7 +23,7 @@ def problems(cfg: ConfigContainer) -> Iterator[Problem]:
         if not env[_RANKS].isdecimal() or int(ranks) == 0 or group % int(ranks):
             message = f"{_RANKS}={ranks} does not divide the {group} ranks that exchange tokens ({setting(cfg, EP)})."
             yield error("hybridep-ranks", (ENV_PREFIX + _RANKS, EP), f"{message} {_FIX}")
-    if cfg.ddp.use_megatron_fsdp and env.get(_CONNECTIONS) == "1":
+    if cfg.ddp.use_megatron_fsdp and cfg.target.backend != "portable" and env.get(_CONNECTIONS) == "1":
         message = f"{_CONNECTIONS}=1 would serialize the collectives of ddp.use_megatron_fsdp=true."
         yield error("fsdp-connections", (ENV_PREFIX + _CONNECTIONS, "ddp.use_megatron_fsdp"), f"{message} {_FIX}")
     expandable = "expandable_segments:True" in env.get(_ALLOCATOR, "")

@@ -19,6 +19,12 @@ def problems(cfg: ConfigContainer) -> Iterator[Problem]:
     yield from must_divide(cfg, "heads-per-group", _HEADS, _GROUPS)
     if model.tensor_model_parallel_size % model.num_query_groups:  # Otherwise ranks share a key-value head.
         yield from must_divide(cfg, "heads-per-rank", _GROUPS, TP)
+    if model.multi_latent_attention and model.num_query_groups < model.num_attention_heads:
+        message = (
+            f"{setting(cfg, _GROUPS)}, but latent attention has a key-value head for each of {setting(cfg, _HEADS)}."
+        )
+        fix = {_GROUPS: model.num_attention_heads}
+        yield error("heads-per-group", (_GROUPS, _HEADS), f"{message} Try {model.num_attention_heads}.", fix)
     rotated = "model.qk_pos_emb_head_dim" if model.multi_latent_attention else "model.kv_channels"
     if model.position_embedding_type != "none" and cfg.get(rotated) % 2:
         message = f"{setting(cfg, rotated)} is odd, but rotary embeddings turn pairs. Try {cfg.get(rotated) + 1}."

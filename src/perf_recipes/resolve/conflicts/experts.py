@@ -1,5 +1,6 @@
 """Token dispatchers, fused experts and combined 1F1B."""
 
+import math
 from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer, expert_tensor_parallel_size
@@ -21,6 +22,7 @@ from perf_recipes.resolve.conflicts.conflict import (
 )
 from perf_recipes.resolve.shape import EP, VP
 
+_EXPERT_ROWS = 256  # in Transformer Engine's grouped matmuls
 _CAPACITY = "model.moe_expert_capacity_factor"
 _PADDED = "model.moe_pad_expert_input_to_capacity"
 _GROUPED_GEMM = "model.moe_grouped_gemm"
@@ -153,3 +155,22 @@ def _token_budget(cfg: ConfigContainer) -> Iterator[Conflict]:
     )
     plain = model.bias_activation_fusion and model.gated_linear_unit and not model.moe_mlp_glu_interleave_size
     yield from needs(cfg, "paged-stash", STASH, fused or plain, "it needs fused experts", FUSER)
+    if met and (least := _budget_to_hold_padding(cfg)):
+        why = (
+            f"each expert's tokens are padded to a multiple of {_EXPERT_ROWS}, so every step would overflow its budget"
+        )
+        yield Conflict("token-budget-padding", why, {RANK_CAPACITY: least}, ("model.seq_length", EP))
+
+
+def _budget_to_hold_padding(cfg: ConfigContainer) -> float | None:
+    """A capacity factor with room for evenly routed tokens and their padding, if the config's has not."""
+    model, factor = cfg.model, cfg.model.moe_expert_rank_capacity_factor
+    ranks = model.context_parallel_size * model.tensor_model_parallel_size
+    routed = cfg.train.micro_batch_size * model.seq_length // ranks * model.moe_router_topk
+    experts = (model.num_moe_experts or 0) // model.expert_model_parallel_size
+    if not (factor and routed and experts):
+        return None
+    blocks = experts * math.ceil(routed / experts / _EXPERT_ROWS)
+    if blocks <= math.ceil(int(routed * factor) / _EXPERT_ROWS):
+        return None
+    return math.ceil(4 * blocks * _EXPERT_ROWS / routed) / 4

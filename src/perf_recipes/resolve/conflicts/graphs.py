@@ -13,6 +13,7 @@ from perf_recipes.resolve.conflicts.conflict import (
     OFFLOADED,
     RANK_CAPACITY,
     RECOMPUTED,
+    STASH,
     STEP_OVERLAP,
     Conflict,
     needs,
@@ -123,6 +124,11 @@ def _each_layer(cfg: ConfigContainer) -> Iterator[Conflict]:
                 )
     if "moe" in scopes:
         yield from without(cfg, rule, _MODULES, {"moe_router", "moe_preprocess"}, "moe includes the router")
+    if by_engine and model.moe_paged_stash and not scopes:
+        why = "capturing the experts would take the paged stash through a schedule that it has not recorded"
+        yield Conflict(
+            "paged-stash", why, {_MODULES: ["attn", "moe_router", "moe_preprocess"], STASH: False}, (GRAPHS,)
+        )
     if by_engine:  # Local graphs complete the pair themselves.
         if "moe_router" not in scopes:
             yield from without(

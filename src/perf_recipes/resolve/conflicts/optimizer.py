@@ -54,6 +54,10 @@ def _fsdp(cfg: ConfigContainer) -> Iterator[Conflict]:
         required |= dict.fromkeys(
             (*off, "model.gradient_accumulation_fusion", "model.deallocate_pipeline_outputs"), False
         )
+    if ddp.grad_reduce_in_fp32:
+        required["ddp.megatron_fsdp_main_grads_dtype"] = "float32"
+        if cfg.get(key := "ddp.megatron_fsdp_grad_comm_dtype"):
+            required[key] = "float32"
     for key, value in required.items():
         if cfg.get(key) != value:
             yield Conflict("fsdp-settings", "Megatron-FSDP needs it with these settings", {key: value}, (FSDP,))

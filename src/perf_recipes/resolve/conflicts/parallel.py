@@ -6,6 +6,7 @@ from perf_recipes.config import ConfigContainer
 from perf_recipes.config.arithmetic import is_interleaved, weight_shards
 from perf_recipes.config.layers import decoder_symbols, mtp_symbols
 from perf_recipes.resolve.conflicts.conflict import (
+    DELAYED_WGRAD,
     FP4,
     FP8,
     Conflict,
@@ -42,6 +43,12 @@ def _tensor_parallel(cfg: ConfigContainer) -> Iterator[Conflict]:
     yield from needs(
         cfg, "tp-overlap", _TP_OVERLAP, met, "a hybrid's MTP layers do not support it", "model.mtp_num_layers"
     )
+    if cfg.mixed_precision.fp8 and cfg.mixed_precision.fp8_recipe == "mxfp8":
+        rows = cfg.train.micro_batch_size * model.seq_length // (model.context_parallel_size * cfg.get(TP))
+        met, why = rows % 128 == model.hidden_size % 128 == 0, "MXFP8 userbuffers take blocks of 128 tokens by 128"
+        yield from needs(cfg, "tp-overlap", _TP_OVERLAP, met, why, "model.seq_length", "model.hidden_size", TP)
+    met, why = not (cfg.get(_TP_OVERLAP) and cfg.get(DELAYED_WGRAD)), "a delayed weight gradient can hide no traffic"
+    yield from needs(cfg, "tp-overlap", "model.tp_comm_bulk_wgrad", met, why, _TP_OVERLAP, DELAYED_WGRAD)
     mode = "model.deterministic_mode"
     for key in (_TP_OVERLAP, "model.cross_entropy_loss_fusion"):
         yield from needs(cfg, "deterministic", key, not cfg.get(mode), "it is not deterministic", mode)

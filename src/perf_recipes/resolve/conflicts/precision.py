@@ -25,6 +25,11 @@ def conflicts(cfg: ConfigContainer) -> Iterator[Conflict]:
         yield from needs(
             cfg, "quantized-needs-bf16", key, precision.bf16, "quantized training starts from BF16 weights", BF16
         )
+    if mxfp8:  # Context-parallel ranks attend to half of their positions at a time, unless they trade them for heads.
+        ranks, length = cfg.model.context_parallel_size, cfg.model.seq_length
+        met = length % (128 if ranks == 1 or cfg.get("model.cp_comm_type") == "a2a" else 256 * ranks) == 0
+        key, why = f"{FP8}_dot_product_attention", "MXFP8 attention takes positions in blocks of 128"
+        yield from needs(cfg, "attention-blocks", key, met, why, "model.seq_length", "model.context_parallel_size")
     if precision.fp8 and precision.fp4:
         yield Conflict("fp8-or-fp4", "matmuls are in FP8 or in FP4, not both", {FP8: None, FP4: None})
     yield from needs(
