@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any
 
 from perf_recipes.checks import check
-from perf_recipes.config import ConfigContainer
+from perf_recipes.config import GPUS, ConfigContainer
 from perf_recipes.config.values import show
 from perf_recipes.errors import ConfigError
 from perf_recipes.memory import estimate_memory
@@ -15,7 +15,7 @@ from perf_recipes.plan.hardware import hardware_of
 from perf_recipes.plan.prediction import Plan, is_about_memory, predict
 from perf_recipes.plan.pricing import PARTS
 from perf_recipes.plan.search import Search, is_sound
-from perf_recipes.plan.space import BATCH, CP, MICRO, Changes, Space
+from perf_recipes.plan.space import BATCH, CP, MICRO, Changes, Sizes, Space
 from perf_recipes.resolve import Resolution
 from perf_recipes.resolve.shape import EP, PP, TP, VP
 
@@ -79,8 +79,9 @@ def tune(resolution: Resolution, top: int = 5, calibration: Calibration | None =
     hardware = calibration.hardware_for(cfg) if calibration else hardware_of(cfg)
     _refuse_what_no_layout_mends(resolution)
     refusals, least = list[str](), list[float]()
-    for batch, share in product(space.batches(), dict.fromkeys((_room(resolution), 1.0))):
+    for batch, last_resort, share in product(space.batches(), (False, True), dict.fromkeys((_room(resolution), 1.0))):
         search = Search(space, batch, hardware, share)
+        search.settled = {sizes for sizes in space.sizes(batch) if _leaves_nvlink(resolution, sizes) != last_resort}
         for sizes, changes in search:
             again, changes = search.variants.resolve(changes)
             again.force = False
@@ -98,6 +99,12 @@ def tune(resolution: Resolution, top: int = 5, calibration: Calibration | None =
             return _with_reasons(sorted(found, key=lambda one: one.plan.step_s), resolution.original)
         least += filter(None, [search.least_gib])
     raise _nothing_found(resolution, refusals, min(least, default=None))
+
+
+def _leaves_nvlink(resolution: Resolution, sizes: Sizes) -> bool:
+    """Whether `check` would warn that it sends experts' tokens further than the recipe does, over the network."""
+    gpu = resolution.config.target.gpu
+    return gpu is not None and sizes.ep > max(GPUS[gpu].nvlink_domain, resolution.original.get(EP))
 
 
 def _room(resolution: Resolution) -> float:
