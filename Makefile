@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 
 .PHONY: setup demo test test-proxies test-sweeps test-gpu lint bench rehearse-all rehearse-catalogue differential faults
-.PHONY: surface testbeds testbed-slurm testbed-kubernetes
+.PHONY: predictions fit surface testbeds testbed-slurm testbed-kubernetes
 
 setup: $(VENV)/.installed
 
@@ -64,6 +64,13 @@ differential: setup
 faults: setup
 	PYTHONPATH=tests $(BIN)/python tests/runtime/faults/kill_at_random.py $(ARGS)
 	COLD_START=1 $(BIN)/python -m pytest -q tests/runtime/faults
+
+predictions: setup
+	$(BIN)/python benchmarks/prediction.py --published
+	$(BIN)/python benchmarks/layouts.py
+
+fit: setup
+	$(BIN)/python benchmarks/fit_constants.py
 
 surface: setup
 	PYTHONPATH=tests $(BIN)/python -m support.surface > tests/public_surface.txt

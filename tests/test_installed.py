@@ -1,5 +1,6 @@
 """The package as users get it: from a wheel or a git URL, in an environment of its own, away from the checkout."""
 
+import importlib.metadata
 import json
 import shutil
 import sys
@@ -42,6 +43,7 @@ def test_the_base_install_lists_checks_plans_and_launches_without_torch(source, 
     def says(*words):
         return succeeds(programs / "perf-recipes", *words, cwd=tmp_path)
 
+    assert says("--version").split() == ["perf-recipes", importlib.metadata.version("perf-recipes")]
     assert len(json.loads(says("list", "--json"))) == 336
     assert json.loads(says("check", RECIPE, "--json"))["ok"]
     assert json.loads(says("plan", RECIPE, "--json"))["step_s"] > 0

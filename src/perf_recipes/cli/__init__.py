@@ -37,6 +37,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _dispatch(words: list[str]) -> int:
     if not words or words[0] not in _COMMANDS:
         parser = Parser(prog="perf-recipes", description="Performance recipes for LLM pretraining on Megatron-Core.")
+        if words[:1] == ["--version"]:
+            print(f"perf-recipes {importlib.import_module('importlib.metadata').version('perf-recipes')}")
+            return 0
+        parser.add_argument("--version", action="store_true", help="print the version")
         commands = parser.add_subparsers(metavar="COMMAND", required=True)
         for name, summary in _COMMANDS.items():
             commands.add_parser(name, help=summary)

@@ -24,8 +24,8 @@ def widened(tensor: Tensor) -> Tensor:
 @functools.cache
 def _onednn_is_faster() -> bool:
     """PyTorch gives FP32 products to MKL, which keeps its AVX-512 kernels for Intel's CPUs. oneDNN has no such rule."""
-    is_amd = "AMD" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
-    return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+    is_amd = hasattr(torch.cpu, "get_capabilities") and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch._C._has_mkldnn
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
