@@ -23,7 +23,7 @@ def problems(cfg: ConfigContainer) -> Iterator[Problem]:
         message = (
             f"{setting(cfg, _GROUPS)}, but latent attention has a key-value head for each of {setting(cfg, _HEADS)}."
         )
-        fix = {_GROUPS: model.num_attention_heads}
+        fix: dict[str, object] = {_GROUPS: model.num_attention_heads}
         yield error("heads-per-group", (_GROUPS, _HEADS), f"{message} Try {model.num_attention_heads}.", fix)
     rotated = "model.qk_pos_emb_head_dim" if model.multi_latent_attention else "model.kv_channels"
     if model.position_embedding_type != "none" and cfg.get(rotated) % 2:
