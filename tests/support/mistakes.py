@@ -134,6 +134,7 @@ MISTAKES = {
     "sharded-weights": f"{ULTRA} mixed_precision.fp8_param_gather=false",
     "token-budget-padding": f"{QWEN_MX} -sl 256 -mb 1 model.moe_expert_rank_capacity_factor=1.5",
     "attention-blocks": f"{QWEN_MX} -sl 4160 mixed_precision.fp8_dot_product_attention=true",
+    "sharded-adam": f"{LLAMA} optimizer.optimizer=sgd optimizer.use_distributed_optimizer=true",
     "tp-overlap": f"{LLAMA} comm_overlap.tp_comm_overlap=true",
     "deterministic": f"{LLAMA} --deterministic model.cross_entropy_loss_fusion=true",
     "interleaving-alone": f"{LLAMA} -vp 2",

@@ -29,7 +29,7 @@ POLICY = _names("""
     fused-routing-group-size token-budget-padding fsdp-layer-graphs memory static-memory
     deepep-on-racks experts-leave-nvlink tp-leaves-nvlink tp-overlap-leaves-nvlink
     typed-and-exported hybridep-ranks fsdp-connections graph-registration offload-environment hopper-connections
-    attention-blocks
+    attention-blocks sharded-adam
     quantized-needs-bf16 needs-quantization mxfp8-gather-buffer fsdp-registration fsdp-settings fsdp-meta-device
     fsdp-grouped-weights needs-distributed-optimizer precision-aware-bf16 optimizer-offload-fp8 step-overlap-pipeline
     sharded-weights tp-overlap deterministic interleaving-alone p2p-overlap latent-attention-only flex-backend

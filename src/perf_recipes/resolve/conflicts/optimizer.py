@@ -25,7 +25,10 @@ _ON_HOST = "optimizer.optimizer_cpu_offload"
 
 
 def conflicts(cfg: ConfigContainer) -> Iterator[Conflict]:
-    """Megatron-FSDP's come first, since it decides whether there is a distributed optimizer."""
+    """The optimizer's kind and Megatron-FSDP come first, since they decide whether there is a distributed optimizer."""
+    if cfg.optimizer.optimizer != "adam" and not cfg.get(_PRECISION_AWARE):  # which has a rule of its own
+        for key in (FSDP, _DISTRIBUTED):
+            yield from needs(cfg, "sharded-adam", key, False, "only Adam's state is sharded", "optimizer.optimizer")
     yield from _fsdp(cfg)
     yield from _state(cfg)
     yield from _collectives(cfg)
