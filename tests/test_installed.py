@@ -59,4 +59,5 @@ def test_the_training_install_trains_and_reports(source, tmp_path):
     command = installed(source, "[train]", tmp_path) / "perf-recipes"
     succeeds(command, "run", RECIPE, "--proxy", "local", "--nproc", "2", "-ms", "8", "--out", "run", cwd=tmp_path)
     report = json.loads(succeeds(command, "report", "run", "--json", "--html", "run.html", cwd=tmp_path))
-    assert (report["result"], report["steps"]) == ("PASSED", 8) and "<svg" in (tmp_path / "run.html").read_text()
+    assert (report["result"], report["steps"]) == ("PASSED", 8)
+    assert (tmp_path / "run.html").read_text().count("data:image/svg+xml") == 3

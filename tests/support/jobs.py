@@ -90,7 +90,7 @@ def command(cfg, out, *words, ranks=1):
 def finish(cfg, out, *words, ranks=1, status=0, **options):
     """Run to the end, and return what was printed."""
     job = Job(command(cfg, out, *words, ranks=ranks), ranks, **options)
-    assert set(job.wait()) == {status}, job.output
+    assert set(job.wait(timeout=120 + 5 * cfg.train.train_iters)) == {status}, job.output
     return job.output
 
 
