@@ -2,6 +2,9 @@
 
 from perf_recipes.config.container import ConfigContainer
 
+EXPERT_ROWS = 256
+"""Transformer Engine's grouped matmuls pad each expert's tokens to a multiple of this."""
+
 
 def padded_vocab_size(cfg: ConfigContainer) -> int:
     """Rows of the embedding that is built."""

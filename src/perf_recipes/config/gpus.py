@@ -35,3 +35,15 @@ GPUS: dict[GpuName, Gpu] = {
     # The 80 GB SXM part, from its data sheet. No recipe targets it; older measurements were made on it.
     "a100": Gpu("Ampere", (8, 0), memory_gib=79.2, bf16_tflops=312, gpus_per_node=8, nvlink_domain=8),
 }
+
+QUANTIZED_TFLOPS: dict[GpuName, tuple[int, int | None]] = {
+    "h100": (1978, None),
+    "h200": (1978, None),
+    "b200": (4500, 9000),
+    "b300": (4500, 14000),
+    "gb200": (5000, 10000),
+    "gb300": (5000, 15000),
+    "vrnvl72": (17500, 35000),
+    "a100": (312, None),  # It has neither, so this is its BF16 peak.
+}
+"""Dense peaks in FP8, and in FP4 where the GPU has it."""

@@ -5,6 +5,11 @@ from perf_recipes.config.container import ConfigContainer
 LAYER_SYMBOLS = "M*-E"
 
 
+def symbols_per_layer(cfg: ConfigContainer) -> int:
+    """A transformer's layer is attention and a feed-forward part; a hybrid's is one or the other."""
+    return 2 if cfg.model.hybrid_layer_pattern is None else 1
+
+
 def moe_layer_mask(cfg: ConfigContainer) -> list[int]:
     """For each layer of a transformer, 1 if it is MoE and 0 if it is dense."""
     model = cfg.model

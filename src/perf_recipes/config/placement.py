@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from perf_recipes.config.arithmetic import pipeline_stages
 from perf_recipes.config.container import ConfigContainer
-from perf_recipes.config.layers import decoder_symbols
+from perf_recipes.config.layers import decoder_symbols, symbols_per_layer
 from perf_recipes.config.layout import parse_layout
 
 
@@ -23,7 +23,7 @@ class Stage:
 def stages(cfg: ConfigContainer) -> list[Stage]:
     """The stages in the order that a microbatch meets them, for a config that passes the pipeline's checks."""
     model, counts, symbols = cfg.model, _layer_counts(cfg), decoder_symbols(cfg)
-    width, last = 1 if model.hybrid_layer_pattern is not None else 2, len(counts) - 1
+    width, last = symbols_per_layer(cfg), len(counts) - 1
     written = parse_layout(model.pipeline_model_parallel_layout) if model.pipeline_model_parallel_layout else None
     found, start = [], 0
     for index, count in enumerate(counts):

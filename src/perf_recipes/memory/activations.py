@@ -1,8 +1,9 @@
 """What one microbatch makes a whole chunk of the model hold."""
 
 from perf_recipes.config import padded_vocab_size
+from perf_recipes.config.layers import symbols_per_layer
 from perf_recipes.memory import feed_forward, mixers
-from perf_recipes.memory.site import Chunk, Held, Place, Sites, symbols_per_layer
+from perf_recipes.memory.site import Chunk, Held, Place, Sites
 
 _KINDS = {"*": mixers.attention, "M": mixers.mamba, "-": feed_forward.dense, "E": feed_forward.mixture}
 _FP32 = 4

@@ -3,6 +3,7 @@
 import math
 
 from perf_recipes.config import expert_tensor_parallel_size
+from perf_recipes.config.arithmetic import EXPERT_ROWS
 from perf_recipes.memory.formats import MXFP8, NVFP4, Format
 from perf_recipes.memory.mixers import residual
 from perf_recipes.memory.site import Held, Site
@@ -119,5 +120,7 @@ def _rows(site: Site) -> tuple[float, float]:
     if site.cfg.get("model.moe_pad_expert_input_to_capacity"):
         even *= site.cfg.get("model.moe_expert_capacity_factor") or 1
     grouped = model.moe_use_grouped_tensor or model.use_transformer_engine_op_fuser
-    multiple = 256 if grouped else {NVFP4: 128, MXFP8: 32}.get(site.matmuls, 16 if site.matmuls.is_quantized else 1)
+    multiple = (
+        EXPERT_ROWS if grouped else {NVFP4: 128, MXFP8: 32}.get(site.matmuls, 16 if site.matmuls.is_quantized else 1)
+    )
     return even, local * math.ceil(even / local / multiple) * multiple

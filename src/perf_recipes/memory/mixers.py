@@ -5,7 +5,6 @@ from perf_recipes.memory.site import Held, Site
 from perf_recipes.memory.weights import mamba_widths
 
 _FP32 = 4
-_SCAN_CHUNK = 128  # Fixed in Megatron-Core's MambaMixer.
 
 
 def attention(site: Site) -> Held:

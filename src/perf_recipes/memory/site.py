@@ -6,7 +6,7 @@ from fnmatch import fnmatch
 from typing import Literal, NamedTuple
 
 from perf_recipes.config import ConfigContainer
-from perf_recipes.config.layers import mtp_symbols
+from perf_recipes.config.layers import mtp_symbols, symbols_per_layer
 from perf_recipes.config.placement import stages
 from perf_recipes.memory.formats import MXFP8, Format, matmul_format, plain_format
 
@@ -53,11 +53,6 @@ def chunks_by_rank(cfg: ConfigContainer) -> list[list[Chunk]]:
 def _runs(symbols: str, begin: int, end: int) -> tuple[Run, ...]:
     runs = Run("edge", symbols[:begin]), Run("inner", symbols[begin:end]), Run("edge", symbols[max(begin, end) :])
     return tuple(run for run in runs if run.symbols)
-
-
-def symbols_per_layer(cfg: ConfigContainer) -> int:
-    """A transformer's layer is attention and a feed-forward part; a hybrid's is one or the other."""
-    return 2 if cfg.model.hybrid_layer_pattern is None else 1
 
 
 @dataclass(slots=True)

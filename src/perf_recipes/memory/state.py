@@ -6,10 +6,10 @@ from typing import NamedTuple
 from perf_recipes.config import ConfigContainer, padded_vocab_size
 from perf_recipes.config.arithmetic import weight_shards
 from perf_recipes.config.counts import layer_parameters
-from perf_recipes.config.layers import LAYER_SYMBOLS
+from perf_recipes.config.layers import LAYER_SYMBOLS, symbols_per_layer
 from perf_recipes.memory.formats import matmul_format
 from perf_recipes.memory.sharding import Prices, Sort, State
-from perf_recipes.memory.site import Chunk, Place, Sites, chunks_by_rank, symbols_per_layer
+from perf_recipes.memory.site import Chunk, Place, Sites, chunks_by_rank
 from perf_recipes.memory.weights import Matrix, matrices
 
 GIB = 2**30

@@ -7,6 +7,7 @@ estimates from what each operation must read and write; the fitted constants abs
 from fnmatch import fnmatchcase
 
 from perf_recipes.config import ConfigContainer
+from perf_recipes.config.arithmetic import EXPERT_ROWS
 from perf_recipes.plan.hardware import Hardware
 from perf_recipes.plan.links import Links
 from perf_recipes.plan.work import Work
@@ -15,8 +16,6 @@ _OPERAND_BYTES = {"fp32": 4.0, "bf16": 2.0, "nvfp4": 0.5}
 _QUANTIZING_BYTES = {"fp8cs": 6.0, "fp8ds": 4.0, "fp8mx": 4.0, "fp8sc": 4.0, "nvfp4": 7.0}
 """For one value: reading it, again for its largest magnitude where that is needed, and writing rows and columns."""
 _GATHERS_INPUT, _GATHERS_GRADIENT = ("linear_qkv", "linear_fc1", "in_proj"), ("linear_proj", "linear_fc2", "out_proj")
-_ROW_TILE = 256
-"""Each expert's rows are padded to whole tiles, which wastes half of one."""
 _LIBRARY_CALL = 4
 """The host's work for a matmul or a collective, in launches of a plain kernel."""
 
@@ -56,7 +55,7 @@ class Kernels:
         """The same for each of a rank's experts, which share `rows`. Fused experts quantize as they write."""
         model, precision = self.cfg.model, self._precision_of(name)
         fused = model.use_transformer_engine_op_fuser and model.moe_grouped_gemm
-        rows += experts * _ROW_TILE / 2
+        rows += experts * EXPERT_ROWS / 2  # Padding wastes half a tile, on average.
         work = self._matmuls("fused" if fused else "grouped", precision, rows, inputs, outputs, experts)
         quantizing = self._quantizing(precision, rows * (max(inputs, outputs) if fused else inputs + outputs))
         work["quantizing" if fused else "split_quantizing"] = quantizing

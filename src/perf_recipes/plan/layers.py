@@ -2,6 +2,7 @@
 
 from perf_recipes.config import expert_tensor_parallel_size, padded_vocab_size
 from perf_recipes.config.layers import mamba_heads
+from perf_recipes.memory.weights import mamba_widths
 from perf_recipes.plan.kernels import Kernels
 from perf_recipes.plan.work import Work, total
 
@@ -201,9 +202,7 @@ def _moe(kernels: Kernels) -> Modules:
 
 def _mamba(kernels: Kernels) -> Modules:
     model, tokens = kernels.cfg.model, kernels.tokens
-    heads = mamba_heads(kernels.cfg) / kernels.tp
-    inner = heads * model.mamba_head_dim
-    entering = 2 * inner + 2 * model.mamba_num_groups * model.mamba_state_dim / kernels.tp + heads
+    inner, entering = mamba_widths(kernels.cfg)
     work = kernels.linear("mixer.in_proj", tokens, model.hidden_size, entering)
     work.add(kernels.linear("mixer.out_proj", tokens, inner, model.hidden_size)).add(kernels.tensor_parallel())
     work.add(kernels.elementwise(tokens * inner, 40 + 16 * model.mamba_state_dim / 128, 50, "scan"))

@@ -34,7 +34,7 @@ def _memory(plan: Plan) -> str:
     for (name, sizes), colour in zip(bars.items(), (*_MEMORY_COLOURS, "#c4c4c4"), strict=True):
         axes.barh(range(len(ranks)), sizes, left=left, color=colour, label=name, height=0.75)
         left = [sum(pair) for pair in zip(left, sizes, strict=True)]
-    if capacity and plan.config.target.proxy != "local":
+    if capacity:
         axes.axvline(capacity, color="#b3261e", linestyle="--", linewidth=1.2, label=f"the GPU's {capacity:.0f} GiB")
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=7, frameon=False)
     return svg(axes)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from perf_recipes.config import ConfigContainer, arithmetic
 from perf_recipes.config.counts import layer_parameters
-from perf_recipes.config.layers import decoder_symbols, mtp_symbols, window_mask
+from perf_recipes.config.layers import decoder_symbols, mtp_symbols, symbols_per_layer, window_mask
 from perf_recipes.config.placement import stages
 from perf_recipes.plan import layers
 from perf_recipes.plan.hardware import Hardware
@@ -94,7 +94,7 @@ def overlapped(cfg: ConfigContainer) -> frozenset[str]:
 def layer_pieces(cfg: ConfigContainer) -> list[Piece]:
     """The decoder's layers in order. Whether one is recomputed depends on its place in its stage."""
     model, precision, symbols = cfg.model, cfg.mixed_precision, decoder_symbols(cfg)
-    width = 1 if model.hybrid_layer_pattern is not None else 2
+    width = symbols_per_layer(cfg)
     quantized = range(model.num_layers)
     if precision.first_last_layers_bf16:
         quantized = range(precision.num_layers_at_start_in_bf16, model.num_layers - precision.num_layers_at_end_in_bf16)

@@ -3,21 +3,9 @@
 from dataclasses import dataclass
 
 from perf_recipes.config import GPUS, flops_per_token
-from perf_recipes.config.gpus import GpuName
+from perf_recipes.config.gpus import QUANTIZED_TFLOPS, GpuName
 from perf_recipes.report.inputs import Run
 from perf_recipes.report.timing import Timing, mean_s
-
-# Published dense TFLOP/s in FP8 and FP4, from NVIDIA's aiconfigurator. Rubin's are second-hand.
-_QUANTIZED: dict[GpuName, tuple[int, int | None]] = {
-    "h100": (1978, None),
-    "h200": (1978, None),
-    "b200": (4500, 9000),
-    "b300": (4500, 14000),
-    "gb200": (5000, 10000),
-    "gb300": (5000, 15000),
-    "vrnvl72": (17500, 35000),
-    "a100": (312, None),  # It has neither, so this is its BF16 peak.
-}
 
 
 @dataclass(slots=True)
@@ -47,7 +35,7 @@ def rates_of(run: Run, timing: Timing | None) -> Rates:
     same_model = not any(key.startswith("model.") for key in run.contradictions)
     if run.config and same_model and rates.tokens_per_s:
         rates.tflops = flops_per_token(run.config) * rates.tokens_per_s / 1e12
-    most = max(fp4 or fp8 for gpu, (fp8, fp4) in _QUANTIZED.items() if run.gpu in (None, gpu))
+    most = max(fp4 or fp8 for gpu, (fp8, fp4) in QUANTIZED_TFLOPS.items() if run.gpu in (None, gpu))
     peak, precision = _peak(run.gpu, run.precision) if run.gpu else (None, "")
     limit = peak if peak and run.precision else most
     if rates.tflops and rates.tflops > limit:
@@ -60,7 +48,7 @@ def rates_of(run: Run, timing: Timing | None) -> Rates:
 
 
 def _peak(gpu: GpuName, precision: str | None) -> tuple[int, str]:
-    fp8, fp4 = _QUANTIZED[gpu]
+    fp8, fp4 = QUANTIZED_TFLOPS[gpu]
     if precision == "nvfp4" and fp4:
         return fp4, "FP4"
     return (fp8, "FP8") if (precision or "").startswith("fp8") else (GPUS[gpu].bf16_tflops, "BF16")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer, expert_tensor_parallel_size
-from perf_recipes.config.arithmetic import is_interleaved
+from perf_recipes.config.arithmetic import EXPERT_ROWS, is_interleaved
 from perf_recipes.resolve.conflicts.conflict import (
     BF16,
     COMBINED,
@@ -22,7 +22,6 @@ from perf_recipes.resolve.conflicts.conflict import (
 )
 from perf_recipes.resolve.shape import EP, VP
 
-_EXPERT_ROWS = 256  # in Transformer Engine's grouped matmuls
 _CAPACITY = "model.moe_expert_capacity_factor"
 _PADDED = "model.moe_pad_expert_input_to_capacity"
 _GROUPED_GEMM = "model.moe_grouped_gemm"
@@ -156,9 +155,7 @@ def _token_budget(cfg: ConfigContainer) -> Iterator[Conflict]:
     plain = model.bias_activation_fusion and model.gated_linear_unit and not model.moe_mlp_glu_interleave_size
     yield from needs(cfg, "paged-stash", STASH, fused or plain, "it needs fused experts", FUSER)
     if met and (least := _budget_to_hold_padding(cfg)):
-        why = (
-            f"each expert's tokens are padded to a multiple of {_EXPERT_ROWS}, so every step would overflow its budget"
-        )
+        why = f"each expert's tokens are padded to a multiple of {EXPERT_ROWS}, so every step would overflow its budget"
         yield Conflict("token-budget-padding", why, {RANK_CAPACITY: least}, ("model.seq_length", EP))
 
 
@@ -170,7 +167,7 @@ def _budget_to_hold_padding(cfg: ConfigContainer) -> float | None:
     experts = (model.num_moe_experts or 0) // model.expert_model_parallel_size
     if not (factor and routed and experts):
         return None
-    blocks = experts * math.ceil(routed / experts / _EXPERT_ROWS)
-    if blocks <= math.ceil(int(routed * factor) / _EXPERT_ROWS):
+    blocks = experts * math.ceil(routed / experts / EXPERT_ROWS)
+    if blocks <= math.ceil(int(routed * factor) / EXPERT_ROWS):
         return None
-    return math.ceil(4 * blocks * _EXPERT_ROWS / routed) / 4
+    return math.ceil(4 * blocks * EXPERT_ROWS / routed) / 4
