@@ -1,5 +1,6 @@
-"""`run_script.py`, with the fault that FAULT names: "KIND RANK STEP", and STEP is the first that it strikes."""
+"""`run_script.py`, with the fault that FAULT names: "KIND RANKS STEP", and STEP is the first that it strikes."""
 
+import ctypes
 import os
 import resource
 import signal
@@ -11,6 +12,12 @@ from perf_recipes.cli import run_script
 
 def hang():
     time.sleep(600)
+
+
+def compile_holding_the_lock(trainer):
+    """As HybridEP does: calls through PyDLL keep Python's interpreter lock. Once, for three hang limits."""
+    del FAULTS["compile"]
+    ctypes.PyDLL(None).sleep(int(3 * trainer.cfg.dist.hang_timeout_seconds))
 
 
 def fill_disk():
@@ -34,6 +41,8 @@ def poison(trainer):
 
 FAULTS = {
     "hang": lambda _: hang(),
+    "compile": compile_holding_the_lock,
+    "gibibyte": lambda _: FAULTS.pop("gibibyte") and b"x" * 2**30,
     "slow": lambda _: time.sleep(0.5),
     "raise": lambda _: 1 / 0,
     "nan": poison,
@@ -43,13 +52,23 @@ FAULTS = {
 }
 
 
+def lose_interface():
+    """As on a cluster whose NCCL works and whose gloo does not."""
+    from perf_recipes.runtime.run_log import RunLog
+
+    real = RunLog.hosts
+    RunLog.hosts = lambda *args: (real(*args), os.environ.update(GLOO_SOCKET_IFNAME="absent0"))
+
+
 def inject(kind, rank, step):
+    if kind == "interface":
+        return lose_interface()
     from perf_recipes.runtime.trainer import Trainer
 
     real = Trainer.step
 
     def faulty_step(trainer, *args, **options):
-        if os.environ["RANK"] == rank and trainer.steps_done + 1 >= int(step):
+        if os.environ["RANK"] in rank.split(",") and trainer.steps_done + 1 >= int(step) and kind in FAULTS:
             FAULTS[kind](trainer)
         return real(trainer, *args, **options)
 

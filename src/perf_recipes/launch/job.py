@@ -20,6 +20,7 @@ from perf_recipes.launch.placement import Shape, seconds_at_peak, shape_of
 from perf_recipes.launch.site import Site
 from perf_recipes.resolve import Resolution, add_flags, parse_args, resolve
 from perf_recipes.resolve.flags import Parser
+from perf_recipes.runtime.faults.stops import is_worth_saving
 
 _NAME_LENGTH = 40
 
@@ -61,10 +62,8 @@ class Job:
 
     @property
     def resumes(self) -> bool:
-        """Whether it is worth saving when it must end. A cluster benchmark is not, and Megatron-FSDP cannot."""
-        cfg = self.cfg
-        wanted = cfg.checkpoint.save_interval or cfg.dataset.kind != "mock" or cfg.target.proxy == "local"
-        return bool(wanted) and not cfg.ddp.use_megatron_fsdp
+        """Whether it saves when it must end."""
+        return is_worth_saving(self.cfg)
 
     @property
     def save_seconds(self) -> int:

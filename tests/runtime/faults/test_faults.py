@@ -9,6 +9,7 @@ from support.commands import metrics
 from support.jobs import Job, command, finish
 from support.kills import kill_and_resume
 
+from perf_recipes.report import report
 from perf_recipes.runtime.checkpoints import store
 from perf_recipes.runtime.faults.stragglers import slowness
 
@@ -63,6 +64,26 @@ def test_with_no_launcher_to_end_it_a_survivor_ends_itself(fault, survivor, mess
     assert job.wait([survivor]) == [1]
     assert message in job.output.splitlines()[-1]
     assert message in (tmp_path / "run" / "train.log").read_text().splitlines()[-1]
+
+
+@pytest.mark.parametrize("ranks", ["1", "0,1"])
+def test_a_rank_that_holds_the_interpreter_lock_through_its_first_step_survives(ranks, tmp_path):
+    output = finish(config(hang_s=3), run := tmp_path / "run", ranks=2, fault=f"compile {ranks} 1")
+    assert len(metrics(run)) == 6
+    assert ranks != "1" or re.search(rf"warning: silence from rank 1 {HOST}, which may be compiling", output)
+    assert report(run).result == "PASSED"
+
+
+def test_a_rank_that_is_stopped_in_its_first_step_is_named(tmp_path):
+    job = Job(command(config(hang_s=1), tmp_path / "run", ranks=2), ranks=2, fault="SIGSTOP 1 1")
+    assert job.wait([0], timeout=60) == [1]
+    assert "No answer from rank 1 " in job.output.splitlines()[-1]
+
+
+def test_connections_for_checkpoints_fail_before_the_first_step(tmp_path):
+    output = finish(config(), run := tmp_path / "run", ranks=2, fault="interface 0,1 0", status=1)
+    assert "Set GLOO_SOCKET_IFNAME to an interface that joins the nodes" in output
+    assert metrics(run) == []
 
 
 def test_a_slow_rank_is_named(tmp_path):

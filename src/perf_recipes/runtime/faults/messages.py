@@ -6,13 +6,14 @@ import torch
 
 from perf_recipes.config import ConfigContainer
 
-_LISTED = 8
+LISTED = 8
 
 
-def name_ranks(ranks: Sequence[int], hosts: Sequence[str]) -> str:
-    """Such as "rank 3 (node1)" or "ranks 2 (node1), 3 (node1)"."""
-    named = ", ".join(f"{rank} ({hosts[rank]})" for rank in ranks[:_LISTED])
-    return f"rank{'s' * (len(ranks) > 1)} {named}" + f" and {len(ranks) - _LISTED} more" * (len(ranks) > _LISTED)
+def name_ranks(ranks: Sequence[int], hosts: Sequence[str], count: int | None = None) -> str:
+    """Such as "rank 3 (node1)" or "ranks 2 (node1), 3 (node1)". `count` is of all, if `ranks` are only the first."""
+    named, count = ranks[:LISTED], count or len(ranks)
+    listed = ", ".join(f"{rank} ({hosts[rank]})" for rank in named)
+    return f"rank{'s' * (count > 1)} {listed}" + f" and {count - len(named)} more" * (count > len(named))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

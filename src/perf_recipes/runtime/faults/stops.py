@@ -37,12 +37,21 @@ class Stops:
         return Reason.INTERVAL if self._interval and step % self._interval == 0 else None
 
 
+def is_worth_saving(cfg: ConfigContainer) -> bool:
+    """A cluster benchmark on synthetic tokens is not worth terabytes of disk, and Megatron-FSDP cannot save."""
+    wanted = cfg.checkpoint.save_interval or cfg.dataset.kind != "mock" or cfg.target.proxy == "local"
+    return bool(wanted) and not cfg.ddp.use_megatron_fsdp
+
+
+def expects_to_save(cfg: ConfigContainer) -> bool:
+    """Whether it can come to a save without SIGUSR1, which no launcher sends to a benchmark."""
+    return bool(is_worth_saving(cfg) or cfg.train.exit_interval or cfg.train.exit_duration_in_mins is not None)
+
+
 def _signals(cfg: ConfigContainer) -> list[Reason]:
-    """A cluster benchmark on random tokens has nothing worth terabytes of disk, so SIGTERM just ends it."""
     if cfg.ddp.use_megatron_fsdp:
         return []
-    worth_saving = cfg.checkpoint.save_interval or cfg.dataset.kind != "mock" or cfg.target.proxy == "local"
-    return [Reason.SIGUSR1, Reason.SIGTERM] if worth_saving else [Reason.SIGUSR1]
+    return [Reason.SIGUSR1, Reason.SIGTERM] if is_worth_saving(cfg) else [Reason.SIGUSR1]
 
 
 @contextlib.contextmanager

@@ -2,12 +2,12 @@
 
 Ranks talk through the job's key-value store, which works when collectives do not. The first to know a cause posts
 it, and every rank ends with that text. A rank that sees only a symptom calls the roll: each rank's listener thread
-answers with what its training thread is doing, and a rank that does not answer is dead or stopped.
+answers with what its training thread is doing. A rank that does not answer is dead or stopped, or is in a call that
+holds Python's interpreter lock, as HybridEP is while it runs the compiler.
 """
 
 import contextlib
 import errno
-import json
 import os
 import socket
 import sys
@@ -24,22 +24,27 @@ from perf_recipes.config import ConfigContainer
 from perf_recipes.errors import ConfigError, TrainingError
 from perf_recipes.runtime.faults import messages, waiting
 from perf_recipes.runtime.faults.error_file import DISK_FULL, record_error
+from perf_recipes.runtime.faults.roll_call import Roll, RollCall
 from perf_recipes.runtime.faults.stops import Stops
+from perf_recipes.runtime.run_log import RunLog
 
 _LONGEST_ANSWER_S = 10.0
+_PATIENCE = 4
+"""For how many hang limits a rank may be silent while it starts, compiles, saves or evaluates."""
 
 
 class Watchdog:
     """One rank's part. Get one from `guarded`."""
 
-    def __init__(self, cfg: ConfigContainer, stops: Stops, last_words: Callable[[str], None]) -> None:
-        self._cfg, self._stops, self._last_words = cfg, stops, last_words
+    def __init__(self, cfg: ConfigContainer, stops: Stops, log: RunLog) -> None:
+        self._cfg, self._stops, self._log = cfg, stops, log
         self._rank, self._size, self._trainer = dist.get_rank(), dist.get_world_size(), threading.get_ident()
         # By default just ahead of NCCL's own timeout, whose message names no culprit.
         self._limit_s = cfg.dist.hang_timeout_seconds or 54.0 * cfg.dist.distributed_timeout_minutes
         self._answer_s = min(max(self._limit_s / 2, 2.0), _LONGEST_ANSWER_S)
         self._poll_s = min(max(self._size / 2000, 0.25), self._answer_s / 3)
         self._since, self._strict = time.monotonic(), False
+        self._silent_since: dict[int, float] = {}
         self._ended, self._concluding = threading.Event(), threading.Lock()
         self.hosts: list[str] = [socket.gethostname()] * self._size
         if self._size > 1:
@@ -48,12 +53,13 @@ class Watchdog:
             dist.broadcast_object_list(runs)
             own_connection = dist.distributed_c10d._get_default_store().clone()
             self._store: Any = torch._C._distributed_c10d.PrefixStore(f"watchdog/{runs[0]}", own_connection)
+            self._rolls = RollCall(self._store, self._rank, self._size, self._poll_s, self._answer_s)
             for duty in (self._listen, self._keep_time):
                 threading.Thread(target=duty, daemon=True).start()
 
     def progressed(self, *, strict: bool) -> None:
         """Restart the clock. With `strict`, what comes next must end in time; otherwise ranks need only stay alive."""
-        self._since, self._strict = time.monotonic(), strict
+        self._since, self._strict, self._silent_since = time.monotonic(), strict, {}
 
     def close(self) -> None:
         self._ended.set()
@@ -74,7 +80,7 @@ class Watchdog:
         if self._size == 1:
             return own
         echo = not isinstance(error, TrainingError | ConfigError) and messages.is_lost_peer(error)
-        cause = self._ask_store(lambda: self._post((echo and self._absent(self._roll_call())) or own))
+        cause = self._ask_store(lambda: self._post((echo and self._absent(self._rolls.call())) or own))
         if self._rank == 0:
             time.sleep(2 * self._poll_s)  # the store may live in this process, and the others have yet to read it
         return cause or own
@@ -91,9 +97,7 @@ class Watchdog:
                     if not self._ended.wait(2 * self._poll_s + 1):  # the training thread may end by itself
                         self._abort(cause, speak=False)
                     return
-                roll = alarms - 1  # until there is a cause, each alarm is a roll
-                self._store.append(f"answers/{roll}", json.dumps({"rank": self._rank, **self._status()}) + "\n")
-                self._store.add(f"answered/{roll}", 1)
+                self._rolls.answer(alarms - 1, **self._status())  # until there is a cause, each alarm is a roll
 
     def _keep_time(self) -> None:
         checked = 0.0
@@ -107,52 +111,46 @@ class Watchdog:
 
     def _diagnose(self) -> str | None:
         since = self._since
-        answers = self._roll_call()
-        if self._since != since or self._ended.is_set():
+        roll = self._rolls.call()
+        if roll is None or self._since != since or self._ended.is_set():
             return None
-        if absent := self._absent(answers):
+        overdue = self._strict and time.monotonic() - since >= self._limit_s
+        out_of_patience = self._note_silence(roll) >= _PATIENCE * self._limit_s
+        if (overdue or out_of_patience) and (absent := self._absent(roll)):
             return self._post(absent)
-        if not self._strict or time.monotonic() - since < self._limit_s:
+        if not overdue:
             return None
         stalled = f"No step ended in {self._limit_s:g} s (dist.hang_timeout_seconds)"
-        busy = [rank for rank, answer in answers.items() if not answer["waiting"]]
-        if not busy:
+        if not roll.busy:
             return self._post(f"{stalled}, and every rank is waiting in a collective. Suspect the network.")
-        if len(busy) == self._size:
-            return self._post(
-                f"{stalled}; rank 0 is in {answers[0]['place']}. Raise the limit if steps take that long."
+        if roll.num_busy == self._size:
+            return self._post(f"{stalled}; rank 0 is in {roll.place}. Raise the limit if steps take that long.")
+        culprits = messages.name_ranks(roll.busy, self.hosts, roll.num_busy)
+        return self._post(f"{stalled}: the others are waiting for {culprits}, which hangs in {roll.place}.")
+
+    def _note_silence(self, roll: Roll) -> float:
+        """The longest that any rank has now been silent. It is named at once, in case something else ends the job."""
+        now, before = time.monotonic(), self._silent_since
+        self._silent_since = {rank: before.get(rank, now) for rank in roll.silent}
+        speaker = roll.summarized_by if 0 in roll.silent else 0
+        if not self._strict and self._silent_since.keys() - before.keys() and self._rank == speaker:
+            self._log.warning(
+                f"silence from {messages.name_ranks(roll.silent, self.hosts, roll.num_silent)}, which may be compiling "
+                f"or may have stopped. The job ends if it lasts another {_PATIENCE * self._limit_s:g} s"
             )
-        culprits = messages.name_ranks(busy, self.hosts)
-        return self._post(
-            f"{stalled}: the others are waiting for {culprits}, which hangs in {answers[busy[0]]['place']}."
-        )
+        return now - min(self._silent_since.values(), default=now)
 
     def _status(self) -> dict[str, Any]:
         frame = waiting.frame_of(self._trainer)
         in_wait = frame is not None and waiting.is_in_wait(frame)
         return {"waiting": in_wait or waiting.has_unfinished_collective(), "place": frame and waiting.place(frame)}
 
-    def _roll_call(self) -> dict[int, dict[str, Any]]:
-        """Ranks that call at about the same time share one roll, so the store sees a few requests from each."""
-        roll = self._store.add("rolls ended", 0)
-        if self._store.add(f"callers/{roll}", 1) == 1:
-            self._store.set(f"answers/{roll}", "")
-            self._store.add("alarms", 1)
-        deadline = time.monotonic() + self._answer_s
-        while self._store.add(f"answered/{roll}", 0) < self._size and time.monotonic() < deadline:
-            if self._store.check(["cause"]):
-                break
-            time.sleep(self._poll_s)
-        self._store.compare_set("rolls ended", str(roll), str(roll + 1))
-        answers = map(json.loads, self._store.get(f"answers/{roll}").splitlines())
-        return {answer["rank"]: answer for answer in sorted(answers, key=lambda answer: answer["rank"])}
-
-    def _absent(self, answers: dict[int, dict[str, Any]]) -> str | None:
-        if not (silent := [rank for rank in range(self._size) if rank not in answers and rank != self._rank]):
+    def _absent(self, roll: Roll | None) -> str | None:
+        if not roll or not roll.silent:
             return None
         return (
-            f"No answer from {messages.name_ranks(silent, self.hosts)}: killed, stopped, or cut off from the network. "
-            "The kernel kills a process when its node runs out of memory; see that node's logs."
+            f"No answer from {messages.name_ranks(roll.silent, self.hosts, roll.num_silent)}: killed, stopped, or cut "
+            "off from the network. The kernel kills a process when its node runs out of memory; see that node's logs."
         )
 
     def _post(self, cause: str) -> str:
@@ -170,7 +168,8 @@ class Watchdog:
                 result.append(question())
 
         (asking := threading.Thread(target=ask, daemon=True)).start()
-        asking.join(2 * self._answer_s + self._size / 100)
+        for _ in range(round((3 * self._answer_s + self._size / 100) / self._poll_s)):  # this process may stand still
+            asking.join(self._poll_s)
         if result:
             return result[0]
         return (
@@ -183,7 +182,7 @@ class Watchdog:
         if self._ended.is_set() or not self._concluding.acquire(blocking=False):
             return
         with contextlib.suppress(OSError):
-            self._last_words(cause)
+            self._log.failure(cause)
             record_error(TrainingError(cause))
             if speak or self._rank == 0:
                 print(f"error: {cause}", file=sys.stderr, flush=True)
@@ -192,9 +191,9 @@ class Watchdog:
 
 
 @contextlib.contextmanager
-def guarded(cfg: ConfigContainer, stops: Stops, last_words: Callable[[str], None]) -> Iterator[Watchdog]:
+def guarded(cfg: ConfigContainer, stops: Stops, log: RunLog) -> Iterator[Watchdog]:
     """Watch the job, and turn any error into a `TrainingError` with its first cause. Every rank must enter it."""
-    watchdog = Watchdog(cfg, stops, last_words)
+    watchdog = Watchdog(cfg, stops, log)
     try:
         yield watchdog
     except Exception as error:
