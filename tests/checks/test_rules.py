@@ -58,6 +58,10 @@ CASES = {
     f"{LLAMA} model.tp_comm_overlap=true": ("overlaps sequence parallelism's collectives", "-tp 2"),
     f"{LLAMA} --proxy local --cuda_graph_scope full_iteration": ("has no CUDA graphs", "--cuda_graph_scope ''"),
     f"{LLAMA} --backend portable mixed_precision.fp8=e4m3": ("does not quantize", "--backend nvidia"),
+    f"{DEEPSEEK} -pp 2 -vp 2 '{LAYOUT}=Et*20|t*20|t*21m|L'": (
+        "MTP in a later chunk of the first pipeline rank",
+        f"'{LAYOUT}=Et*20|t*20|t*21|mL'",
+    ),
     f"{LLAMA} --min_lr 1": ("is more than optimizer.lr", "--lr 1"),
     f"{LLAMA} --warmup_iters 9 scheduler.lr_decay_iters=9": ("Shorten the warm-up", "--warmup_iters 8"),
     f"{LLAMA} --data text": ("needs files", "--dataset_paths a.txt"),

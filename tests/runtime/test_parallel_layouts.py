@@ -3,8 +3,10 @@
 import functools
 
 import pytest
-from support import same_weights, tiny
+from support import random_layouts, same_weights, tiny
+from support.initial_weights import initial_weights
 from support.runs import on_ranks
+from support.same_weights import figures
 
 from perf_recipes import tuning
 
@@ -54,10 +56,6 @@ CASES = {
         "tp+sp+ep+pp": (4, {**TP, **EP, **PP, "hybrid_layer_pattern": "ME|*-"}),
     },
 }
-
-
-def figures(records):
-    return [{"loss": r.loss, "grad norm": r.grad_norm, **r.other_losses} for r in records]
 
 
 @functools.cache
@@ -110,3 +108,27 @@ def test_combined_1f1b_matches_the_plain_schedule(pipeline):
     plain = on_ranks(world_size, same_weights.train, cfg)[0]
     cfg.comm_overlap.overlap_moe_expert_parallel_comm = True
     assert_close(on_ranks(world_size, same_weights.train, cfg)[0], figures(plain), 5e-3)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_layout_matches_one_process(seed):
+    architecture, settings, cfg = random_layouts.draw(seed)
+    assert random_layouts.error(architecture, cfg) < random_layouts.TOLERANCE, (architecture, settings)
+
+
+def mtp_in_the_middle():
+    cfg = tiny.deepseek()
+    cfg.model.update(pipeline_model_parallel_size=3, pipeline_model_parallel_layout="Et|tttm|L")
+    cfg.target.num_gpus = 3
+    return cfg
+
+
+def test_mtp_before_the_last_stage_matches_one_process():
+    assert_close(on_ranks(3, same_weights.train, mtp_in_the_middle())[0], one_process("deepseek"), 1e-4)
+
+
+def test_mtp_starts_from_the_input_embedding_and_an_untied_output_layer_does_not():
+    first, middle, last = on_ranks(3, initial_weights, mtp_in_the_middle())
+    embedding = first["embedding.word_embeddings.weight"]
+    assert (middle["embedding.word_embeddings.weight"] == embedding).all()
+    assert (last["output_layer.weight"] != embedding).any()

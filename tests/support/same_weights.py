@@ -46,3 +46,7 @@ def train_from_seed(ranks, cfg):
     """For two configs that split the model alike, and so draw the same weights."""
     with trainer(cfg, "cpu", ranks) as started:
         return list(started.steps())
+
+
+def figures(records):
+    return [{"loss": r.loss, "grad norm": r.grad_norm, **r.other_losses} for r in records]

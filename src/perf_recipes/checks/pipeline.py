@@ -50,6 +50,8 @@ def _layout(cfg: ConfigContainer, layout: str) -> Iterator[Problem]:
     mtp = model.mtp_num_layers or 0
     mtp_stages = [index for index, stage in enumerate(stages) if "m" in stage]
     mtp_misplaced = len(mtp_stages) > 1 or any(index < len(stages) - cfg.get(PP) for index in mtp_stages)
+    # Megatron-Core synchronizes one embedding on each rank, so it would leave MTP's copy at zero.
+    mtp_beside_embedding = any(index and index % cfg.get(PP) == 0 for index in mtp_stages)
     faults = {
         (PP, VP): len(stages) != wanted
         and f"has {len(stages)} stages, but {setting(cfg, PP)} and {setting(cfg, VP)} make {wanted}",
@@ -57,6 +59,9 @@ def _layout(cfg: ConfigContainer, layout: str) -> Iterator[Problem]:
         and f"has {symbols.count('t')} decoder layers, but {setting(cfg, _LAYERS)}",
         (_MTP,): symbols.count("m") != mtp and f"has {symbols.count('m')} MTP layers, but {setting(cfg, _MTP)}",
         (PP,): mtp_misplaced and "must keep its MTP layers together, in the last chunk of a rank",
+        (VP,): mtp_beside_embedding
+        and not mtp_misplaced
+        and "puts MTP in a later chunk of the first pipeline rank, where its embedding would not be trained",
         (): not (re.fullmatch("Et*m*L", symbols) and "E" in stages[0] and "L" in stages[-1])
         and "must run from E in the first stage, through the t and then the m layers, to L in the last",
     }

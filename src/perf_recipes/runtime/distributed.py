@@ -11,6 +11,7 @@ import torch.distributed as dist
 from megatron.core import config as megatron_flags
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer.multi_token_prediction import get_mtp_ranks
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.runtime.ranks import Ranks
@@ -80,6 +81,7 @@ def parallel_groups(cfg: ConfigContainer, config: Any) -> Iterator[Any]:
         gtp_remat_size=config.gtp_weight_remat_size,
         expert_gtp_remat_size=config.expert_gtp_weight_remat_size,
         gtp_remat_num_sequence_shards=config.gtp_remat_num_sequence_shards,
+        get_embedding_ranks=lambda stages, *_: _embedding_ranks(cfg, config, stages),
         create_gloo_process_groups=False,  # only the legacy checkpoint format uses them
     )
     groups = ProcessGroupCollection.use_mpu_process_groups()
@@ -93,6 +95,16 @@ def parallel_groups(cfg: ConfigContainer, config: Any) -> Iterator[Any]:
     )
     with _undone_after(parallel_state.destroy_model_parallel):
         yield groups
+        dist.barrier()  # a dispatcher's buffers are mapped into other ranks, which may still be using them
+
+
+def _embedding_ranks(cfg: ConfigContainer, config: Any, stages: list[int]) -> list[int]:
+    """The ranks of a pipeline that hold the input embedding. Megatron-Core copies it to them, and sums its gradient.
+
+    By default those are the first and the last, whatever the last holds.
+    """
+    tied = stages[-1:] if cfg.model.share_embeddings_and_output_weights else []
+    return sorted({stages[0], *tied, *get_mtp_ranks(stages, config)})
 
 
 def from_first_rank[T](compute: Callable[[], T]) -> T:

@@ -51,13 +51,13 @@ def _build_chunk(
         "pg_collection": groups,
     }
     if model.hybrid_layer_pattern is not None:
-        return HybridModel(config, backend.hybrid_spec(config), hybrid_layer_pattern=full_hybrid_pattern(cfg), **common)
-    decoder, mtp = backend.gpt_specs(config, vp_stage)
-    return GPTModel(
-        config,
-        decoder,
-        mtp_block_spec=mtp,
-        rope_scaling=model.rope_scaling,
-        rope_scaling_factor=model.rope_scaling_factor,
-        **common,
-    )
+        spec = backend.hybrid_spec(config)
+        chunk = HybridModel(config, spec, hybrid_layer_pattern=full_hybrid_pattern(cfg), **common)
+    else:
+        decoder, mtp = backend.gpt_specs(config, vp_stage)
+        scaling = {"rope_scaling": model.rope_scaling, "rope_scaling_factor": model.rope_scaling_factor}
+        chunk = GPTModel(config, decoder, mtp_block_spec=mtp, **scaling, **common)
+    if model.share_embeddings_and_output_weights and post_process and chunk.mtp_process:
+        # The output layer uses MTP's copy of the embedding. Megatron-Core gives it a weight too, and cannot save it.
+        chunk.output_layer.weight = None
+    return chunk

@@ -23,6 +23,11 @@ BREAKS = {
     "views": (1, {}, _NO_CUDA),
     f"{_CORE}tensor_parallel.random:_set_cuda_rng_state": (1, {}, None),
     f"{_CORE}transformer.moe.token_dispatcher:maybe_move_tensor_to_cpu": (2, _EP, "Tensor|split"),
+    f"{_CORE}tensor_parallel.mappings:_gather_along_first_dim": (
+        4,
+        {**_EP, "expert_tensor_parallel_size": 2},
+        "invalid tensor size|Connection",
+    ),
     f"{_CORE}distributed.fsdp.mcore_adapter_v1:DeviceMesh": (1, {"use_megatron_fsdp": True}, _NO_CUDA),
     "torch:Tensor.cuda": (
         2,

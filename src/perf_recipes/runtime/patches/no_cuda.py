@@ -145,6 +145,21 @@ def _host_meshes(mesh: Any) -> Any:
     return types.SimpleNamespace(from_group=from_group)
 
 
+def _gathering_uneven_parts(real: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def gather(
+        part: torch.Tensor, group: Any, output_split_sizes: Any = None, *args: Any, **kwargs: Any
+    ) -> torch.Tensor:
+        if output_split_sizes is None or group.size() == 1:
+            return real(part, group, output_split_sizes, *args, **kwargs)
+        sizes = list(map(int, output_split_sizes))
+        whole = part.new_empty(sum(sizes), *part.shape[1:])
+        copies = torch.cat([part] * group.size())
+        torch.distributed.all_to_all_single(whole, copies, sizes, [len(part)] * group.size(), group)
+        return whole
+
+    return gather
+
+
 def torch_views() -> list[Patch]:
     """One patch for each Megatron-Core module that imports torch, and for what they keep on a device."""
     for name in _LATE_MODULES:
@@ -168,6 +183,11 @@ PATCHES = (
         "megatron.core.transformer.moe.token_dispatcher:maybe_move_tensor_to_cpu",
         lambda _: _split_sizes,
         "the all-to-all dispatcher turns split sizes into arrays only when they are CUDA tensors",
+    ),
+    Patch(
+        "megatron.core.tensor_parallel.mappings:_gather_along_first_dim",
+        _gathering_uneven_parts,
+        "gloo gathers only equal parts, and the ranks that split an expert receive unequal numbers of tokens",
     ),
     Patch(
         "megatron.core.distributed.fsdp.mcore_adapter_v1:DeviceMesh",
