@@ -9,6 +9,10 @@ _OPTIMIZER = "megatron.core.optimizer.optimizer:ChainedOptimizer"
 _GRAPHS = "megatron.core.transformer.cuda_graphs:TECudaGraphHelper"
 _FSDP = "megatron.core.distributed.fsdp.src.megatron_fsdp"
 WATCHED = {
+    "backward": "torch:Tensor.backward",
+    "barrier": "torch.distributed:barrier",
+    "free graph": "megatron.core.full_cuda_graph:FullCudaGraphWrapper.reset_cuda_graph",
+    "free dispatcher": "megatron.core.parallel_state:destroy_model_parallel",
     "groups": "megatron.core.parallel_state:initialize_model_parallel",
     "seed": "megatron.core.tensor_parallel:model_parallel_cuda_manual_seed",
     "userbuffers": "transformer_engine.pytorch.module.base:initialize_ub",
@@ -59,6 +63,7 @@ def _watch(label, target, calls, keywords):
 def record(cfg, backend, ledger, steps):
     """`setup`, each of `steps` and `end` list calls with repeats folded; `tallies` has each step's counts."""
     import torch
+    from megatron.core import tuning
 
     from perf_recipes.runtime.trainer import training
 
@@ -74,6 +79,7 @@ def record(cfg, backend, ledger, steps):
     with training(cfg, backend) as started:
         journal["setup"] = take()
         journal["on default stream"] = torch.cuda.current_stream() == torch.cuda.default_stream()
+        journal["autotuning"] = getattr(tuning.active_policy(), "mode", None)
         journal["wrapper"] = type(started.model[0]).__name__
         journal["weights"] = {type(weight).__name__ for chunk in started.model for weight in chunk.parameters()}
         for _ in range(steps):

@@ -15,13 +15,15 @@ DEEP_EP, DEEP_EP_2, HYBRID_EP = "DeepEP", "DeepEP 2 (ElasticBuffer)", "DeepEP wi
 APEX = "Apex (fused_weight_gradient_mlp_cuda)"
 CUDNN_FRONTEND, CUTLASS_DSL = "nvidia-cudnn-frontend", "nvidia-cutlass-dsl"
 MAMBA, CONVOLUTION = "mamba-ssm", "causal-conv1d"
-LIBRARIES = (ENGINE, DEEP_EP, DEEP_EP_2, HYBRID_EP, APEX, CUDNN_FRONTEND, CUTLASS_DSL, MAMBA, CONVOLUTION)
+NCCL = "NCCL"
+LIBRARIES = (ENGINE, NCCL, DEEP_EP, DEEP_EP_2, HYBRID_EP, APEX, CUDNN_FRONTEND, CUTLASS_DSL, MAMBA, CONVOLUTION)
 
 AMPERE, ADA, HOPPER, BLACKWELL = (8, 0), (8, 9), (9, 0), (10, 0)
 GENERATIONS = {AMPERE: "Ampere", ADA: "Ada", HOPPER: "Hopper", BLACKWELL: "Blackwell"}
 
 _PORTABLE = "--backend portable"
 _DISPATCHER = "model.moe_flex_dispatcher_backend"
+_FOR_NCCL_EP = {ENGINE: "2.18", NCCL: "2.30.4"}
 _EAGER_MOE = "model.moe_expert_rank_capacity_factor=null model.moe_paged_stash=false model.cuda_graph_impl=none"
 
 
@@ -67,6 +69,8 @@ def _precision(cfg: ConfigContainer) -> Iterator[Need]:
     precision, recipe = cfg.mixed_precision, "mixed_precision.fp8_recipe"
     if precision.fp4:
         yield Need("NVFP4", "mixed_precision.fp4", "mixed_precision.fp4=null", capability=BLACKWELL)
+        if cfg.get(key := "mixed_precision.fp4_param_gather"):
+            yield Need("Keeping weights in NVFP4", key, f"{key}=false", {ENGINE: "2.14"})
     elif precision.fp8 and precision.fp8_recipe == "mxfp8":
         yield Need("MXFP8", recipe, "mixed_precision.fp8=null", capability=BLACKWELL)
     elif precision.fp8 and precision.fp8_recipe == "blockwise":
@@ -93,7 +97,7 @@ def _experts(cfg: ConfigContainer) -> Iterator[Need]:
             "deepep": Need("DeepEP dispatch", _DISPATCHER, all_to_all, {DEEP_EP: ""}, HOPPER),
             "deepepv2": Need("DeepEP 2 dispatch", _DISPATCHER, all_to_all, {DEEP_EP_2: ""}, HOPPER),
             "hybridep": Need("HybridEP dispatch", _DISPATCHER, all_to_all, {HYBRID_EP: ""}, HOPPER),
-            "ncclep": Need("NCCL EP dispatch", _DISPATCHER, f"{_DISPATCHER}=hybridep", {ENGINE: "2.18"}, HOPPER),
+            "ncclep": Need("NCCL EP dispatch", _DISPATCHER, f"{_DISPATCHER}=hybridep", _FOR_NCCL_EP, HOPPER),
         }[model.moe_flex_dispatcher_backend or "deepep"]
     if model.use_transformer_engine_op_fuser:
         key = "model.use_transformer_engine_op_fuser"

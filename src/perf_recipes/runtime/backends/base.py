@@ -44,8 +44,11 @@ class StepDuties:
     def after_update(self) -> None:
         """After an update that the optimizer did not skip."""
 
+    def after_last_step(self) -> None:
+        """Before the last update is gathered."""
+
     def close(self) -> None:
-        """After the last step, while process groups still stand."""
+        """After that, while process groups still stand."""
 
 
 class Backend(abc.ABC):

@@ -7,6 +7,7 @@ written here by torch's writer, from copies on the host, in a thread with a proc
 import datetime
 import errno
 import shutil
+import socket
 import threading
 import time
 from pathlib import Path
@@ -21,11 +22,14 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.state_dict_saver import save as write_state
 
-from perf_recipes.config import save_config
+from perf_recipes.config import ConfigContainer, save_config
 from perf_recipes.errors import TrainingError
 from perf_recipes.runtime.checkpoints import state, store
 from perf_recipes.runtime.run_log import RunLog
 from perf_recipes.runtime.trainer import Trainer
+
+_SLOWEST_WRITER = datetime.timedelta(hours=2)
+"""How long a rank that has written its share waits for the others. A dead one is for the watchdog to find."""
 
 
 class _Snapshot(torch_format.TorchDistSaveShardedStrategy):
@@ -44,13 +48,28 @@ class _Snapshot(torch_format.TorchDistSaveShardedStrategy):
         self.taken = torch_format.mcore_to_pyt_state_dict(by_key)
 
 
+def connect_writers(cfg: ConfigContainer) -> Any:
+    """The writing threads' process group. Made at start-up, it fails then and not at the first save, hours later."""
+    timeout = datetime.timedelta(minutes=cfg.dist.distributed_timeout_minutes)
+    try:
+        group = dist.new_group(backend="gloo", timeout=timeout, group_desc="checkpoint_writers")
+    except RuntimeError as error:
+        raise TrainingError(
+            f"Rank {dist.get_rank()} ({socket.gethostname()}) cannot open the gloo connections that checkpoints "
+            f"require: {str(error).splitlines()[0]}. Set GLOO_SOCKET_IFNAME to an interface that joins the nodes, and "
+            f"ulimit -n well above the {dist.get_world_size()} ranks."
+        ) from error
+    group.set_timeout(max(timeout, _SLOWEST_WRITER))
+    return group
+
+
 class Saver:
     """Saves one checkpoint at a time. Every rank makes the same calls."""
 
-    def __init__(self, trainer: Trainer, folder: Path, log: RunLog) -> None:
+    def __init__(self, trainer: Trainer, folder: Path, log: RunLog, writers: Any = None) -> None:
         self._trainer, self._folder, self._log = trainer, folder, log
         self._first = dist.get_rank() == 0
-        self._group: Any = None
+        self._group = writers
         self._writing: threading.Thread | None = None
         self._failure: BaseException | None = None
 
@@ -60,9 +79,7 @@ class Saver:
         self._log.event(f"saving checkpoint at iteration {step:7d} to {self._folder}")
         self.wait()
         began, path = time.perf_counter(), store.path_for(self._folder, step)
-        if self._group is None:
-            minutes = trainer.cfg.dist.distributed_timeout_minutes
-            self._group = dist.new_group(backend="gloo", timeout=datetime.timedelta(minutes=minutes))
+        self._group = self._group or connect_writers(trainer.cfg)
         snapshot = _Snapshot()
         shared_out = FullyParallelSaveStrategyWrapper(snapshot, trainer.groups.dp_cp)
         try:
@@ -113,13 +130,15 @@ class Saver:
 
     def _publish(self, path: Path, manifest: store.Manifest) -> None:
         partial = store.hidden(path)
-        mine = [*partial.glob(f"__{dist.get_rank()}_*.distcp")]
-        mine += [file for file in partial.iterdir() if file.suffix != ".distcp"] if self._first else []
+        mine = [file for file in [partial / f"__{dist.get_rank()}_0.distcp"] if file.exists()]
         everyones: list[Any] | None = [None] * dist.get_world_size() if self._first else None
         dist.gather_object({file.name: store.fingerprint(file) for file in mine}, everyones, group=self._group)
         if everyones:
             for files in everyones:
                 manifest.files.update(files)
+            for file in partial.iterdir():  # by one rank only: it has a file for each
+                if file.name not in manifest.files:
+                    manifest.files[file.name] = store.fingerprint(file)
             store.publish(path, manifest)
             store.prune(self._folder, self._trainer.cfg.checkpoint.most_recent_k)
         dist.barrier(self._group)

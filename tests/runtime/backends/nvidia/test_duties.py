@@ -133,3 +133,16 @@ def test_fsdp_2_finalizes_gradients_around_the_schedule():
     recorded = run(f"{FSDP} ddp.megatron_fsdp_version=2 --nccl_ub false".replace("-ol 1", "-ol 0"))
     assert all("finalize fsdp 2" in step for step in recorded["steps"])
     assert "REDUCE_OUTER" in recorded["keywords"]["finalize fsdp 2"]["mode"]
+
+
+def test_a_backward_pass_opens_autograds_context_before_the_model_is_built():
+    assert only(run(BF16)["setup"], "backward", "model") == ["backward", "model"]
+
+
+def test_deterministic_runs_pin_tritons_kernels():
+    assert [run(words)["autotuning"] for words in (BF16, f"{BF16} --deterministic")] == [None, "pinned"]
+
+
+def test_graphs_go_before_the_dispatchers_buffers_and_ranks_wait_for_each_other():
+    order = ["free graph", "barrier", "free dispatcher"]
+    assert only(run(STATIC_MOE)["end"], *order)[:3] == order

@@ -96,3 +96,15 @@ def test_the_record_of_a_run_has_its_tuning_and_no_secret(monkeypatch):
     assert "hunter2" not in json.dumps(record)
     assert record["environment"].keys() >= {*cfg.env_vars, "NCCL_DEBUG"}
     assert record["versions"]["megatron-core"] == preflight.MEGATRON
+
+
+@pytest.mark.parametrize(("nccl", "refused"), [("2.29.7", True), ("2.30.4", False), (None, False)])
+def test_nccl_ep_is_refused_on_an_nccl_that_is_known_to_be_too_old(nccl, refused, monkeypatch):
+    monkeypatch.setattr(machine, "version_of", {}.get)
+    monkeypatch.setenv("NCCL_VERSION", nccl or "")
+    found = {name: version for name, version in Software.here().versions.items() if name == needs.NCCL}
+    others = {
+        name: version for name, version in Software.complete("2.20.2", (10, 3)).versions.items() if name != needs.NCCL
+    }
+    problems = missing(config(TUNED), Software(others | found, (10, 3)))
+    assert ["NCCL 2.30.4 or newer (found 2.29.7)" in problem.message for problem in problems] == [True] * refused

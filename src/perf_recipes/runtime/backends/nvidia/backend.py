@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from megatron.core import tuning
 from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.utils import get_te_version
@@ -33,7 +34,11 @@ class NvidiaBackend(Backend):
                     "torch and CUDA, or use --backend portable."
                 ) from error
         torch.cuda.set_device(self.device)
+        _open_context_for_backward(self.device)
         with contextlib.ExitStack() as undo:
+            if self.cfg.get("model.deterministic_mode"):  # or Triton would choose among its kernels by timing them
+                tuning.install(deterministic=True)
+                undo.callback(tuning.install)
             if self.cfg.model.cuda_graph_impl == "transformer_engine":
                 # Autograd remembers the stream of a parameter's first use, and the default one cannot be captured.
                 undo.callback(torch.cuda.set_stream, torch.cuda.current_stream())
@@ -73,3 +78,13 @@ class NvidiaBackend(Backend):
 
     def step_duties(self, parts: TrainingParts) -> StepDuties:
         return NvidiaDuties(self.cfg, parts)
+
+
+def _open_context_for_backward(device: torch.device) -> None:
+    """Autograd's thread for GPU 0 has no CUDA context until it launches a kernel of torch's own.
+
+    From 2.18 on, some of Transformer Engine's kernels call the driver directly, and fail with "invalid device context"
+    if they come first there, as a recomputed norm does on a pipeline's first stage.
+    """
+    with torch.enable_grad():  # type: ignore[no-untyped-call]
+        torch.ones((), device=device, requires_grad=True).square().backward()  # type: ignore[no-untyped-call]

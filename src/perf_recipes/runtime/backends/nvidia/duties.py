@@ -6,6 +6,7 @@ from typing import Any
 from megatron.core.full_cuda_graph import FullCudaGraphWrapper
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.optimizer.optimizer_cuda_graph import OptimizerCudaGraphWrapper
+from megatron.core.transformer.cuda_graphs import release_all_cuda_graphs
 from megatron.core.transformer.moe.paged_stash import PagedStashRunner
 
 from perf_recipes.config import ConfigContainer
@@ -29,6 +30,9 @@ class NvidiaDuties(StepDuties):
     def _graphed(self, wrapper: Any, function: Callable[..., Any]) -> Any:
         config = self._parts.config
         return wrapper(function, config.cuda_graph_warmup_steps, config.cuda_graph_use_single_mempool)
+
+    def _optimizers(self) -> list[Any]:
+        return list(getattr(self._parts.optimizer, "chained_optimizers", [self._parts.optimizer]))
 
     def forward_backward(self, schedule: Callable[..., Any]) -> Callable[..., Any]:
         config, chunks = self._parts.config, self._parts.chunks
@@ -54,8 +58,7 @@ class NvidiaDuties(StepDuties):
     def after_zeroing(self) -> None:
         # MXFP8 weights are gathered in the gradient buffer, so they can be put there only once it has been zeroed.
         if self._gathers_through_gradients and self._parts.gather.on:
-            optimizer = self._parts.optimizer
-            for part in getattr(optimizer, "chained_optimizers", [optimizer]):
+            for part in self._optimizers():
                 if isinstance(part, DistributedOptimizer):
                     part._copy_main_params_to_param_buffer()
 
@@ -66,9 +69,19 @@ class NvidiaDuties(StepDuties):
                 if buffers := getattr(chunk, "param_and_grad_buffer", None):
                     buffers.manual_buffer_registration()
 
-    def close(self) -> None:
+    def after_last_step(self) -> None:
+        """A graph holds the buffers of NCCL and the dispatchers, which Megatron-Core would free before the graph."""
+        for part in self._optimizers():
+            if getattr(part, "_cudagraphed_grad_copy", None):
+                part._cudagraphed_grad_copy = None
+        if self._parts.config.cuda_graph_impl == "full_iteration":
+            FullCudaGraphWrapper.reset_cuda_graph()
+        OptimizerCudaGraphWrapper.reset_cuda_graph()
         if self._layer_graphs:
             self._layer_graphs.close()
+        release_all_cuda_graphs()
+
+    def close(self) -> None:
         weight_shards.release(self._parts.config)
         if self._cfg.ddp.nccl_ub and not self._cfg.ddp.use_megatron_fsdp:
             for chunk in self._parts.chunks:  # NCCL cannot shut down while it holds them

@@ -1,6 +1,7 @@
 """What a config needs and a machine lacks, found before torch loads and so before any collective."""
 
 import importlib.util
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -30,6 +31,8 @@ class Software:
     def here(cls) -> "Software":
         """This machine's. Nothing is imported."""
         versions = {name: version for name in needs.LIBRARIES if (version := machine.version_of(name))}
+        if nccl := _nccl_version():
+            versions[needs.NCCL] = nccl
         if machine.installed("fused_weight_gradient_mlp_cuda"):
             versions[needs.APEX] = machine.version_of("apex") or _UNVERSIONED
         if (deep_ep := importlib.util.find_spec("deep_ep")) and deep_ep.origin:
@@ -43,6 +46,12 @@ class Software:
     def complete(cls, engine: str, capability: tuple[int, int]) -> "Software":
         """A container that has every library, with this version of Transformer Engine."""
         return cls(dict.fromkeys(needs.LIBRARIES, _UNVERSIONED) | {needs.ENGINE: engine}, capability)
+
+
+def _nccl_version() -> str | None:
+    """From torch's wheel of it, or from the variable that NVIDIA's images set. Loading it here could load another."""
+    wheel = machine.version_of("nvidia-nccl-cu13") or machine.version_of("nvidia-nccl-cu12")
+    return wheel or os.environ.get("NCCL_VERSION")
 
 
 def missing(cfg: ConfigContainer, software: Software) -> list[Problem]:
@@ -65,6 +74,7 @@ def _lacks(need: needs.Need, software: Software) -> Iterator[str]:
     for library, least in need.libraries.items():
         wanted, found = f"{library} {least} or newer" if least else library, software.versions.get(library)
         if found is None:
-            yield f"{wanted} (not installed)"
+            if library != needs.NCCL:  # torch always has one, and Transformer Engine checks its version on first use
+                yield f"{wanted} (not installed)"
         elif found != _UNVERSIONED and machine.release(found) < machine.release(least):
             yield f"{wanted} (found {found})"
