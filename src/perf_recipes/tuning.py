@@ -63,8 +63,9 @@ def recipe(function: Recipe) -> Recipe:
 
 
 def benchmark(cfg: ConfigContainer) -> ConfigContainer:
-    """Turn on the fused kernels that every recipe uses and, for MoE, the even routing of a trained router."""
+    """Turn on what every recipe uses: fused kernels, no vocabulary padding and, for MoE, even routing."""
     cfg.model.update(
+        should_pad_vocab=False,
         gradient_accumulation_fusion=True,
         cross_entropy_loss_fusion=True,
         cross_entropy_fusion_impl="te",

@@ -3,7 +3,7 @@ from support.command_lines import DEEPSEEK, resolved
 
 from perf_recipes import ConfigError
 from perf_recipes.catalog import load_recipe
-from perf_recipes.config import load_config, save_config, to_yaml
+from perf_recipes.config import load_config, padded_vocab_size, save_config, to_yaml
 
 RECIPE = "nemotron_3_super_pretrain_64gpu_b200_nvfp4"
 
@@ -64,3 +64,13 @@ def test_a_damaged_file_is_refused_with_the_cause(tmp_path, edit, cause):
     (tmp_path / "c.yaml").write_text(edit(to_yaml(load_recipe(DEEPSEEK))))
     with pytest.raises(ConfigError, match=cause):
         load_config(tmp_path / "c.yaml")
+
+
+def test_a_file_of_the_first_release_keeps_its_tokens_and_its_padding(tmp_path):
+    text = to_yaml(resolved("llama3_70b_pretrain_64gpu_h100_fp8cs").config)
+    added = ("mock_tokens", "should_pad_vocab", "timing_log_level")
+    (tmp_path / "c.yaml").write_text(
+        "\n".join(line for line in text.splitlines() if not line.strip().startswith(added))
+    )
+    cfg = resolved(str(tmp_path / "c.yaml")).config
+    assert (cfg.dataset.mock_tokens, padded_vocab_size(cfg)) == ("uniform", 128512)

@@ -6,6 +6,7 @@ import pytest
 from support.command_lines import DEEPSEEK, DEEPSEEK_MX, LLAMA, LLAMA_FSDP, LLAMA_PIPELINE, NANO, SUPER, resolved
 
 from perf_recipes.checks import check
+from perf_recipes.config import padded_vocab_size
 from perf_recipes.resolve import add_flags, apply_flags, apply_overrides, derive, parse_args, select_recipe
 from perf_recipes.resolve.flags import Parser
 
@@ -139,3 +140,17 @@ def test_what_a_hook_assigns_is_typed_and_is_followed():
 def test_a_hook_that_restates_an_inherited_value_pins_it():
     resolution = through_hook(f"{NANO} -tp 2", lambda cfg: cfg.model.update(sequence_parallel=False))
     assert [error.keys[0] for error in check(resolution).errors] == ["model.sequence_parallel"]
+
+
+@pytest.mark.parametrize(
+    ("words", "rows"),
+    [
+        ("", 128256),
+        ("-tp 8 -pp 4", 128256),
+        ("model.should_pad_vocab=true", 128512),
+        ("model.vocab_size=50257", 50688),
+        ("model.make_vocab_size_divisible_by=1024", 131072),
+    ],
+)
+def test_a_vocabulary_is_padded_only_where_its_shares_would_be_unaligned(words, rows):
+    assert padded_vocab_size(resolved(f"llama3_70b_pretrain_64gpu_h100_fp8cs {words}").config) == rows

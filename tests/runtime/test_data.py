@@ -1,12 +1,14 @@
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import tiny
+from support.runs import trainer
 
-from perf_recipes.runtime.data import StepData, SyntheticTokens, TextBytes
+from perf_recipes.runtime.data import CountingTokens, StepData, SyntheticTokens, TextBytes
 
 
 def groups(dp=(0, 1), cp=(0, 1)):
@@ -41,6 +43,30 @@ def test_synthetic_tokens_cover_the_vocabulary_and_repeat_by_number():
     assert set(samples[0]) == set(range(7))
     assert np.array_equal(samples[4], samples[4])
     assert not np.array_equal(samples[4], samples[5])
+
+
+@pytest.mark.parametrize(("vocabulary", "length"), [(128256, 8192), (256, 128), (7, 1)])
+def test_counting_tokens_are_stretches_of_megatrons_mock_documents(vocabulary, length):
+    samples, end = CountingTokens(vocabulary, length, seed=3), vocabulary - 1
+    tokens = np.stack([samples[number] for number in range(200)])
+    assert tokens.shape == (200, length + 1) and np.array_equal(tokens[4], samples[4])
+    this, following = tokens[:, :-1], tokens[:, 1:]
+    assert ((following == (this + 1) % vocabulary) | (following == end) | ((this == end) & (following == 1))).all()
+    assert len(set(tokens[:, 0])) > min(vocabulary, 200) / 2
+    if vocabulary > 4096:  # documents have from 1 to 4,095 tokens
+        assert tokens.size / (tokens == end).sum() == pytest.approx(2048, rel=0.1)
+
+
+@pytest.mark.parametrize(("tokens", "learnt"), [("counting", True), ("uniform", False)])
+def test_a_model_learns_the_default_synthetic_tokens(tokens, learnt):
+    cfg = tiny.llama()
+    assert cfg.dataset.mock_tokens == "counting"
+    cfg.dataset.mock_tokens, cfg.model.num_layers, cfg.optimizer.lr = tokens, 1, 0.02
+    cfg.train.update(train_iters=40, micro_batch_size=8)
+    cfg.scheduler.lr_decay_iters = 40
+    with trainer(cfg) as started:
+        *_, last = started.steps()
+    assert (last.loss < np.log(256) / 2) == learnt
 
 
 def test_ranks_take_microbatches_in_turn_and_labels_are_the_next_tokens():

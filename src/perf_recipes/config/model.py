@@ -41,7 +41,8 @@ class ModelConfig(MegatronSection):
     seq_length: Size = 4096
     vocab_size: Size = 32000
     make_vocab_size_divisible_by: Size = 128
-    """The embedding is padded to a multiple of this times the tensor-parallel size."""
+    should_pad_vocab: bool = True
+    """Pad the embedding to a multiple of `make_vocab_size_divisible_by` times the tensor-parallel size."""
     share_embeddings_and_output_weights: bool = False
     normalization: Literal["RMSNorm", "LayerNorm"] = "RMSNorm"
     layernorm_epsilon: NonNegative = 1e-5

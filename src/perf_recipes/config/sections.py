@@ -169,6 +169,8 @@ class DatasetConfig(Section):
     NAME = "dataset"
 
     kind: Literal["mock", "text", "indexed"] = "mock"
+    mock_tokens: Literal["counting", "uniform"] = "counting"
+    """Megatron-Core's mock documents, which count upward and can be learned; or random tokens, which cannot."""
     paths: list[str] = field(default_factory=list)
     """Text files; or, for indexed data, each pair's path without its .bin and .idx."""
     weights: list[NonNegative] | None = None
@@ -198,6 +200,8 @@ class LoggerConfig(Section):
     log_interval: Size = 1
     log_throughput: bool = False
     """Add TFLOP/s per GPU to each iteration line."""
+    timing_log_level: Literal[0, 1, 2] = 0
+    """1 times the data, the passes and the optimizer of each step; 2 also times forward and backward apart."""
     tensorboard_dir: str | None = None
     wandb_project: str | None = None
     """Turns on Weights & Biases, which reads its key from the exported WANDB_API_KEY."""

@@ -76,7 +76,6 @@ _REFUSED: dict[str, tuple[str, ...]] = {
         "tokenizer.pad_vocab_size",
         "tokenizer.use_tokenizer_vocab_size",
     ),
-    "the vocabulary is always padded, by model.make_vocab_size_divisible_by": ("model.should_pad_vocab",),
     "garbage is collected by train.manual_gc_interval alone": ("train.manual_gc_eval",),
     "Megatron-Core reads it from the DDP config; set ddp.average_in_collective": ("model.average_in_collective",),
     "Megatron-Core reads it from the DDP config; set ddp.bucket_size": ("optimizer.bucket_size",),

@@ -11,6 +11,8 @@ from perf_recipes.errors import ConfigError
 FORMAT_VERSION = 1
 # No default is right for these, so a file that lacks one was cut short or is not a whole config.
 _REQUIRED = ("target.num_gpus", "model.num_layers", "model.hidden_size", "train.global_batch_size")
+ADDED_KEYS = {"dataset.mock_tokens": "uniform", "model.should_pad_vocab": True}
+"""Keys that the first release lacked and that change a run's numbers, with what a file without them means."""
 
 
 def to_yaml(cfg: ConfigContainer) -> str:
@@ -80,4 +82,6 @@ def _from_sections(document: dict[Any, Any]) -> ConfigContainer:
             spelt[home] = key
     if missing := [key for key in _REQUIRED if key not in spelt]:
         raise ConfigError(f"{', '.join(missing)} must be given. The file may have been cut short.", missing)
+    for key in ADDED_KEYS.keys() - spelt.keys():
+        cfg.set(key, ADDED_KEYS[key])
     return cfg

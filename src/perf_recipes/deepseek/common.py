@@ -62,6 +62,7 @@ def deepseek_v3_tuned() -> ConfigContainer:
         bias_activation_fusion=True,
         bias_dropout_fusion=True,
         moe_router_fusion=True,
+        deallocate_pipeline_outputs=False,  # To free an output, a stage must wait until it has been sent.
         pipeline_model_parallel_layout=SIXTEEN_STAGES,
     )
     dispatch(cfg, "hybridep")

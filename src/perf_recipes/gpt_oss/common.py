@@ -84,10 +84,9 @@ def gpt_oss_20b_tuned(precision: tuning.Precision, *, ep: int = 1, cp: int = 1, 
         moe_router_force_load_balancing=False,
         moe_router_padding_for_quantization=True,
     )
+    tuning.gather_in_bf16(cfg)
     if precision == "nvfp4":
         tuning.last_layers_in_bf16(cfg, 4)
-    else:
-        tuning.gather_in_bf16(cfg)
     cfg.ddp.update(bucket_size=768_000_000, nccl_ub=True)
     cfg.optimizer.adam_eps = 1e-5
     cfg.scheduler.update(start_weight_decay=0.1, end_weight_decay=0.1)

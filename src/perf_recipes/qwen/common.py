@@ -94,7 +94,7 @@ def for_development(cfg: ConfigContainer) -> ConfigContainer:
     """What the `_dev` recipes share: an FP32 router, the unfused activation, and frequent garbage collection."""
     tuning.no_graphs(cfg)
     cfg.model.update(bias_activation_fusion=False, moe_router_dtype="fp32")
-    cfg.model.make_vocab_size_divisible_by = 1187  # The vocabulary is 128 times this, so it is never padded.
+    cfg.model.make_vocab_size_divisible_by = 1187  # The vocabulary is 128 times this.
     cfg.comm_overlap.tp_comm_overlap = False
     cfg.train.manual_gc_interval = 5
     return cfg

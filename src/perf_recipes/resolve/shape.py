@@ -79,11 +79,12 @@ def _follow_pattern(resolution: Resolution, pattern: str) -> None:
 
 
 def follow_parallelism(resolution: Resolution) -> None:
-    """Fit sequence parallelism and the pipeline to the parallel sizes."""
+    """Fit sequence parallelism, the vocabulary and the pipeline to the parallel sizes."""
     cfg = resolution.config
     model = cfg.model
     if resolution.changed(TP):
         resolution.adapt("model.sequence_parallel", model.tensor_model_parallel_size > 1, f"follows {TP}")
+    follow_vocabulary(resolution)
     _follow_chunks(resolution)
     if model.hybrid_layer_pattern is None:
         _follow_layout(resolution)
@@ -94,6 +95,14 @@ def follow_parallelism(resolution: Resolution) -> None:
         resolution.adapt("model.overlap_p2p_comm", is_interleaved(cfg), why)
         resolution.adapt("model.batch_p2p_comm", pipeline_stages(cfg) > 1 and not model.overlap_p2p_comm, why)
         resolution.adapt("ddp.align_param_gather", is_interleaved(cfg), "it is for an interleaved pipeline")
+
+
+def follow_vocabulary(resolution: Resolution) -> None:
+    """Recipes leave their vocabularies unpadded, which suits only those that split into aligned shares."""
+    model = resolution.config.model
+    unit = model.tensor_model_parallel_size * (32 if model.fp8_output_proj else 16)
+    if model.vocab_size % model.make_vocab_size_divisible_by or model.vocab_size % unit:
+        resolution.adapt("model.should_pad_vocab", True, "the output layer's matmuls require aligned sizes")
 
 
 def _follow_chunks(resolution: Resolution) -> None:

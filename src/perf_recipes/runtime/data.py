@@ -6,11 +6,13 @@ A sample depends only on the seed and on its number in the run, so every paralle
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import numpy as np
 import numpy.typing as npt
 import torch
+from megatron.core.datasets.gpt_dataset import MockGPTLowLevelDataset
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.data import splits
@@ -26,14 +28,32 @@ class Samples(Protocol):
 
 
 class SyntheticTokens:
-    """Uniformly random tokens, for benchmarks."""
+    """Uniformly random tokens."""
 
     def __init__(self, vocab_size: int, seq_length: int, seed: int, split: Split = "train") -> None:
         self._vocab_size, self._seq_length = vocab_size, seq_length
         self._seed = seed if split == "train" else seed + 2**31  # which is no run's seed
 
     def __getitem__(self, number: int) -> npt.NDArray[np.int64]:
-        return np.random.default_rng([self._seed, number]).integers(self._vocab_size, size=self._seq_length + 1)
+        return self._generator(number).integers(self._vocab_size, size=self._seq_length + 1)
+
+    def _generator(self, number: int) -> np.random.Generator:
+        return np.random.default_rng([self._seed, number])
+
+
+class CountingTokens(SyntheticTokens):
+    """Stretches of Megatron-Core's mock documents, each of which counts up from 1 and ends with the last token id."""
+
+    def __init__(self, vocab_size: int, seq_length: int, seed: int, split: Split = "train") -> None:
+        super().__init__(vocab_size, seq_length, seed, split)
+        self._documents = MockGPTLowLevelDataset(SimpleNamespace(vocab_size=vocab_size, eod=vocab_size - 1))
+        self._ends = np.cumsum(self._documents.sequence_lengths, dtype=np.int64)
+
+    def __getitem__(self, number: int) -> npt.NDArray[np.int64]:
+        start = self._generator(number).integers(self._ends[-1] - self._seq_length)
+        first, last = np.searchsorted(self._ends, [start, start + self._seq_length], side="right")
+        tokens: npt.NDArray[np.int64] = np.concatenate([self._documents[index] for index in range(first, last + 1)])
+        return tokens[start - (self._ends[first - 1] if first else 0) :][: self._seq_length + 1]
 
 
 class TextBytes:
@@ -72,7 +92,8 @@ def open_samples(cfg: ConfigContainer, split: Split = "train") -> Samples:
         return IndexedTokens(cfg, split, _steps(cfg, split) * cfg.train.global_batch_size)
     if cfg.dataset.kind == "text":
         return TextBytes(cfg.dataset.paths, cfg.model.seq_length, cfg.rng.seed, cfg.dataset.split, split)
-    return SyntheticTokens(cfg.model.vocab_size, cfg.model.seq_length, cfg.rng.seed, split)
+    tokens = CountingTokens if cfg.dataset.mock_tokens == "counting" else SyntheticTokens
+    return tokens(cfg.model.vocab_size, cfg.model.seq_length, cfg.rng.seed, split)
 
 
 def _steps(cfg: ConfigContainer, split: Split) -> int:

@@ -33,7 +33,7 @@ def forward_step(
 
 
 def _loss(mask: torch.Tensor, token_losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]:
-    total, tokens = (token_losses.float() * mask).sum(), mask.sum()
+    total, tokens = (token_losses.reshape(-1).float() * mask.reshape(-1)).sum(), mask.sum()
     # The schedule divides `total` in place, so the report is a tensor of its own.
     return total, tokens.int(), {LM_LOSS: total.detach() / tokens}
 

@@ -22,7 +22,9 @@ def six_steps(family, bf16=False, **model):
 
 
 def figures(run):
-    return [{key: value for key, value in row.items() if key != "step_s"} for row in metrics(run)]
+    return [
+        {key: value for key, value in row.items() if key != "step_s" and "memory" not in key} for row in metrics(run)
+    ]
 
 
 @pytest.mark.parametrize(

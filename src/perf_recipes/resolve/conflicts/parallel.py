@@ -29,6 +29,10 @@ def _tensor_parallel(cfg: ConfigContainer) -> Iterator[Conflict]:
     model = cfg.model
     split = model.tensor_model_parallel_size > 1
     yield from needs(cfg, "sequence-parallel-alone", _SP, split, "sequence parallelism needs tensor parallelism", TP)
+    unit = model.tensor_model_parallel_size * (32 if model.fp8_output_proj else 1)  # MXFP8's blocks
+    if not model.should_pad_vocab and model.vocab_size % unit:
+        why = f"the output layer requires a vocabulary that is a multiple of {unit}"
+        yield Conflict("vocabulary-padding", why, {"model.should_pad_vocab": True}, ("model.vocab_size", TP))
     if split and "E" in decoder_symbols(cfg) + mtp_symbols(cfg) and not model.sequence_parallel:
         yield Conflict(
             "moe-sequence-parallel", "MoE layers under tensor parallelism need sequence parallelism", {_SP: True}, (TP,)

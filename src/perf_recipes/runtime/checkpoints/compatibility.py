@@ -1,5 +1,7 @@
 """Which checkpoints a run would start from, and whether its config can continue them. No torch is needed."""
 
+import contextlib
+import copy
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,7 +10,10 @@ from perf_recipes.checks import Problem
 from perf_recipes.config import ConfigContainer, load_config
 from perf_recipes.config.arithmetic import expert_tensor_parallel_size
 from perf_recipes.config.layers import decoder_symbols, mamba_heads, mtp_symbols, window_mask
+from perf_recipes.config.storage import ADDED_KEYS
 from perf_recipes.errors import ConfigError
+from perf_recipes.resolve import Resolution
+from perf_recipes.resolve.shape import follow_vocabulary
 from perf_recipes.runtime.checkpoints import store
 
 # What decides the weights' shapes or their meaning. Rotary scaling and the sequence length are left out, because a
@@ -75,19 +80,39 @@ def problems(cfg: ConfigContainer, run_folder: Path) -> Iterator[Problem]:
     if cfg.checkpoint.load and not resumable and Path(cfg.checkpoint.load) != store.root(cfg, run_folder):
         message = f"{cfg.checkpoint.load} holds no checkpoint. Give a run folder, or leave checkpoint.load out."
         yield Problem(("checkpoint.load",), message)
-    for path in resumable or pretrained_candidates(cfg)[:1]:
-        try:
-            manifest = store.read_manifest(path)
-            if store.fingerprint(path / store.CONFIG) != manifest.files[store.CONFIG]:
-                continue
-            saved = load_config(path / store.CONFIG)
-        except (store.DamagedError, OSError):
-            continue  # the run names it, and goes on to the one before
-        except ConfigError as error:
-            yield Problem(("checkpoint.save",), str(error))
-            return
-        yield from _mismatches(saved, cfg, path, resuming=bool(resumable))
+    try:
+        found = _first_readable(resumable or pretrained_candidates(cfg)[:1])
+    except ConfigError as error:
+        yield Problem(("checkpoint.save",), str(error))
         return
+    if found:
+        yield from _mismatches(found[1], cfg, found[0], resuming=bool(resumable))
+
+
+def following_checkpoint(resolution: Resolution, run_folder: Path) -> Resolution:
+    """A run that resumes goes on as it began, though a default may have changed since. The argument is left alone."""
+    try:
+        found = _first_readable(candidates(resolution.config, run_folder))
+    except ConfigError:
+        return resolution  # `problems` reports it
+    if not found:
+        return resolution
+    resolution = copy.deepcopy(resolution)
+    resolution.absorb_assignments()
+    for key in ADDED_KEYS:
+        resolution.adapt(key, found[1].get(key), f"the run in {found[0]} has it")
+    follow_vocabulary(resolution)  # the tensor-parallel size may be another
+    resolution.mark()
+    return resolution
+
+
+def _first_readable(paths: list[Path]) -> tuple[Path, ConfigContainer] | None:
+    """The first checkpoint whose config is undamaged, and that config. The run names the others, and skips them."""
+    for path in paths:
+        with contextlib.suppress(store.DamagedError, OSError):
+            if store.fingerprint(path / store.CONFIG) == store.read_manifest(path).files[store.CONFIG]:
+                return path, load_config(path / store.CONFIG)
+    return None
 
 
 def _mismatches(saved: ConfigContainer, cfg: ConfigContainer, path: Path, *, resuming: bool) -> Iterator[Problem]:
