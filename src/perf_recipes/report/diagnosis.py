@@ -59,6 +59,8 @@ def diagnose(run: Run, timing: Timing | None, rates: Rates) -> Iterator[Finding]
         )
     if warning := history.remarks.get("slow_rank"):
         yield Finding("slow_rank", "Slow rank" + warning.partition("slow rank")[2])
+    if warning := history.remarks.get("overflow"):
+        yield Finding("overflow", "Steps lost time to a token budget that was too small:" + warning.split(":", 2)[2])
     behind = collections.Counter(rank for rank, share in history.slowest if share < _BEHIND)
     for rank, count in behind.most_common(1):
         if count >= max(2, len(history.slowest) / 2):

@@ -9,7 +9,7 @@ from perf_recipes.report.inputs import Run
 
 @dataclass(frozen=True, slots=True)
 class Expectation:
-    """Either the predicted step time with its range, or why there is none."""
+    """The predicted step time with its range, or why there is none; and the fullest rank's predicted memory."""
 
     why_not: str | None = None
     step_s: float | None = None
@@ -17,21 +17,27 @@ class Expectation:
     ratio: float | None = None
     """The measured step time over the predicted one."""
     caveats: tuple[str, ...] = ()
+    peak_allocated_gib: float | None = None
+    peak_reserved_gib: float | None = None
 
 
 def expect(run: Run, measured_s: float | None) -> Expectation:
-    """Only for a run on the GPUs that its config names."""
+    """A step time only for a run on the GPUs that its config names."""
     if (cfg := run.config) is None:
         return Expectation("give --recipe")
     if run.contradictions:
         return Expectation("the log contradicts the config")
+    why_not = None
     if cfg.target.proxy == "local":
-        return Expectation("this machine's speed is not known; plan --calibrate learns it from this run")
-    if run.gpu is None or run.gpu != cfg.target.gpu:
-        return Expectation("it did not run on the GPU that its config names")
+        why_not = "this machine's speed is not known; plan --calibrate learns it from this run"
+    elif run.gpu is None or run.gpu != cfg.target.gpu:
+        why_not = "it did not run on the GPU that its config names"
     try:
         found = plan(cfg)
     except ConfigError:
-        return Expectation("check refuses its config")
+        return Expectation(why_not or "check refuses its config")
+    peaks = found.memory.peak_allocated_gib, found.memory.peak_reserved_gib
+    if why_not:
+        return Expectation(why_not, None, None, None, (), *peaks)
     ratio = measured_s / found.step_s if measured_s else None
-    return Expectation(None, found.step_s, found.step_range_s, ratio, found.time_caveats)
+    return Expectation(None, found.step_s, found.step_range_s, ratio, found.time_caveats, *peaks)

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from perf_recipes.report.signatures import Failure
 
@@ -41,6 +41,22 @@ class Save:
     blocking_s: float | None = None
     """How long training stood still."""
     ended: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """The most that the log shows a rank to have held. With `resident`, it is a CPU process's and not a GPU's."""
+
+    allocated_gib: float
+    reserved_gib: float | None
+    rank: int | None
+    resident: bool = False
+
+    def joined(self, other: "Memory | None") -> "Memory":
+        if other is None or other.resident != self.resident:
+            return self
+        fuller = max(self, other, key=lambda memory: memory.allocated_gib)
+        return replace(fuller, reserved_gib=max(self.reserved_gib or 0, other.reserved_gib or 0) or None)
 
 
 @dataclass(slots=True)
@@ -94,6 +110,7 @@ class History:
     data_wait_s: collections.deque[float] = field(default_factory=lambda: collections.deque(maxlen=1000))
     slowest: collections.deque[tuple[int, float]] = field(default_factory=lambda: collections.deque(maxlen=1000))
     """From Megatron's straggler detector: the slowest rank, and its share of the fastest one's throughput."""
+    memory: Memory | None = None
     stride: int = 1
     held: int = 0
 

@@ -61,6 +61,8 @@ class Run:
     precision: str | None = None
     container: str | None = None
     environment: dict[str, Any] = field(default_factory=dict)
+    hosts: list[str] | None = None
+    """By rank, in the last launch."""
     contradictions: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -121,6 +123,7 @@ def _add_environment(run: Run, path: Path) -> None:
         found = json.loads("\n".join(read_lines(path)))
         _check_version(found, path)
         device = str((found.get("gpu") or {}).get("name", ""))
+        run.hosts = list(map(str, found["hosts"])) if "hosts" in found else None
         run.environment = {
             **{f"versions.{name}": str(version) for name, version in found["versions"].items()},
             **{f"gpu.{name}": str(value) for name, value in (found.get("gpu") or {}).items()},

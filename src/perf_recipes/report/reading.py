@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from perf_recipes.errors import ConfigError
 from perf_recipes.logs import Line, read_lines, source_name, split_prefix
 from perf_recipes.logs.lines import Source
-from perf_recipes.report import signatures
+from perf_recipes.report import memory_lines, signatures
 from perf_recipes.report.history import Attempt, History, Point, Save
 from perf_recipes.report.signatures import Failure
 from perf_recipes.report.step_lines import HEAD, STAMP, is_whole, parse_fields, parse_time
@@ -41,6 +41,7 @@ _EVENT = re.compile(
 )
 _REMARKS = {
     "slow_rank": "warning: slow rank",
+    "overflow": "warning: Paged stash: ",
     "portable": "portable backend on ",
     "proxy": "proxy does not represent",
     "nemo": "train_step_timing",
@@ -49,6 +50,7 @@ _REMARKS = {
 _HINTS = (
     *("checkpoint", "run folder", "world size", "datetime", "batch-generator", "resumed", "validation loss"),
     *("stopped by", "finished", "Step Time", "MnEtpt", "Root Cause", "      : ", *_REMARKS.values(), *signatures.HINTS),
+    *memory_lines.HINTS,
 )
 # Megatron-LM's table of arguments, and the few keys of Megatron-Bridge's YAML that mean one thing in any section.
 _SETTING = re.compile(
@@ -203,6 +205,8 @@ class _Reader:
             self._recognized |= found.lastgroup not in ("root", "blamed", "finished", "stopped")
             self._apply(found, time)
             self._attempt.saw(time)
+        elif memory := memory_lines.memory_in(body):
+            self._history.memory = memory.joined(self._history.memory)
         elif failure := signatures.failure_in(Line(body, *line[1:]), number):
             self._end_step()
             self._fail(failure)

@@ -78,6 +78,8 @@ class RunReport:
                 "warm_up_steps": steps_in(timing.warm_up),
                 "includes_warm_up": not timing.settled,
             },
+            "peak_memory": asdict(history.memory) if history.memory else None,
+            "hosts": run.hosts,
             "last_step": history.last_step,
             "total_steps": history.total_steps,
             "skipped_steps": history.skipped,

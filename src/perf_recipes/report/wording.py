@@ -71,6 +71,7 @@ def figures(report: RunReport) -> list[Figure]:
         ),
         Figure("TFLOP/s/GPU", number(rates.tflops), counted if rates.tflops else ""),
         _mfu(report),
+        _memory(report),
         Figure("First step after", duration(time_to_first_step(history, report.timing))),
         _goodput(report),
         _published(report),
@@ -107,6 +108,26 @@ def _predicted(report: RunReport) -> Figure:
         parts.append(f"the measured step is {expected.ratio - 1:+.1%} from it, {place} that range")
     parts += ["the config lies outside the evidence: see plan"] * bool(expected.caveats)
     return Figure(name, number(expected.step_s, " s"), "; ".join(parts))
+
+
+def _memory(report: RunReport) -> Figure:
+    memory, expected = report.run.history.memory, report.expectation
+    measured, predicted = "the log does not show it", ""
+    if expected.peak_allocated_gib:
+        sizes = number(expected.peak_allocated_gib, " GiB"), number(expected.peak_reserved_gib, " GiB")
+        predicted = "; plan predicts {} allocated and {} reserved".format(*sizes)
+    if memory:
+        measured = "measured, resident" if memory.resident else "measured, allocated"
+        measured += f" on rank {memory.rank}" * (memory.rank is not None)
+        measured += f", with {number(memory.reserved_gib, ' GiB')} reserved" * bool(memory.reserved_gib)
+    if memory and expected.peak_allocated_gib:
+        if memory.resident:
+            predicted = f"; plan predicts {sizes[0]} of tensors, and does not count Python or the libraries"
+        else:
+            predicted += (
+                f"; the measured allocation is {memory.allocated_gib / expected.peak_allocated_gib - 1:+.1%} from it"
+            )
+    return Figure("Peak memory", number(memory.allocated_gib if memory else None, " GiB"), measured + predicted)
 
 
 def _mfu(report: RunReport) -> Figure:

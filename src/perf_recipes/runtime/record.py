@@ -1,12 +1,12 @@
-"""What one optimizer step reports."""
+"""What a run measures: at each optimizer step, and of its memory."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True)
 class StepRecord:
-    """The same on every rank, but for `step_s`.
+    """The same on every rank, but for `step_s` and `timers_s`.
 
     Attributes:
         step: Counts from 1.
@@ -16,6 +16,7 @@ class StepRecord:
         learning_rate: After this step, as Megatron logs it; the next update uses it.
         other_losses: MTP and router losses by Megatron's names, before their weights.
         skipped: The optimizer declined the update.
+        timers_s: The parts of the step that `logger.timing_log_level` asks for, by Megatron's names.
     """
 
     step: int
@@ -25,7 +26,23 @@ class StepRecord:
     learning_rate: float
     other_losses: dict[str, float]
     skipped: bool
+    timers_s: dict[str, float] = field(default_factory=dict)
 
     @property
     def finite(self) -> bool:
         return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
+
+
+@dataclass(frozen=True, slots=True)
+class PeakMemory:
+    """The most that any rank has held since the launch began.
+
+    Attributes:
+        allocated_gib: In tensors on its GPU or, on a CPU, resident.
+        reserved_gib: By PyTorch's CUDA allocator; `None` on a CPU.
+        rank: The one that allocated the most.
+    """
+
+    allocated_gib: float
+    reserved_gib: float | None
+    rank: int

@@ -18,6 +18,7 @@ from perf_recipes.resolve.explain import explain
 from perf_recipes.runtime import machine, run_folder, run_log
 from perf_recipes.runtime.backends.nvidia import numa
 from perf_recipes.runtime.checkpoints import compatibility, store
+from perf_recipes.runtime.environment import export_variables, own_gpu_only
 from perf_recipes.runtime.faults.error_file import DISK_FULL, record_error
 from perf_recipes.runtime.faults.stops import listening
 from perf_recipes.runtime.loading import collector_paused
@@ -46,10 +47,11 @@ def train(resolution: Resolution, out: str | os.PathLike[str] | None = None) -> 
             collective cannot raise, so it prints that message and ends its process.
         RunStopped: A signal or a limit ended the run early, and it saved.
     """
+    folder = run_folder.default_folder(resolution.config) if out is None else Path(out)
+    resolution = compatibility.following_checkpoint(resolution, folder)
     cfg, ranks = resolution.config, Ranks.from_environment()
-    folder = run_folder.default_folder(cfg) if out is None else Path(out)
     findings = check_here(resolution, ranks, folder)
-    os.environ.update({name: str(value) for name, value in cfg.env_vars.items()})
+    export_variables(cfg)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(_failure_recorded())
@@ -63,6 +65,8 @@ def train(resolution: Resolution, out: str | os.PathLike[str] | None = None) -> 
         for warning in findings.warnings:
             log.event(f"warning: {warning.message}")
         log.event(run_log.start_line(cfg))
+        if note := stack.enter_context(own_gpu_only(cfg, ranks)):
+            log.event(note)
 
         with collector_paused():
             backend = _start_backend(cfg, ranks, log)  # loads torch, which reads its environment as it does

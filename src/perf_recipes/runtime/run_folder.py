@@ -1,6 +1,7 @@
 """The folder that a run leaves: `config.yaml`, `environment.json`, `train.log` and `metrics.jsonl`."""
 
 import contextlib
+import dataclasses
 import datetime
 import fcntl
 import itertools
@@ -14,7 +15,7 @@ from typing import Any
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.errors import ConfigError
-from perf_recipes.runtime.record import StepRecord
+from perf_recipes.runtime.record import PeakMemory, StepRecord
 
 CONFIG, LOG, METRICS, ENVIRONMENT = "config.yaml", "train.log", "metrics.jsonl", "environment.json"
 METRICS_VERSION = 1
@@ -81,7 +82,7 @@ def make_room(folder: Path) -> Path | None:
     return archive
 
 
-def metrics_line(record: StepRecord, validation_loss: float | None = None) -> str:
+def metrics_line(record: StepRecord, validation_loss: float | None = None, memory: PeakMemory | None = None) -> str:
     """One line of `metrics.jsonl`. JSON has no NaN, so a value that is not finite is `null`."""
     row: dict[str, Any] = {
         "step": record.step,
@@ -92,9 +93,11 @@ def metrics_line(record: StepRecord, validation_loss: float | None = None) -> st
         "other_losses": {name: _finite(value) for name, value in record.other_losses.items()},
         "skipped": record.skipped,
         **({} if validation_loss is None else {"validation_loss": _finite(validation_loss)}),
-        "format_version": METRICS_VERSION,
+        **({"timers_s": record.timers_s} if record.timers_s else {}),
     }
-    return json.dumps(row)
+    if memory:
+        row["peak_memory_gib"], row["peak_memory_reserved_gib"], row["peak_memory_rank"] = dataclasses.astuple(memory)
+    return json.dumps(row | {"format_version": METRICS_VERSION})
 
 
 def _finite(value: float) -> float | None:

@@ -7,19 +7,20 @@ needs no shared file system.
 
 import contextlib
 import datetime
+import itertools
 import json
 import math
 import os
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from perf_recipes.config import ConfigContainer, data_parallel_size, flops_per_token, to_yaml
 from perf_recipes.errors import RunStopped, TrainingError
 from perf_recipes.runtime import provenance, run_folder
 from perf_recipes.runtime.ranks import Ranks
-from perf_recipes.runtime.record import StepRecord
+from perf_recipes.runtime.record import PeakMemory, StepRecord
 
 
 def _stamped(text: str) -> str:
@@ -62,6 +63,22 @@ def step_line(cfg: ConfigContainer, records: Sequence[StepRecord]) -> str:
     return " | ".join(fields) + " |"
 
 
+def _timers_line(records: Sequence[StepRecord]) -> str:
+    means = {name: statistics.fmean(record.timers_s[name] for record in records) for name in records[-1].timers_s}
+    return " | ".join(["times on rank 0 (ms)", *(f"{name}: {seconds * 1e3:.2f}" for name, seconds in means.items())])
+
+
+def _memory_line(step: int, memory: PeakMemory, host: str) -> str:
+    held = "resident" if memory.reserved_gib is None else f"allocated, {memory.reserved_gib:.3f} GiB reserved"
+    return f"peak memory after step {step}: {memory.allocated_gib:.3f} GiB {held}, on rank {memory.rank} ({host})"
+
+
+def _hosts_line(hosts: Sequence[str]) -> str:
+    runs = [(host, list(ranks)) for host, ranks in itertools.groupby(range(len(hosts)), hosts.__getitem__)]
+    spans = (f"{ranks[0]}{f'-{ranks[-1]}' * (len(ranks) > 1)} {host}" for host, ranks in runs)
+    return f"hosts by rank: {', '.join(spans)}"
+
+
 def _mean(losses: list[float]) -> str:
     return f"{sum(losses) / len(losses):.6E}".replace("NAN", "nan").replace("INF", "inf")
 
@@ -74,11 +91,24 @@ class RunLog:
     ) -> None:
         self._cfg, self._ranks, self._log, self._metrics = cfg, ranks, log, metrics
         self._unlogged: list[StepRecord] = []
+        self._hosts: Sequence[str] = ()
         self.folder = folder
 
     def event(self, text: str) -> None:
         """One line with the time."""
         self._write(_stamped(text), show=self._ranks.is_first)
+
+    def warning(self, text: str) -> None:
+        """Something that only this rank may know, so it prints it whichever rank it is."""
+        self._write(_stamped(f"warning: {text}"), show=True)
+
+    def hosts(self, hosts: Sequence[str]) -> None:
+        """Each rank's host name, which is known once the ranks have met."""
+        self._hosts = hosts
+        self.event(_hosts_line(hosts))
+        if self._log:
+            path = self.folder / run_folder.ENVIRONMENT
+            _replace(path, _as_json(json.loads(path.read_bytes()) | {"hosts": hosts}))
 
     def text(self, lines: Sequence[str]) -> None:
         """Lines as they are."""
@@ -96,16 +126,20 @@ class RunLog:
         if last or record.step % self._cfg.logger.log_interval == 0:
             if self._ranks.is_last or self._log:
                 self._write(_stamped(step_line(self._cfg, self._unlogged)), show=self._ranks.is_last)
+            if record.timers_s:
+                self.event(_timers_line(self._unlogged))
             self._unlogged.clear()
 
-    def store(self, record: StepRecord, validation_loss: float | None) -> None:
+    def store(self, record: StepRecord, validation_loss: float | None, memory: PeakMemory | None = None) -> None:
         """The step's line of `metrics.jsonl`."""
+        if memory:
+            self.event(_memory_line(record.step, memory, self._hosts[memory.rank]))
         if validation_loss is not None:
             perplexity = math.exp(min(validation_loss, 20))
             line = f"lm loss value: {validation_loss:.6E} | lm loss PPL: {perplexity:.6E} |"
             self._write(_stamped(f"validation loss at iteration {record.step} | {line}"), show=self._ranks.is_last)
         if self._metrics:
-            print(run_folder.metrics_line(record, validation_loss), file=self._metrics, flush=True)
+            print(run_folder.metrics_line(record, validation_loss, memory), file=self._metrics, flush=True)
 
     def sync(self) -> None:
         if self._metrics:
@@ -134,7 +168,7 @@ def opened(cfg: ConfigContainer, ranks: Ranks, folder: Path, *, resuming: bool =
         if ranks.is_first:
             archive = None if resuming else run_folder.make_room(folder)
             _replace(folder / run_folder.CONFIG, to_yaml(cfg))
-            _replace(folder / run_folder.ENVIRONMENT, json.dumps(provenance.describe(cfg), indent=2) + "\n")
+            _replace(folder / run_folder.ENVIRONMENT, _as_json(provenance.describe(cfg)))
             text, metrics = (
                 files.enter_context(_appending(folder / name)) for name in (run_folder.LOG, run_folder.METRICS)
             )
@@ -149,6 +183,10 @@ def opened(cfg: ConfigContainer, ranks: Ranks, folder: Path, *, resuming: bool =
         except BaseException as error:
             log.failure(str(error) if isinstance(error, TrainingError) else f"{type(error).__name__}: {error}")
             raise
+
+
+def _as_json(document: dict[str, Any]) -> str:
+    return json.dumps(document, indent=2) + "\n"
 
 
 def _replace(path: Path, text: str) -> None:

@@ -3,14 +3,18 @@
 import contextlib
 import math
 
+import torch
+import torch.distributed as dist
+
 from perf_recipes.config import ConfigContainer
 from perf_recipes.errors import RunStopped, TrainingError
-from perf_recipes.runtime import distributed
+from perf_recipes.runtime import distributed, peak_memory
 from perf_recipes.runtime.backends.base import Backend
 from perf_recipes.runtime.checkpoints import resume, store
-from perf_recipes.runtime.checkpoints.saver import Saver
+from perf_recipes.runtime.checkpoints.saver import Saver, connect_writers
+from perf_recipes.runtime.faults import overflows
 from perf_recipes.runtime.faults.messages import name_ranks
-from perf_recipes.runtime.faults.stops import Stops
+from perf_recipes.runtime.faults.stops import Stops, expects_to_save
 from perf_recipes.runtime.faults.stragglers import Stragglers
 from perf_recipes.runtime.faults.watchdog import Watchdog, guarded
 from perf_recipes.runtime.record import StepRecord
@@ -21,13 +25,18 @@ from perf_recipes.runtime.watching import watching
 
 def supervise(cfg: ConfigContainer, backend: Backend, stops: Stops, log: RunLog) -> list[StepRecord]:
     """Train from wherever the run folder stands to the last step, or raise `RunStopped`."""
-    with distributed.joined(cfg, backend.ranks, backend.device), guarded(cfg, stops, log.failure) as watchdog:
+    with distributed.joined(cfg, backend.ranks, backend.device), guarded(cfg, stops, log) as watchdog:
         log.folder = distributed.from_first_rank(lambda: log.folder)  # a default name holds each rank's own time
-        with training(cfg, backend) as trainer:
+        log.hosts(watchdog.hosts)
+        if backend.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(backend.device)  # the process may have done other work before
+        writers = connect_writers(cfg) if expects_to_save(cfg) else None
+        with training(cfg, backend) as trainer, overflows.reported(log.warning):
             resume.start(trainer, log.folder, log)
             log.begin_after(trainer.steps_done)
-            records = _take_steps(trainer, stops, log, watchdog)
-            watchdog.close()  # ranks now leave one by one
+            saver = Saver(trainer, store.root(cfg, log.folder), log, writers)
+            records = _take_steps(trainer, saver, stops, log, watchdog)
+        dist.barrier()  # the watchdog's store may be rank 0's, and ends with it
     if trainer.stop_reason and trainer.steps_done < cfg.train.train_iters:
         words = f"stopped by {trainer.stop_reason.value} after step {trainer.steps_done} of {cfg.train.train_iters}"
         log.event(f"{words}, and saved. The same command with --out {log.folder} resumes")
@@ -35,9 +44,8 @@ def supervise(cfg: ConfigContainer, backend: Backend, stops: Stops, log: RunLog)
     return records
 
 
-def _take_steps(trainer: Trainer, stops: Stops, log: RunLog, watchdog: Watchdog) -> list[StepRecord]:
+def _take_steps(trainer: Trainer, saver: Saver, stops: Stops, log: RunLog, watchdog: Watchdog) -> list[StepRecord]:
     cfg, records = trainer.cfg, []
-    saver = Saver(trainer, store.root(cfg, log.folder), log)
     stragglers = Stragglers(trainer.backend.device, trainer.groups.pp.rank(), watchdog.hosts)
     # Compiling and graph capture make the first steps as long as they like.
     warm_from = (
@@ -52,13 +60,15 @@ def _take_steps(trainer: Trainer, stops: Stops, log: RunLog, watchdog: Watchdog)
             watchdog.progressed(strict=False)
             records.append(record)
             final = record.step == cfg.train.train_iters
-            log.step(record, last=final or not record.finite or trainer.stop_reason is not None)
+            last = final or not record.finite or trainer.stop_reason is not None
+            log.step(record, last=last)
             with trainer.off_the_clock():
                 watcher.after_step(record)
                 validation_loss = None
                 if record.finite and _due(cfg.train.eval_interval, record.step, final):
                     watcher.validation(record.step, validation_loss := trainer.evaluate())
-                log.store(record, validation_loss)
+                due = last or peak_memory.is_due(len(records))
+                log.store(record, validation_loss, peak_memory.measure(trainer.backend.device) if due else None)
                 if not record.finite:
                     saver.wait()
                     raise _not_finite(trainer, record, watchdog)

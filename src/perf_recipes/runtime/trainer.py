@@ -12,7 +12,7 @@ import torch
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from perf_recipes.config import ConfigContainer
-from perf_recipes.runtime import data, distributed
+from perf_recipes.runtime import data, distributed, timers
 from perf_recipes.runtime.backends.base import Backend, TrainingParts
 from perf_recipes.runtime.faults.stops import Reason, Stops
 from perf_recipes.runtime.losses import LossMeter, forward_step
@@ -43,6 +43,7 @@ class Trainer:
         self._forward_backward = self.duties.forward_backward(get_forward_backward_func())
         self._update = self.duties.update(self.optimizer.step)
         self.meter = LossMeter(cfg, self.config, groups, backend.device)
+        self._timers = timers.StepTimers(cfg, self.config, backend.device)
         self._microbatches = self.data.load(1)
         self._ended = time.perf_counter()
 
@@ -70,12 +71,14 @@ class Trainer:
     def step(self, since: float | None = None, stops: Stops | None = None) -> StepRecord:
         """One optimizer step, timed from `since` on the performance counter, or from now."""
         began = time.perf_counter() if since is None else since
-        reports = self._compute_gradients()
+        with self._timers.timing(timers.PASSES):
+            reports = self._compute_gradients()
         vote = stops.wanted(self.steps_done + 1) if stops else None
         losses = self.meter.collect(reports, self.data.num_microbatches, vote)
         # Outside the schedule, so that under a full-iteration graph it comes after the replay.
         careful = self.cfg.rerun_state_machine.check_for_nan_in_loss or self.cfg.target.mode == "pretrain"
-        updated, grad_norm, _ = (False, None, None) if careful and not losses.isfinite().all() else self._update()
+        with self._timers.timing(timers.OPTIMIZER):
+            updated, grad_norm, _ = (False, None, None) if careful and not losses.isfinite().all() else self._update()
         if updated:
             self.updates_done += 1
             self.schedule.step(increment=1)
@@ -84,7 +87,8 @@ class Trainer:
         self.steps_done += 1
 
         # A GPU is still busy with the step, so the host's chores here cost nothing.
-        self._microbatches = self.data.load(self.steps_done + 1)
+        with self._timers.timing(timers.DATA):
+            self._microbatches = self.data.load(self.steps_done + 1)
         interval = self.cfg.train.manual_gc_interval
         if self.cfg.train.manual_gc and interval and self.steps_done % interval == 0:
             gc.collect()
@@ -102,6 +106,7 @@ class Trainer:
             learning_rate=self.schedule.get_lr({}),
             other_losses=dict(zip(self.meter.names[1:], others[: -len(Reason)], strict=True)),
             skipped=not updated,
+            timers_s=self._timers.take(),
         )
 
     def evaluate(self) -> float:
@@ -116,6 +121,7 @@ class Trainer:
                 losses.append(self.meter.collect(reports, self._held_out.num_microbatches)[0])
         for chunk in self.model:
             chunk.train()
+        self._timers.discard()
         return float(torch.stack(losses).mean())
 
     def _compute_gradients(self) -> Any:
@@ -188,5 +194,6 @@ def training(cfg: ConfigContainer, backend: Backend) -> Iterator[Trainer]:
             trainer = Trainer(cfg, config, backend, groups)
             with _manual_gc(cfg.train.manual_gc):
                 yield trainer
+            trainer.duties.after_last_step()
             trainer.gather.switch_off(gather_now=True)
             trainer.duties.close()
