@@ -6,10 +6,11 @@ import sys
 from support.rehearsals import every_stage, flops_ratio, parameters_missing, shortened
 
 from perf_recipes.catalog import list_recipes, load_recipe
-from perf_recipes.config import GPUS
 from perf_recipes.config.layers import decoder_symbols
 from perf_recipes.errors import ConfigError
 from perf_recipes.rehearsal import rehearse
+from perf_recipes.rehearsal.processes import warm_process
+from perf_recipes.rehearsal.wheel import DEFAULT_VERSION
 from perf_recipes.resolve import resolve
 
 
@@ -34,12 +35,13 @@ def shallow(name):
     return " ".join(words)
 
 
-def faults(line):
+def faults(line, te=DEFAULT_VERSION):
     resolution = shortened(line)
     cfg = resolution.config
-    result = rehearse(resolution, every_stage(cfg), processes=1)
+    result = rehearse(resolution, every_stage(cfg), te=te, processes=1)
     if not result.ok:
-        yield from dict.fromkeys(error.message for error in result.errors)
+        refused = te != DEFAULT_VERSION and all(error.keys for error in result.errors)  # start-up names what it lacks
+        yield from () if refused else dict.fromkeys(error.message for error in result.errors)
         return
     if count := parameters_missing(cfg, result):
         yield f"{count:,} parameters are missing"
@@ -49,20 +51,15 @@ def faults(line):
         yield f"FLOPs are {ratio:.3f} of the formula"
 
 
-def warm_process(name):
-    """Sorted by this, recipes that can share a warm process come together."""
-    cfg = resolve([name]).config
-    variables = [key for key in cfg.env_vars if key.startswith(("NVTE_CUTEDSL", "NVTE_DPA", "NVTE_CPU"))]
-    return GPUS[cfg.target.gpu].compute_capability[0], sorted(variables)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipes", nargs="*", default=[recipe.name for recipe in list_recipes()])
-    names, failed = parser.parse_args().recipes, 0
-    for name in sorted(names, key=warm_process):
+    parser.add_argument("--te", default=DEFAULT_VERSION, help="on another, start-up may refuse a recipe")
+    args, failed = parser.parse_args(), 0
+    names = args.recipes
+    for name in sorted(names, key=lambda name: warm_process(resolve([name]).config)):
         try:
-            problems = list(faults(shallow(name)))
+            problems = list(faults(shallow(name), args.te))
         except ConfigError as error:
             problems = [str(error)]
         failed += bool(problems)

@@ -3,13 +3,14 @@
 import contextlib
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 Role = Literal["forward", "recompute", "input gradient", "weight gradient", "padding"]
 Phase = Literal["forward", "backward", "optimizer", "loop"]
+Call = Literal["kernel", "op", "collective", "wait", "host read", "host wait", "graph", "group"]
 
 
 class Matmul(NamedTuple):
@@ -91,6 +92,8 @@ class Ledger:
         """Where new tensors go, if not to ordinary memory."""
         self.routed_rows: int | None = None
         """How many of the rows that this rank's experts were last given are tokens. The rest are padding."""
+        self.observer: Callable[[Call, str, tuple[Any, ...]], None] | None = None
+        """Hears of each call to the GPU, in order, with its name and arguments."""
         self._deferred: Counter[Pool | None] | None = None
 
     def take(self) -> tuple[Tally, int]:
@@ -124,13 +127,20 @@ class Ledger:
             for pool, size in net.items():
                 self.allocate(size, pool)
 
-    def used(self, stand_in: str) -> None:
+    def issued(self, kind: Call, name: str, *arguments: Any) -> None:
+        """Tell the observer, if there is one."""
+        if self.observer:
+            self.observer(kind, name, arguments)
+
+    def used(self, stand_in: str, *arguments: Any) -> None:
         """Note one call of a stand-in."""
+        self.issued("kernel", stand_in, *arguments)
         self.stand_ins.add(stand_in)
         self.tally.kernels[stand_in] += 1
 
-    def communicated(self, collective: Collective, size: int) -> None:
+    def communicated(self, collective: Collective, size: int, *details: Any) -> None:
         """Note one collective, whose larger buffer has `size` bytes."""
+        self.issued("collective", f"{collective.op} in {collective.group}", collective.group_size, size, *details)
         self.tally.collective_calls[collective] += 1
         self.tally.collective_bytes[collective] += size
 
@@ -150,6 +160,7 @@ class Ledger:
     def read_on_host(self) -> None:
         """Note that the host waits for the GPU here, which CUDA forbids while a graph is captured."""
         self.refuse_in_capture()
+        self.issued("host read", "")
         self.tally.host_reads[_where(sys._getframe(1))] += 1
 
     def refuse_in_capture(self) -> None:

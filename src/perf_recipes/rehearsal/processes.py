@@ -67,13 +67,18 @@ def run_in_rehearsal(
     return result
 
 
-def run_jobs(jobs: Sequence[Job], te: str, at_once: int = 1) -> list[Any]:
-    """The result or the `RehearsalError` of each job. Their configs must agree on GPU and environment."""
+def run_jobs(jobs: Sequence[Job], te: str, at_once: int = 1, preload: str | None = None) -> list[Any]:
+    """The result or the `RehearsalError` of each job. Their configs must have one `warm_process`.
+
+    `preload` names a module that is slow to import. Jobs that name one get a warm process of their own, which has.
+    """
     with _lock:
-        server = _server_for(jobs[0].cfg, te)
+        server = _server_for(jobs[0].cfg, te, preload)
         try:
-            server.connection.send(([pickle.dumps(job) for job in jobs], at_once, sys.path))
-            return [pickle.loads(result) for result in server.connection.recv()]
+            server.connection.send(([pickle.dumps(job) for job in jobs], at_once, sys.path, preload))
+            if isinstance(results := server.connection.recv(), ConfigError):
+                raise results
+            return [pickle.loads(result) for result in results]
         except (EOFError, ConnectionError):
             server.stop()
             raise RehearsalError("The rehearsal process ended early; its own message is above.") from None
@@ -113,22 +118,27 @@ def gpu_of(cfg: ConfigContainer) -> GpuName:
     return cfg.target.gpu
 
 
-def _server_for(cfg: ConfigContainer, te: str) -> _Server:
-    gpu = gpu_of(cfg)
-    if absent := [name for name in _NEEDED if not _is_installed(name)]:
-        raise ConfigError(f"A rehearsal needs {', '.join(absent)}. Install this package with its [rehearse] extra.")
+def warm_process(cfg: ConfigContainer) -> tuple[int, tuple[tuple[str, str], ...]]:
+    """The GPU's generation and the variables read on import. Configs that agree on them share a warm process."""
     variables = {
         name: str(value)
         for name, value in (dict(os.environ) | cfg.env_vars).items()
         if name.startswith("NVTE_") and name not in _READ_ON_USE
     }
+    return GPUS[gpu_of(cfg)].compute_capability[0], tuple(sorted(variables.items()))
+
+
+def _server_for(cfg: ConfigContainer, te: str, preload: str | None) -> _Server:
+    generation, variables = warm_process(cfg)
+    if absent := [name for name in _NEEDED if not _is_installed(name)]:
+        raise ConfigError(f"A rehearsal needs {', '.join(absent)}. Install this package with its [rehearse] extra.")
     folder = str(wheel.fetch(te))
-    key = (folder, GPUS[gpu].compute_capability[0], *sorted(variables.items()))
+    key = (folder, generation, variables, preload)
     server = _servers.pop(key, None)
     if server is None or server.process.poll() is not None:
         while len(_servers) >= _MAX_WARM:
             _servers.pop(next(iter(_servers))).stop()
-        server = _Server([folder, gpu], variables)
+        server = _Server([folder, gpu_of(cfg)], dict(variables))
     _servers[key] = server  # last, as the most recently used
     return server
 

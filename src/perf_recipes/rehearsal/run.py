@@ -86,9 +86,9 @@ def _to_run(cfg: ConfigContainer, microbatches: int, for_slope: bool = False) ->
     """Tokens' values play no part, and the data may exist only on the cluster."""
     shorter = sampling.with_microbatches(cfg, microbatches)
     shorter.dataset.update(kind="mock", paths=[], weights=None)
-    if for_slope:  # the last step's counts do not depend on the warm-up, of which a paged stash needs two steps
-        least = 2 if cfg.model.moe_paged_stash else 1
-        shorter.model.cuda_graph_warmup_steps = min(cfg.model.cuda_graph_warmup_steps, least)
+    shorter.logger.timing_log_level = 0  # a rehearsal has no time to measure
+    if for_slope:
+        shorter.model.cuda_graph_warmup_steps = sampling.least_warmup_steps(cfg)
     return shorter
 
 

@@ -49,6 +49,11 @@ def steps_to_settle(cfg: ConfigContainer) -> int:
     return cfg.model.cuda_graph_warmup_steps + 2 if has_graphs else 2
 
 
+def least_warmup_steps(cfg: ConfigContainer) -> int:
+    """The steps after a capture do not depend on how many came before it, but a paged stash needs two."""
+    return min(cfg.model.cuda_graph_warmup_steps, 2 if cfg.model.moe_paged_stash else 1)
+
+
 def microbatch_counts(cfg: ConfigContainer) -> list[int]:
     """The counts to rehearse, the largest last: it fills the pipeline, and a smaller one gives the slope."""
     ranks = cfg.model.pipeline_model_parallel_size

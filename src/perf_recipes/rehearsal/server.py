@@ -1,6 +1,7 @@
 """The warm process: it poses as a GPU machine, imports the libraries once, and forks for each rehearsed rank."""
 
 import gc
+import importlib
 import logging
 import multiprocessing
 import os
@@ -10,24 +11,46 @@ import sys
 import traceback
 import warnings
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any, NoReturn
 
 from perf_recipes.errors import ConfigError
+from perf_recipes.rehearsal import wheel
 from perf_recipes.rehearsal.processes import Job, RehearsalError
+from perf_recipes.runtime import machine
 
 
 def serve(connection: Connection, engine_folder: str, gpu_name: Any) -> None:
     """Answer lists of jobs until the caller hangs up."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the caller hears it too, and stops this process
     signal.signal(signal.SIGTERM, _leave)
-    _warm_up(engine_folder, gpu_name)
+    try:
+        _warm_up(engine_folder, gpu_name)
+    except Exception as error:
+        connection.recv()
+        connection.send(_cannot_start(error, engine_folder))
+        _leave()
     while True:
         try:
-            jobs, at_once, path = connection.recv()
+            jobs, at_once, path, preload = connection.recv()
         except EOFError:
             _leave()
         sys.path += [folder for folder in path if folder not in sys.path]
+        if preload and preload not in sys.modules:
+            importlib.import_module(preload)
+            gc.freeze()
         connection.send(_fork_each(jobs, at_once, connection))
+
+
+def _cannot_start(error: Exception, engine_folder: str) -> ConfigError:
+    """No config has been seen yet, so this says nothing of what the cluster would do."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return ConfigError(
+        f"The rehearsal cannot load {Path(engine_folder).name} under torch {machine.version_of('torch')}: "
+        f"{type(error).__name__}: {error} ({Path(place.filename).name}:{place.lineno}). That says nothing of your job. "
+        f"Use --te {wheel.DEFAULT_VERSION}, and the torch that this package's [rehearse] extra installs.",
+        ["--te"],
+    )
 
 
 def _leave(*signal_and_frame: object) -> NoReturn:
@@ -96,10 +119,11 @@ def _run(job: Job) -> Any:
     from perf_recipes.rehearsal.ledger import LEDGER
     from perf_recipes.rehearsal.stand_ins import engine
     from perf_recipes.runtime.backends.nvidia.backend import NvidiaBackend
+    from perf_recipes.runtime.environment import export_variables
     from perf_recipes.runtime.ranks import Ranks
 
     cfg, target = job.cfg, job.cfg.target
-    os.environ.update({name: str(value) for name, value in cfg.env_vars.items()})
+    export_variables(cfg)
     on_node = min(target.gpus_per_node or target.num_gpus, target.num_gpus)
     ranks = Ranks(job.rank, target.num_gpus, job.rank % on_node, on_node)
     with gpu.posing_as(cfg, ranks):

@@ -14,6 +14,7 @@ from pathlib import Path
 from perf_recipes.errors import ConfigError
 
 DEFAULT_VERSION = "2.20.2"
+_ENGINE = "transformer-engine"
 
 
 def release(version: str) -> str:
@@ -25,48 +26,52 @@ def release(version: str) -> str:
 
 def cache_folder(version: str) -> Path:
     """Where a version is, or would be, unpacked."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    root = Path(os.environ.get("PERF_RECIPES_CACHE") or home / "perf-recipes")
-    return root.absolute() / f"transformer-engine-{release(version)}"
+    return _folder(_ENGINE, release(version))
 
 
 def fetch(version: str) -> Path:
-    """The folder that holds the version. It appears whole or not at all, and only its first use needs a network."""
-    folder, version = cache_folder(version), release(version)
-    if _is_complete(folder):
+    """The folder that holds that version of Transformer Engine."""
+    return unpacked(_ENGINE, release(version), "transformer_engine/pytorch/__init__.py")
+
+
+def unpacked(name: str, version: str, member: str) -> Path:
+    """The folder of a wheel that has the file `member`. It appears whole or not at all, and needs a network once."""
+    folder = _folder(name, version)
+    if (folder / member).is_file():
         return folder
-    print(f"Fetching Transformer Engine {version}'s Python layer into {folder}, once.", file=sys.stderr, flush=True)
+    print(f"Fetching the Python code of {name} {version} into {folder}, once.", file=sys.stderr, flush=True)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".fetching-") as scratch:
-            unpacked = Path(scratch, "unpacked")
-            with zipfile.ZipFile(_download(version, Path(scratch), folder)) as wheel:
-                wheel.extractall(unpacked)
-            unpacked.rename(folder)
+            contents = Path(scratch, "unpacked")
+            with zipfile.ZipFile(_download(f"{name}=={version}", Path(scratch), folder)) as wheel:
+                wheel.extractall(contents)
+            contents.rename(folder)
     except (OSError, zipfile.BadZipFile) as error:
-        if not _is_complete(folder):  # or another process was quicker
+        if not (folder / member).is_file():  # or another process was quicker
             raise ConfigError(
-                f"Transformer Engine {version} could not be unpacked into {folder}: {error}. Delete that folder if it "
-                "exists, or set PERF_RECIPES_CACHE to one that you can write."
+                f"{name} {version} could not be unpacked into {folder}: {error}. Delete that folder if it exists, or "
+                "set PERF_RECIPES_CACHE to one that you can write."
             ) from None
     return folder
 
 
-def _is_complete(folder: Path) -> bool:
-    return (folder / "transformer_engine" / "pytorch" / "__init__.py").is_file()
+def _folder(name: str, version: str) -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("PERF_RECIPES_CACHE") or home / "perf-recipes").absolute() / f"{name}-{version}"
 
 
-def _download(version: str, into: Path, folder: Path) -> Path:
+def _download(requirement: str, into: Path, folder: Path) -> Path:
     """pip does it, so that the user's index, proxy and certificates apply."""
     options = ["--no-deps", "--only-binary=:all:", "--disable-pip-version-check", "--no-input", "--retries=1", "-q"]
-    command = [sys.executable, "-m", "pip", "download", *options, f"--dest={into}", f"transformer-engine=={version}"]
+    command = [sys.executable, "-m", "pip", "download", *options, f"--dest={into}", requirement]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     wheel = next(into.glob("*.whl"), None)
     if done.returncode or wheel is None:
         reason = (done.stderr.strip().splitlines() or ["no reason given"])[-1].removeprefix("ERROR: ")
         raise ConfigError(
-            f"pip could not download transformer-engine=={version}: {reason}. Check the version and the network, or "
-            f"download that wheel elsewhere and unzip it into {folder}.",
+            f"pip could not download {requirement}: {reason}. Check the version and the network, or download that "
+            f"wheel elsewhere and unzip it into {folder}.",
             ["--te"],
         )
     return wheel

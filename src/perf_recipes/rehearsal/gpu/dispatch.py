@@ -53,6 +53,8 @@ class OnMeta(TorchDispatchMode):  # type: ignore[no-untyped-call]
         if handler is None:  # a library's own op, whose Python body is what launches its kernels
             with self:
                 return OPDEFS[func._schema.name]._init_fn(*args, **kwargs or {})
+        if LEDGER.observer and handler not in (_as_is, collectives.run):
+            LEDGER.issued("op", func.__name__, args, kwargs)
         return _as_kernel(handler, func, args, kwargs)
 
 

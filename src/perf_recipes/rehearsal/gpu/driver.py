@@ -18,18 +18,27 @@ _handles = itertools.count()
 
 
 def nothing(*args: Any, **kwargs: Any) -> None:
-    """Stands for a call that only orders work on the GPU, or sets state that no shape depends on."""
+    """Stands for a call that sets state that no shape depends on."""
 
 
-def _wait(*args: Any, **kwargs: Any) -> None:
+def _host_waits(what: str) -> None:
     LEDGER.refuse_in_capture()
+    LEDGER.issued("host wait", what)
 
 
 class Event:
     """A CUDA event."""
 
-    __init__ = record = wait = nothing
-    synchronize = _wait
+    __init__ = nothing
+
+    def record(self, stream: "Stream | None" = None) -> None:
+        LEDGER.issued("wait", "record event", self, stream or _current[0])
+
+    def wait(self, stream: "Stream | None" = None) -> None:
+        LEDGER.issued("wait", "for event", self, stream or _current[0])
+
+    def synchronize(self) -> None:
+        _host_waits("for event")
 
     def query(self) -> bool:
         return True
@@ -42,8 +51,6 @@ class Stream:
     """A CUDA stream. Work runs in the order in which it is issued."""
 
     device, device_index = GPU, 0
-    wait_stream = wait_event = nothing
-    synchronize = _wait
 
     def __init__(self, device: Any = None, priority: int = 0, **options: Any) -> None:
         self.cuda_stream = self.stream_id = next(_handles)
@@ -55,7 +62,17 @@ class Stream:
         return 0, -5
 
     def record_event(self, event: Event | None = None) -> Event:
-        return event or Event()
+        (event := event or Event()).record(self)
+        return event
+
+    def wait_event(self, event: Event) -> None:
+        event.wait(self)
+
+    def wait_stream(self, stream: "Stream") -> None:
+        LEDGER.issued("wait", "for stream", stream, self)
+
+    def synchronize(self) -> None:
+        _host_waits("for stream")
 
     def query(self) -> bool:
         return True
@@ -140,7 +157,7 @@ def install(gpu: GpuName) -> None:
         "default_stream": lambda device=None: _default,
         "set_stream": lambda stream: _current.__setitem__(0, stream),
         "stream": lambda stream: stream or contextlib.nullcontext(),
-        "synchronize": _wait,
+        "synchronize": lambda device=None: _host_waits("for GPU"),
         "get_rng_state": lambda *args, **kwargs: _generator.get_state(),
         "MemPool": MemPool,
         "memory_allocated": lambda device=None: LEDGER.live,

@@ -35,17 +35,20 @@ class CUDAGraph:
         LEDGER.capturing, LEDGER.pool = True, _pools[self._handle]
         LEDGER.pool.graphs += 1
         self._outside, LEDGER.tally = LEDGER.tally, Tally()
+        LEDGER.issued("graph", "begin capture", self)
 
     def capture_end(self) -> None:
         self._work, LEDGER.tally = LEDGER.tally, self._outside
         LEDGER.capturing, LEDGER.pool = False, None
         LEDGER.tally.events["graph captures"] += 1
+        LEDGER.issued("graph", "end capture", self)
 
     def replay(self) -> None:
         if self._work is None:
             raise RuntimeError("Called CUDAGraph::replay without a preceding successful capture.")
         LEDGER.tally.add(self._work)
         LEDGER.tally.events["graph replays"] += 1
+        LEDGER.issued("graph", "replay", self)
 
     def pool(self) -> object:
         return self._handle
@@ -54,6 +57,7 @@ class CUDAGraph:
         if self._handle is not None:
             _pools[self._handle].graphs -= 1
             LEDGER.allocate(0, _pools[self._handle])
+            LEDGER.issued("graph", "free")
         self._work = self._handle = None
 
     __del__ = reset

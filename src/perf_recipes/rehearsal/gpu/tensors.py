@@ -5,6 +5,7 @@ Libraries take "meta" to mean "not allocated yet", and use it so themselves, so 
 
 import functools
 import math
+import typing
 from collections.abc import Callable
 from typing import Any
 
@@ -167,6 +168,8 @@ def _direct(method: Callable[..., Any]) -> Callable[..., Any]:
 def install() -> None:
     """Replace the attributes of `torch` and `torch.Tensor` that name a device."""
     memory.install()
+    # Written as text, an annotation such as "type[...]" would later find the method of that name that is set below.
+    torch.Tensor.__annotations__ = typing.get_type_hints(torch.Tensor, include_extras=True)
     torch.utils._device._device_constructors()  # cached, and it must list the real functions
     for name in _FACTORIES + _LIKE:
         setattr(torch, name, _factory(getattr(torch, name), has_default=name in _FACTORIES))

@@ -24,7 +24,7 @@ def counted(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        LEDGER.used(name)
+        LEDGER.used(name, args, kwargs)
         return function(*args, **kwargs)
 
     return kernel

@@ -9,7 +9,7 @@ from perf_recipes.rehearsal.ledger import LEDGER
 def _launcher(kernel: Any, grid: Any) -> Callable[..., None]:
     while hasattr(kernel, "fn"):  # through autotuners and heuristics, to the function
         kernel = kernel.fn
-    return lambda *args, **kwargs: LEDGER.used(f"triton.{kernel.__name__}")
+    return lambda *args, **kwargs: LEDGER.used(f"triton.{kernel.__name__}", args, kwargs)
 
 
 def install() -> None:

@@ -56,7 +56,7 @@ def forget_gpu() -> None:
 
 def install(folder: str) -> None:
     """Import the Transformer Engine that lies in `folder`."""
-    enums.match_release(Path(folder, "transformer_engine", "pytorch", "constants.py").read_text(encoding="utf-8"))
+    enums.match_release(Path(folder, "transformer_engine", "pytorch"))
     provide(
         _EXTENSION,
         {name: kernel for part in _PARTS for name, kernel in part.KERNELS.items()},

@@ -10,21 +10,23 @@ from perf_recipes.rehearsal.ledger import LEDGER, Matmul, Role
 from perf_recipes.rehearsal.stand_ins.engine import quantize
 from perf_recipes.rehearsal.stand_ins.engine.enums import TYPES
 
-_Backend, _DType = TYPES["NVTE_Fused_Attn_Backend"], TYPES["DType"]
+_DType = TYPES["DType"]
 _MAX_HEAD = 256
+_ENUMERATIONS = ("QKV_Layout", "QKV_Format", "Mask_Type", "Softmax_Type")
 
 
 def choose_backend(*args: Any) -> Any:
     """cuDNN's verdict, by number format and head size alone. The real one also weighs GPU, mask and version."""
+    backends = TYPES["NVTE_Fused_Attn_Backend"]
     if len(args) == 1:
         dtype, heads = args[0].qkv_dtype, (args[0].head_dim_qk, args[0].head_dim_v)
     else:  # older releases pass the fields one by one, and get no reason back
         dtype, heads = args[1], args[12:14]
     is_fp8 = int(dtype) in (_DType.kFloat8E4M3, _DType.kFloat8E5M2)
     if int(dtype) == _DType.kFloat32 or any(size % (16 if is_fp8 else 8) or size > _MAX_HEAD for size in heads):
-        backend, reason = _Backend.NVTE_No_Backend, "cuDNN has no kernel for this type and head size"
+        backend, reason = backends.NVTE_No_Backend, "cuDNN has no kernel for this type and head size"
     else:
-        backend, reason = _Backend.NVTE_FP8 if is_fp8 else _Backend.NVTE_F16_arbitrary_seqlen, ""
+        backend, reason = backends.NVTE_FP8 if is_fp8 else backends.NVTE_F16_arbitrary_seqlen, ""
     return (backend, reason) if len(args) == 1 else backend
 
 
@@ -60,10 +62,19 @@ def _count(role: Role, q: Any, v: Any, layout: Any, mask: Any, window: Any) -> N
     )
 
 
+def _arguments(args: tuple[Any, ...]) -> tuple[dict[str, list[Any]], tuple[Any, ...]]:
+    """The enumerations by type, and all that follows the last of them. Releases differ in which of them they pass."""
+    kinds = {name: [arg for arg in args if type(arg) is TYPES[f"NVTE_{name}"]] for name in _ENUMERATIONS}
+    last = next(index for index, arg in enumerate(args) if arg is kinds["Softmax_Type"][0])
+    return kinds, args[last + 1 :]
+
+
 def _forward(*args: Any) -> list[Any]:
-    layout, o_format, _, _, mask, _, window = args[6:13]
-    q, _, v, dtype = args[16:20]
-    o_quantizer, bias, softmax_offset, _, _, wants_max_logit = args[25:31]
+    kinds, rest = _arguments(args)
+    (layout,), (mask,), window = kinds["QKV_Layout"], kinds["Mask_Type"], rest[0]
+    o_format = next(iter(kinds["QKV_Format"]), layout)
+    q, _, v, dtype = rest[4:8]
+    o_quantizer, bias, softmax_offset, _, _, wants_max_logit = rest[13:19]
     _count("forward", q, v, layout, mask, window)
     sizes = _sizes(q, _axes(layout)) | {"d": quantize.shape_of(v)[-1]}
     statistics = [empty((sizes["b"], sizes["h"], sizes["s"], 1), torch.float32) for _ in range(1 + wants_max_logit)]
@@ -72,11 +83,13 @@ def _forward(*args: Any) -> list[Any]:
 
 
 def _backward(*args: Any) -> list[Any]:
-    layout, _, _, grad_layout, _, _, _, mask, softmax, window = args[5:15]
-    q, k, v, _, _, dtype = args[19:25]
+    kinds, rest = _arguments(args)
+    layout, grad_layout = kinds["QKV_Layout"][0], kinds["QKV_Layout"][-1]
+    (mask,), (softmax,), window = kinds["Mask_Type"], kinds["Softmax_Type"], rest[0]
+    q, k, v, _, _, dtype = rest[5:11]
     _count("input gradient", q, v, layout, mask, window)
     grads = [
-        _output(_sizes(tensor, _axes(layout, operand)), _axes(grad_layout, operand), dtype, args[30])
+        _output(_sizes(tensor, _axes(layout, operand)), _axes(grad_layout, operand), dtype, rest[-2])
         for tensor, operand in ((q, 0), (k, -1), (v, -1))
     ]
     heads = _sizes(q, _axes(layout))["h"]

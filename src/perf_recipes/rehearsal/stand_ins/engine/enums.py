@@ -1,6 +1,7 @@
 """The extension's enumerations and plain records."""
 
 import enum
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -43,14 +44,19 @@ _numbered: Any = enum.IntEnum
 TYPES: dict[str, Any] = {name: _numbered(name, members, start=0) for name, members in _MEMBERS.items()}
 TYPES["FP8TensorMeta"] = type("FP8TensorMeta", (), {})
 
-_LATER_DTYPES = {"kFloat8E8M0": 9, "kFloat8UE5M3": 11}
+# Members that only some releases have: the file of the Python layer that names them if so, and their values.
+_OPTIONAL = {
+    "DType": ("constants.py", {"kFloat8E8M0": 9, "kFloat8UE5M3": 11}),
+    "NVTE_Fused_Attn_Backend": ("cpp_extensions/fused_attn.py", {"NVTE_F16_max512_seqlen": 0}),
+}
 _TORCH_TYPES = {0: torch.uint8, 2: torch.int32, 4: torch.float32, 5: torch.float16, 6: torch.bfloat16}
 
 
-def match_release(constants: str) -> None:
-    """The Python layer, whose `constants.py` this is, demands exactly the number formats of its own release."""
-    later = {name: value for name, value in _LATER_DTYPES.items() if name in constants}
-    TYPES["DType"] = _numbered("DType", _MEMBERS["DType"] | later)
+def match_release(python_layer: Path) -> None:
+    """The Python layer demands exactly the members of its own release."""
+    for kind, (file, members) in _OPTIONAL.items():
+        source = (python_layer / file).read_text(encoding="utf-8")
+        TYPES[kind] = _numbered(kind, _MEMBERS[kind] | {name: n for name, n in members.items() if name in source})
 
 
 def torch_type(dtype: int) -> torch.dtype:

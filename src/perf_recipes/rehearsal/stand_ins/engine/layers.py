@@ -9,7 +9,7 @@ import torch
 from perf_recipes.rehearsal.gpu.memory import empty, like
 from perf_recipes.rehearsal.stand_ins.engine.enums import torch_type
 from perf_recipes.rehearsal.stand_ins.engine.quantize import create, flat, shape_of
-from perf_recipes.rehearsal.stand_ins.library import in_place, require
+from perf_recipes.rehearsal.stand_ins.library import require
 
 
 def _norm(x: Any, weight: torch.Tensor, output: Any, quantizer: Any, dtype: int, centred: bool) -> list[Any]:
@@ -83,6 +83,12 @@ def _score(logits: torch.Tensor, *options: Any, **named: Any) -> Any:
     return tuple(empty(logits.shape, dtype) for dtype in (torch.float32, torch.bool, torch.float32))
 
 
+def _logits_gradient(*args: Any, **named: Any) -> Any:
+    """Later releases pass, after the incoming gradient, the tensor to write. Early ones are given a new one."""
+    tensors = [arg for arg in (*args, *named.values()) if isinstance(arg, torch.Tensor) and arg.is_floating_point()]
+    return like(tensors[-1]) if len(tensors) == 2 else None
+
+
 def _aux_loss(probs: torch.Tensor, *others: Any, **named: Any) -> Any:
     return empty((), probs.dtype), empty([2], torch.float32)
 
@@ -118,9 +124,9 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "dropout_fwd": _dropout,
     "dropout_bwd": _like_first,
     "fused_topk_with_score_function_fwd": _route,
-    "fused_topk_with_score_function_bwd": in_place,
+    "fused_topk_with_score_function_bwd": _logits_gradient,
     "fused_score_for_moe_aux_loss_fwd": _score,
-    "fused_score_for_moe_aux_loss_bwd": in_place,
+    "fused_score_for_moe_aux_loss_bwd": _logits_gradient,
     "fused_moe_aux_loss_fwd": _aux_loss,
     "fused_moe_aux_loss_fwd_graph_safe": _aux_loss,
     "fused_moe_aux_loss_bwd": _aux_loss_gradient,

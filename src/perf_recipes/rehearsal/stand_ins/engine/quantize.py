@@ -46,7 +46,11 @@ def precision_of(tensor: Any) -> str:
 
 def dtype_of(tensor: Any) -> Any:
     """The high-precision type that a tensor has, or stands for."""
-    return getattr(tensor, "dtype", None) or getattr(tensor, "fake_dtype", None) or tensor._dtype
+    return (
+        getattr(tensor, "dtype", None)
+        or getattr(tensor, "fake_dtype", None)
+        or getattr(tensor, "_dtype", torch.bfloat16)
+    )
 
 
 def data_of(tensor: Any) -> tuple[Any, Any]:
@@ -98,12 +102,20 @@ def buffers(quantizer: Any, shape: Shape) -> Buffers:
         data = {"rowwise": (*shape[:-1], columns // 2), "columnwise": (columns, rows // 2)}
     result: Buffers = {}
     for usage, wanted in (("rowwise", by_row), ("columnwise", by_column)):
-        scales = tuple(quantizer.get_scale_shape(shape, usage == "columnwise"))
+        scales = _scale_shape(quantizer, shape, usage == "columnwise")
         result[f"{usage}_data"] = (data[usage], torch.uint8) if wanted else None
         result[f"{usage}_scale_inv"] = (scales, torch.uint8 if block > 1 else torch.float32) if wanted else None
         if format_ == "nvfp4":
             result[f"amax_{usage}"] = ((1,), torch.float32) if wanted else None
     return result
+
+
+def _scale_shape(quantizer: Any, shape: Shape, columnwise: bool) -> Shape:
+    if format_of(quantizer) != "mxfp8":
+        return tuple(quantizer.get_scale_shape(shape, columnwise))
+    rows, columns = flat(shape)  # early releases work this out only in the extension
+    padded = ((rows // 32, 4), (columns, 128)) if columnwise else ((rows, 128), (columns // 32, 4))
+    return tuple(size + -size % multiple for size, multiple in padded)
 
 
 @functools.cache
@@ -127,13 +139,14 @@ def create(shape: Sequence[int], dtype: torch.dtype, quantizer: Any = None, devi
         "quantizer": quantizer,
         "fp8_dtype": quantizer.dtype,
         "fp4_dtype": quantizer.dtype,
+        "scale_dtype": getattr(quantizer, "scale_dtype", None),
         "is_2D_scaled": getattr(quantizer, "block_scaling_dim", 1) == 2,
         "with_gemm_swizzled_scales": quantizer.optimize_for_gemm and getattr(quantizer, "with_rht", True),
     }
     fields = {name: value for name, value in options.items() if name in accepted}
     fields |= {name: spec and empty(*spec, device) for name, spec in buffers(quantizer, tuple(shape)).items()}
     if quantizer.internal:
-        return storage(fake_dtype=dtype, **fields)
+        return storage(**fields, **({"fake_dtype": dtype} if "fake_dtype" in accepted else {}))
     return tensor(shape=tuple(shape), dtype=dtype, device=device, **fields)
 
 

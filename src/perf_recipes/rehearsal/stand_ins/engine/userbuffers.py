@@ -16,7 +16,7 @@ class CommOverlap:
     """One registered buffer. It lies outside torch's allocator, but on the GPU, and so is counted."""
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, helper: Any, tp_size: int, *args: Any, **tuning: Any):
-        LEDGER.used(f"transformer_engine_torch.{type(self).__name__}")
+        LEDGER.used(f"transformer_engine_torch.{type(self).__name__}", shape, dtype, tp_size, args, tuning)
         self._buffer, self._ranks = empty(shape, dtype), tp_size
         self._is_atomic = bool(tuning.get("atomic_gemm"))
 
