@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from comparison.sets import DOCUMENTED
 from support.commands import metrics
 from support.launches import LOCAL, by_kind, pod_template, script_and_variables, written
 from support.testbeds import kubernetes, kubernetes_bed, slurm  # noqa: F401
@@ -22,22 +23,6 @@ from perf_recipes.launch.kubernetes.text import to_yaml
 LAUNCH = (sys.executable, "-m", "perf_recipes.cli", "launch")
 PROXY = f"{LOCAL} --nproc 2 -ms 6 -sl 16 -gb 4 -mb 1 mixed_precision.bf16=false"
 AWKWARD = "a 'run' $$ ${local_rank} $(x) \"*|#\\"
-NAMED = [
-    f"{model}_pretrain_{system}_{precision}"
-    for model, systems, precisions in (
-        ("deepseek_v3", "128gpu_vrnvl72 256gpu_vrnvl72", "bf16 fp8cs fp8mx nvfp4"),
-        ("deepseek_v3", "4gpu_vrnvl72 64gpu_vrnvl72", "fp8mx_proxy nvfp4_proxy"),
-        ("llama3_70b", "64gpu_vrnvl72", "bf16 fp8mx nvfp4"),
-        ("llama3_8b", "8gpu_vrnvl72", "bf16 fp8cs fp8mx nvfp4"),
-        ("nemotron_3_5_lightning", "8gpu_b200", "bf16 fp8mx nvfp4"),
-        ("nemotron_3_nano", "8gpu_b200", "bf16 fp8mx nvfp4"),
-        ("nemotron_3_super", "64gpu_b200", "bf16 fp8mx nvfp4"),
-        ("nemotronh_56b", "256gpu_b200", "bf16 fp8cs"),
-        ("nemotronh_56b", "64gpu_b200", "fp8cs"),
-    )
-    for system in systems.split()
-    for precision in precisions.split()
-]
 RACK = "llama3_8b_pretrain_8gpu_gb300_bf16"
 EVERY_SETTING = """-n default --name all --time 90m --mount runs:/runs --mount /raid:/data:ro --out /runs/a
     --secret HF_TOKEN=hub:token --secret GIT_TOKEN=git:token --clone https://git.example/a.git --branch mine
@@ -159,19 +144,19 @@ def as_a_pod(text):
 @pytest.fixture(scope="module")
 def trainjobs():
     extras = "--label kueue.x-k8s.io/queue-name=q --annotation note=n --restarts 2 --save-time 5m"
-    return [*(written(f"trainjob {name}") for name in NAMED), written(f"trainjob {RACK} {EVERY_SETTING} {extras}")]
+    return [*(written(f"trainjob {name}") for name in DOCUMENTED), written(f"trainjob {RACK} {EVERY_SETTING} {extras}")]
 
 
 def test_the_server_accepts_the_pods_of_every_named_recipe(kubernetes, trainjobs):
-    assert len(set(NAMED)) == 31
+    assert len(set(DOCUMENTED)) == 31
     assert len(accepted(kubernetes, map(as_a_pod, trainjobs))) == 32
 
 
 def test_the_server_accepts_the_manifests_of_every_named_recipe(cluster, trainjobs):
-    runs = [written(f"workloadrun {name}") for name in NAMED]
+    runs = [written(f"workloadrun {name}") for name in DOCUMENTED]
     runs.append(written(f"workloadrun {RACK} {EVERY_SETTING} --threshold 'goodputRatio=value >= 0.9'"))
     older = [text.replace("nvcre.nvidia.com", "cre.nvidia.com") for text in runs]
-    assert older[0] == written(f"workloadrun {NAMED[0]} --api-group cre.nvidia.com")
+    assert older[0] == written(f"workloadrun {DOCUMENTED[0]} --api-group cre.nvidia.com")
     kinds = [item["kind"] for item in accepted(cluster, [*runs, *older, *trainjobs])]
     assert [kinds.count(kind) for kind in ("WorkloadRun", "TrainJob", "TrainingRuntime")] == [64, 32, 32]
     assert kinds.count("ComputeDomain") == 18  # on racks, and on more than one node

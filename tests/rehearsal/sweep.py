@@ -3,7 +3,8 @@
 import argparse
 import sys
 
-from support.rehearsals import GUIDE, NAMED, every_stage, flops_ratio, memory_error, parameters_missing
+from comparison.sets import DOCUMENTED
+from support.rehearsals import GUIDE, every_stage, flops_ratio, memory_error, parameters_missing
 
 from perf_recipes.rehearsal import rehearse
 from perf_recipes.rehearsal.wheel import DEFAULT_VERSION
@@ -33,7 +34,7 @@ def faults(cfg, result):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("recipes", nargs="*", default=[*NAMED, "guide"])
+    parser.add_argument("recipes", nargs="*", default=[*DOCUMENTED, "guide"])
     parser.add_argument("--te", default=DEFAULT_VERSION)
     parser.add_argument("--processes", type=int)
     args = parser.parse_args()

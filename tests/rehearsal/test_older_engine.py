@@ -1,8 +1,9 @@
 """On NeMo 26.06's Transformer Engine, a recipe is refused only for what that release lacks."""
 
 import pytest
+from comparison.sets import DOCUMENTED
 from support.command_lines import resolved
-from support.rehearsals import NAMED, rehearsed, shortened
+from support.rehearsals import rehearsed, shortened
 
 from perf_recipes.rehearsal import rehearse
 from perf_recipes.runtime.backends.nvidia.requirements import Software, missing
@@ -12,7 +13,7 @@ def refusals(line):
     return missing(resolved(line).config, Software.complete("2.16.0", (10, 0)))
 
 
-@pytest.mark.parametrize("name", NAMED)
+@pytest.mark.parametrize("name", DOCUMENTED)
 def test_a_refusal_has_a_cause_and_a_way_round(name):
     cfg, problems = resolved(name).config, refusals(name)
     lacks_nccl_ep = cfg.model.moe_flex_dispatcher_backend == "ncclep"

@@ -1,25 +1,10 @@
-"""The analytic counts that rehearsals are held to, and the recipes that must all rehearse."""
+"""The analytic counts that rehearsals are held to, and short ways to run one."""
 
 from perf_recipes.config import data_parallel_size, flops_per_token, parameter_count
 from perf_recipes.memory import estimate_memory
 from perf_recipes.rehearsal import rehearse
 from perf_recipes.rehearsal.sampling import first_rank_of
 from support.command_lines import resolved
-
-_FOUR, _THREE = ("bf16", "fp8cs", "fp8mx", "nvfp4"), ("bf16", "fp8mx", "nvfp4")
-NAMED = [
-    *(f"llama3_8b_pretrain_8gpu_vrnvl72_{precision}" for precision in _FOUR),
-    *(f"llama3_70b_pretrain_64gpu_vrnvl72_{precision}" for precision in _THREE),
-    *(f"nemotronh_56b_pretrain_{end}" for end in ("64gpu_b200_fp8cs", "256gpu_b200_bf16", "256gpu_b200_fp8cs")),
-    *(f"nemotron_3_super_pretrain_64gpu_b200_{precision}" for precision in _THREE),
-    *(
-        f"nemotron_3_{model}_pretrain_8gpu_b200_{precision}"
-        for model in ("nano", "5_lightning")
-        for precision in _THREE
-    ),
-    *(f"deepseek_v3_pretrain_{gpus}gpu_vrnvl72_{precision}_proxy" for gpus in (4, 64) for precision in _THREE[1:]),
-    *(f"deepseek_v3_pretrain_{gpus}gpu_vrnvl72_{precision}" for gpus in (128, 256) for precision in _FOUR),
-]
 
 # NVIDIA's DeepSeek-V3 WorkloadRun guide.
 GUIDE = """-a dummy -p dummy -m deepseek -s v3 -c bf16 -g gb300 -ng 64 -gn 4 -ms 50 -mb 1 -pp 1 -ep 64 --no-detach
