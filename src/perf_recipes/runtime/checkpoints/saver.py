@@ -52,7 +52,7 @@ def connect_writers(cfg: ConfigContainer) -> Any:
     """The writing threads' process group. Made at start-up, it fails then and not at the first save, hours later."""
     timeout = datetime.timedelta(minutes=cfg.dist.distributed_timeout_minutes)
     try:
-        group = dist.new_group(backend="gloo", timeout=timeout, group_desc="checkpoint_writers")
+        group: Any = dist.new_group(backend="gloo", timeout=timeout, group_desc="checkpoint_writers")
     except RuntimeError as error:
         raise TrainingError(
             f"Rank {dist.get_rank()} ({socket.gethostname()}) cannot open the gloo connections that checkpoints "

@@ -86,5 +86,5 @@ def _open_context_for_backward(device: torch.device) -> None:
     From 2.18 on, some of Transformer Engine's kernels call the driver directly, and fail with "invalid device context"
     if they come first there, as a recomputed norm does on a pipeline's first stage.
     """
-    with torch.enable_grad():  # type: ignore[no-untyped-call]
+    with torch.enable_grad():
         torch.ones((), device=device, requires_grad=True).square().backward()  # type: ignore[no-untyped-call]
