@@ -35,6 +35,8 @@ def trace(cfg: ConfigContainer, backend: Backend, ledger: Ledger, case: Case, ad
     def describe(run: Any) -> None:
         tracer.trace.facts |= facts.of_run(run.model, run.optimizer, run.scheduler, tracer.environment)
         tracer.trace.facts |= facts.schedule_lengths(run.scheduler, config.train.global_batch_size)
+        if config.dist.gtp_remat_nccl_ub:  # only the loops read it, and Bridge's keeps it in a section of its own
+            tracer.trace.facts["model.gtp_remat_nccl_ub"] = facts.text(config.dist.gtp_remat_nccl_ub_collectives)
 
     def before_step(run: Any) -> None:
         if not case.steps:

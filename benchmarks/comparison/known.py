@@ -102,6 +102,8 @@ _IDLE: dict[str, Callable[[ConfigContainer], bool]] = {
     r"model\.(masked_softmax_fusion|persist_layer_norm|moe_pad_experts_for_cuda_graph_inference)": _always,
     r"model\.moe_(hybridep|deepep)_num_sms|optimizer\.main_grads_dtype": _always,
     r"ddp\.((expert_)?data_parallel_sharding_strategy|fsdp_double_buffer)": lambda cfg: not cfg.ddp.use_megatron_fsdp,
+    r"(ddp|optimizer)\.reuse_grad_buf_for_mxfp8_param_ag": lambda cfg: cfg.ddp.use_megatron_fsdp,
+    r"ddp\.megatron_fsdp_cuda_graph_mode": lambda cfg: cfg.get("ddp.megatron_fsdp_version") == 2,
     r"model\.(batch|overlap)_p2p_comm": lambda cfg: cfg.model.pipeline_model_parallel_size == 1,
     r"ddp\.align_param_gather|model\.param_sync_func": lambda cfg: not is_interleaved(cfg),
     r"model\.wgrad_deferral_limit": lambda cfg: not cfg.get("model.defer_embedding_wgrad_compute"),
@@ -120,6 +122,7 @@ _ONLY_BRIDGES = {
 }
 _MORE_OF_BRIDGES = {
     "Logging": r".*: op zero_.* in .*\.MoEMetricsTracker\.clear",
+    "Megatron-FSDP 2": r".*: wait for stream.* in .*\.megatron_fsdp\.experimental\..*",
     "Loss scales": r".*: op .*(float32<1>|\[\[1\]\]).* in .*\."
     r"(set_loss_scale|_set_mtp_loss_scale|_compute_loss_scale|scale_loss)",
 }
@@ -137,7 +140,7 @@ def row_of(case: Case, difference: Difference) -> str | None:
         return "Idle settings"
     if subject in ("model.timers", "optimizer.timers") and ours == "None":
         return "Logging"
-    if subject.startswith(f"{TEARDOWN}: host wait"):
+    if subject.startswith(TEARDOWN) and "host wait for GPU" in str(difference):
         return "Teardown"
     if re.fullmatch(_ROUTER_BIAS, subject):
         return "Start-up"

@@ -30,7 +30,7 @@ def outcome(case: Case, ours: Traces, bridge: Traces) -> Outcome:
     for rank in case.ranks:
         traces = {"our loop": ours[rank], "Bridge's loop": bridge[rank]}
         if failed := {loop: trace for loop, trace in traces.items() if isinstance(trace, RehearsalError)}:
-            unexplained += [f"rank {rank}: {loop} failed: {error.message.splitlines()[0]}" for loop, error in failed.items()]
+            unexplained += [f"rank {rank}: {loop} failed: {error}".splitlines()[0] for loop, error in failed.items()]
             continue
         for key, (given, own) in bridge[rank].replaced.items():
             explained += [f"{rows[key]}: {differences.Difference(key, given, own)}"] * (given != own)
