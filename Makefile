@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 
 .PHONY: setup demo test test-proxies test-sweeps test-gpu lint bench rehearse-all rehearse-catalogue differential faults
-.PHONY: predictions fit surface testbeds testbed-slurm testbed-kubernetes
+.PHONY: test-layouts test-versions against-bridge fingerprints gpu-bench predictions fit surface testbeds testbed-slurm testbed-kubernetes
 
 setup: $(VENV)/.installed
 
@@ -37,6 +37,12 @@ test-proxies: setup
 test-sweeps: setup
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m sweep $(ARGS)
 
+test-layouts: setup
+	PYTHONPATH=tests $(BIN)/python tests/runtime/sweep_layouts.py $(ARGS)
+
+test-versions: setup
+	scripts/try_versions.sh $(VENV)
+
 test-gpu: setup
 	$(BIN)/python -m pytest -q -m device --require-gpu
 
@@ -46,14 +52,32 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: setup
+$(VENV)/.peers: $(VENV)/.installed
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable '.[bench]'
+	@touch $@
+
+gpu-bench: $(VENV)/.peers
+	$(BIN)/python benchmarks/gpu_bench.py $(ARGS)
+
+against-bridge: setup
+ifdef ARGS
+	$(BIN)/python benchmarks/against_bridge.py $(ARGS)
+else
+	$(BIN)/python benchmarks/against_bridge.py covering --depth shallow
+	$(BIN)/python benchmarks/against_bridge.py documented
+	$(BIN)/python benchmarks/against_bridge.py all --depth configs
+endif
+
+fingerprints: setup
+	$(BIN)/python benchmarks/against_bridge.py covering --depth shallow --record
+
+bench: $(VENV)/.peers
 	$(BIN)/python benchmarks/train_speed.py
 	$(BIN)/python benchmarks/loop_costs.py
 	$(BIN)/python benchmarks/host_work.py
 
 rehearse-all: setup
-	PYTHONPATH=tests $(BIN)/python tests/rehearsal/sweep.py $(ARGS)
+	PYTHONPATH=tests:benchmarks $(BIN)/python tests/rehearsal/sweep.py $(ARGS)
 
 rehearse-catalogue: setup
 	PYTHONPATH=tests $(BIN)/python tests/rehearsal/sweep_catalogue.py $(ARGS)

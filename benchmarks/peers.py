@@ -24,7 +24,10 @@ for _family in ("llama", "deepseek_v3", "nemotron_h", "qwen3_moe", "gpt_oss"):
     importlib.import_module(f"transformers.models.{_family}.modeling_{_family}")
 _HAS_TORCHTITAN = importlib.util.find_spec("torchtitan") is not None
 if _HAS_TORCHTITAN:
-    from torchtitan.models import llama3
+    from torchtitan.config.job_config import Compile
+    from torchtitan.models import llama3, qwen3
+    from torchtitan.models.llama4.infra.parallelize import apply_compile
+    from torchtitan.models.moe import MoEArgs
 
 type Step = Callable[[], float]
 
@@ -34,6 +37,8 @@ class Peer(NamedTuple):
     layers: list[nn.Module]
     loss: Callable[[Tensor, Tensor], Tensor]
     """Of tokens and their labels."""
+    compile: Callable[[], None] | None = None
+    """The library's own way, where that is not layer by layer."""
 
 
 def peer_models(cfg: ConfigContainer) -> dict[str, tuple[Callable[..., Peer], dict[str, str]]]:
@@ -69,7 +74,33 @@ def _torchtitan(cfg: ConfigContainer) -> Peer:
         vocab_size=padded_vocab_size(cfg),
         max_seq_len=shape.seq_length,
     )
-    model = llama3.Transformer(arguments)
+    return _initialized(llama3.Transformer(arguments))
+
+
+def torchtitan_qwen3(cfg: ConfigContainer) -> Peer:
+    """Its MoE model. On a CPU the experts are a loop and the router counts in floats, so it is not to be timed."""
+    shape, on_gpu = cfg.model, torch.get_default_device().type == "cuda"
+    routing = {"score_func": "softmax", "route_norm": True, "score_before_experts": False}
+    arguments = qwen3.Qwen3ModelArgs(
+        dim=shape.hidden_size,
+        n_layers=shape.num_layers,
+        n_heads=shape.num_attention_heads,
+        n_kv_heads=shape.num_query_groups,
+        head_dim=shape.kv_channels,
+        vocab_size=padded_vocab_size(cfg),
+        max_seq_len=shape.seq_length,
+        moe_enabled=True,
+        moe_inter_dim=shape.moe_ffn_hidden_size,
+        moe_args=MoEArgs(shape.num_moe_experts, 0, top_k=shape.moe_router_topk, use_grouped_mm=on_gpu, **routing),
+    )
+    if not on_gpu:
+        histogram = torch.histc
+        torch.histc = lambda numbers, **options: histogram(numbers.float(), **options).long()
+    peer = _initialized(qwen3.Qwen3Model(arguments))
+    return peer._replace(compile=lambda: apply_compile(peer.model, Compile(enable=True), ep_enabled=False))
+
+
+def _initialized(model: nn.Module) -> Peer:
     with torch.no_grad():
         model.init_weights()
 
@@ -100,7 +131,9 @@ def peer_steps(cfg: ConfigContainer, device: torch.device, *, build: Any, compil
         masters = [weight.detach().clone() for weight in weights]
         for weight in weights:
             weight.data = weight.data.bfloat16()
-    if compiled:
+    if compiled and peer.compile:
+        peer.compile()
+    elif compiled:
         _compile(peer.layers, device)
     optimizer = torch.optim.AdamW(masters, lr=cfg.optimizer.lr, weight_decay=0.1, fused=True)
     samples, numbers = open_samples(cfg), itertools.count()

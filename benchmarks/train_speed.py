@@ -1,114 +1,33 @@
 """Time whole optimizer steps of the portable backend beside Transformers, torchtitan and stock Megatron-Core.
 
-Each contender lives in a process of its own, so that its peak memory is its own, and they take their steps in
-turn, so that a change in the machine's speed falls on all of them. docs/speed.md gives the method.
+docs/speed.md gives the method.
 """
 
 import argparse
-import contextlib
 import dataclasses
+import functools
 import json
-import logging
-import math
 import multiprocessing
 import os
-import resource
 import sys
-import time
 import warnings
-from collections.abc import Iterator
-from multiprocessing.connection import Connection
 
 with warnings.catch_warnings(action="ignore"):  # Megatron-Core warns of each optional library that is absent
     import torch
-    from contenders import OURS, Contender, contenders, matmul, matmul_flops
+    from contenders import OURS, contenders, matmul, matmul_flops
 from shapes import FAMILIES, SIZES, benchmark_config
+from turns import Result, Rules, stepping, take_turns
 
 from perf_recipes.config import ConfigContainer, flops_per_token
-from perf_recipes.runtime.backends.portable.allocator import keep_freed_memory
 
 MATMUL = "matmul"
-
-
-@dataclasses.dataclass
-class Result:
-    """One contender's measurements, or why it has none."""
-
-    step_s: list[float] = dataclasses.field(default_factory=list)
-    peak_mib: float = math.nan
-    error: str | None = None
-
-
-def _peak_mib(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**20
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-
-
-def _serve(pipe: Connection, contender: Contender, cfg: ConfigContainer, args: argparse.Namespace) -> None:
-    """In a contender's process: answer each request with one step's time and the peak memory so far."""
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # standard output is for the report alone
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    torch.set_num_threads(args.threads)
-    torch.manual_seed(0)
-    keep_freed_memory()  # our runtime does this by itself, and any peer could
-    device = torch.device("cuda", 0) if args.device == "cuda" else torch.device("cpu")
-    clock = time.process_time if args.cpu_time else time.perf_counter
-    try:
-        pipe.recv()
-        idle_mib = _peak_mib(torch.device("cpu")) if args.device == "cpu" else 0
-        with contender(cfg, device) as step:
-            while True:
-                if args.device == "cuda":
-                    step()  # takes back the memory that was handed to the others
-                began = clock()
-                value = step()  # reading it waits for the device
-                elapsed = clock() - began
-                if not math.isfinite(value):
-                    raise ArithmeticError(f"the loss is {value}")
-                if args.device == "cuda":
-                    torch.cuda.empty_cache()
-                pipe.send((elapsed, _peak_mib(device) - idle_mib))
-                pipe.recv()
-    except Exception as error:
-        pipe.send(f"{type(error).__name__}: {error}")
-
-
-@contextlib.contextmanager
-def _started(contender: Contender, cfg: ConfigContainer, args: argparse.Namespace) -> Iterator[Connection]:
-    forks = multiprocessing.get_context("forkserver")
-    ours, theirs = forks.Pipe()
-    process = forks.Process(target=_serve, args=(theirs, contender, cfg, args))
-    process.start()
-    theirs.close()
-    try:
-        yield ours
-    finally:
-        process.kill()
-        process.join()
 
 
 def measure(cfg: ConfigContainer, args: argparse.Namespace) -> dict[str, Result]:
     """Every contender's result on one model."""
     entrants = contenders(cfg, compiled=not args.no_compile) | {MATMUL: matmul}
-    results = {name: Result() for name in entrants}
-    with contextlib.ExitStack() as stack:
-        pipes = {name: stack.enter_context(_started(contender, cfg, args)) for name, contender in entrants.items()}
-        for turn in range(args.warmup + args.repeats):
-            for name in list(pipes)[:: -1 if turn % 2 else 1]:
-                try:
-                    pipes[name].send("step")
-                    reply = pipes[name].recv()
-                except (EOFError, ConnectionError):
-                    reply = "its process died"
-                if isinstance(reply, str):
-                    results[name] = Result(error=reply.splitlines()[0])
-                    del pipes[name]
-                elif turn >= args.warmup:
-                    results[name].step_s.append(reply[0])
-                    results[name].peak_mib = reply[1]
-    return results
+    loops = {name: functools.partial(stepping, contender) for name, contender in entrants.items()}
+    return take_turns(loops, cfg, Rules(args.device, args.threads, args.warmup, args.repeats, args.cpu_time))
 
 
 def summarize(cfg: ConfigContainer, results: dict[str, Result], device: torch.device) -> dict[str, object]:
@@ -185,9 +104,8 @@ def main() -> None:
     size = dataclasses.replace(size, sequence=args.sequence or size.sequence)
     bf16 = args.dtype == "bf16" if args.dtype else args.device == "cuda"
     os.environ.setdefault("PYTHONWARNINGS", "ignore")
-    # Importing takes longer than a contender's turns. A process that has touched CUDA cannot fork, though.
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
-    multiprocessing.set_forkserver_preload(["contenders"] if args.device == "cpu" else [])
+    multiprocessing.set_forkserver_preload(["contenders"])  # importing takes longer than a contender's turns
     summaries = {}
     for family in args.families:
         cfg = benchmark_config(family, size, bf16)

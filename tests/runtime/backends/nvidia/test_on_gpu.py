@@ -81,7 +81,11 @@ def assert_follows(model, overrides, baseline, tolerance):
     assert statistics.fmean(got[-8:]) == pytest.approx(statistics.fmean(wanted[-8:]), rel=tolerance)
 
 
-@pytest.mark.parametrize("model", MODELS)
+def case(*values, unconfirmed):
+    return pytest.param(*values, marks=[pytest.mark.unconfirmed] * unconfirmed)
+
+
+@pytest.mark.parametrize("model", [case(model, unconfirmed=model == "hybrid") for model in MODELS])
 def test_nvidia_gives_the_portable_backends_losses(model):
     nvidia = config(model, "optimizer.use_precision_aware_optimizer=false")
     portable = resolve([word.replace("nvidia", "portable") for word in words(model)]).config
@@ -107,13 +111,14 @@ PRECISIONS = {
 }
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("precision", [case(name, unconfirmed=name in ("mxfp8", "nvfp4")) for name in PRECISIONS])
+@pytest.mark.parametrize("model", [case(model, unconfirmed=model in ("deepseek", "hybrid")) for model in MODELS])
 def test_each_precision_follows_bf16(model, precision):
     assert_follows(model, PRECISIONS[precision], "", 5e-2 if precision == "nvfp4" else 2e-2)
     assert losses(model, PRECISIONS[precision])[0] != losses(model)[0], "nothing was quantized"
 
 
+@pytest.mark.unconfirmed
 @pytest.mark.parametrize("scaling", ["delayed", "tensorwise", "mxfp8"])
 def test_fp8_attention_follows_bf16(scaling):
     linears = f"{FP8} mixed_precision.fp8_recipe={scaling}"
@@ -184,11 +189,15 @@ def test_a_step_reads_the_device_once():
     assert [Path(read.filename).name for read in reads if "synchronizing" in str(read.message)] == ["trainer.py"]
 
 
+@pytest.mark.unconfirmed
 def test_the_command_trains_and_records_the_gpu(tmp_path):
     config("llama")
     visible = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")}
-    done = perf_recipes("run", *words("llama"), "--out", tmp_path, env=visible)
+    done = perf_recipes("run", *words("llama", "logger.timing_log_level=2"), "--out", tmp_path, env=visible)
     assert done.returncode == 0, done.stderr
     assert "nvidia backend on" in done.stdout
-    assert metrics(tmp_path)[-1]["loss"] < 3.2
+    last = metrics(tmp_path)[-1]
+    assert last["loss"] < 3.2
+    assert 0 < last["peak_memory_gib"] <= last["peak_memory_reserved_gib"]
+    assert 0 < last["timers_s"]["backward-compute"] < last["timers_s"]["forward-backward"] < last["step_s"]
     assert torch.cuda.get_device_name() in (tmp_path / "environment.json").read_text()
