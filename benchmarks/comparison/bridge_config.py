@@ -34,7 +34,8 @@ def recipe(name: str) -> Any:
         seq_length=config.model.seq_length, random_seed=1234, split="99990,8,2", dataloader_type="single", **plain
     )
     config.dataset.num_workers, config.dataset.persistent_workers, config.dataset.pin_memory = 0, False, False
-    config.checkpoint.save, config.checkpoint.async_save = None, False  # saves are not compared
+    config.checkpoint.save, config.checkpoint.async_save = None, False  # saves and evaluation are not compared
+    config.validation.eval_iters, config.train.eval_iters = 0, None
     if config.tokenizer.tokenizer_type != "NullTokenizer":  # the Hub's would give only the vocabulary's size
         size = config.model.vocab_size or published_models.MODELS[published_models.NANO]["vocab_size"]
         config.tokenizer = type(config.tokenizer)(tokenizer_type="NullTokenizer", vocab_size=size)
