@@ -5,6 +5,7 @@ from typing import Any
 from perf_recipes import config
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.placement import stages
+from perf_recipes.credentials import masked
 from perf_recipes.memory import state_gib
 from perf_recipes.tuning import precision_of
 
@@ -45,7 +46,7 @@ def describe(cfg: ConfigContainer) -> dict[str, Any]:
             }
             for stage in stages(cfg)
         ],
-        "environment": dict(sorted(cfg.env_vars.items())),
+        "environment": masked(dict(sorted(cfg.env_vars.items()))),
     }
 
 
@@ -53,4 +54,4 @@ def differences(first: ConfigContainer, second: ConfigContainer) -> dict[str, tu
     """The two values of each key that differs, under one spelling. The recipes' names are not a difference."""
     keys = [key for key in first.flat(aliases=False) | second.flat(aliases=False) if key != "target.recipe"]
     keys.sort(key=lambda key: key.startswith("env_vars."))
-    return {key: (first.get(key), second.get(key)) for key in keys if first.get(key) != second.get(key)}
+    return {key: (masked(a, key), masked(b, key)) for key in keys if (a := first.get(key)) != (b := second.get(key))}

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 
+from perf_recipes.credentials import masked
+
 
 class ConfigError(ValueError):
     """Bad input. The message names the cause and a fix; `keys` holds the config keys or flags concerned."""
 
     def __init__(self, message: str, keys: Iterable[str] = ()) -> None:
-        super().__init__(message)
+        super().__init__(masked(message))
         self.keys = tuple(keys)
 
 

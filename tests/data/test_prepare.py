@@ -70,6 +70,7 @@ def test_the_files_are_those_of_megatrons_writer_byte_for_byte(tmp_path_factory,
     [
         ("a.jsonl", ("\n" + JSONL.replace("\n", "\r\n \r\n") + '{"text": " "}').encode("utf-8-sig")),
         ("a.jsonl", JSONL.encode("utf-16")),
+        ("shard", JSONL.replace('{"', '{ "').encode()),
         ("a.json.gz", gzip.compress(JSONL.encode()[:50]) + gzip.compress(JSONL.encode()[50:])),
         ("part-00000", zstd.compress(JSONL.encode()[:50]) + zstd.compress(JSONL.encode()[50:])),
         ("a.txt", "\r\n\r\n".join(TEXTS).encode("utf-8-sig")),
@@ -171,3 +172,8 @@ def test_the_command_needs_no_torch_or_numpy(tmp_path, tokenizer):
         "vocab_size": load(tokenizer).get_vocab_size(),
         "eod_id": EOD,
     }
+
+
+def test_a_line_of_32_mib_is_refused(tmp_path, tokenizer):
+    with pytest.raises(ConfigError, match="Cut it into shorter documents"):
+        prepared(tmp_path, tokenizer, b"word " * ((32 << 20) // 5), "a.txt")

@@ -24,6 +24,7 @@ from perf_recipes.checks.findings import Findings, Problem
 from perf_recipes.checks.fixes import with_fix
 from perf_recipes.checks.rules import UNFORCEABLE
 from perf_recipes.config import flops_per_token, parameter_count
+from perf_recipes.credentials import masked
 from perf_recipes.errors import ConfigError
 from perf_recipes.resolve import Resolution
 
@@ -84,7 +85,7 @@ def _forced(problem: Problem) -> Problem:
 
 def summary(resolution: Resolution, findings: Findings) -> dict[str, Any]:
     """The object that `--dryrun --json` prints."""
-    return {
+    found = {
         "ok": findings.ok,
         "errors": [problem.as_json() for problem in findings.errors],
         "warnings": [problem.as_json() for problem in findings.warnings],
@@ -94,6 +95,7 @@ def summary(resolution: Resolution, findings: Findings) -> dict[str, Any]:
         "parameters": parameter_count(resolution.config),
         "flops_per_token": flops_per_token(resolution.config),
     }
+    return dict(masked(found))
 
 
 def failure_summary(error: ConfigError) -> dict[str, Any]:

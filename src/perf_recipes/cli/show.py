@@ -10,6 +10,7 @@ from perf_recipes.checks import check
 from perf_recipes.cli.check import report
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.values import show
+from perf_recipes.credentials import masked
 from perf_recipes.describe import describe
 from perf_recipes.resolve import add_flags, resolve
 from perf_recipes.resolve.explain import explain
@@ -29,7 +30,7 @@ def main(args: argparse.Namespace) -> int:
     cfg = resolution.config
     if args.why:
         history = why(resolution, args.why, args.recipe)
-        answer = {"key": args.why, "value": cfg.get(args.why), "history": history}
+        answer = {"key": args.why, "value": masked(cfg.get(args.why), args.why), "history": history}
         lines = [f"{args.why}={show(answer['value'])}", *(f"  {step}" for step in history)]
         print(json.dumps(answer, indent=2) if args.json else "\n".join(lines))
         return 0
@@ -37,7 +38,7 @@ def main(args: argparse.Namespace) -> int:
     findings.raise_errors()
     facts = describe(cfg)
     if args.json:
-        print(json.dumps(facts | {"config": cfg.flat()}, indent=2))
+        print(json.dumps(facts | {"config": masked(cfg.flat())}, indent=2))
     else:
         print("\n".join([*_lines(cfg, facts), *explain(resolution)]))
     report(findings)

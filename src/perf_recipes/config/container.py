@@ -11,10 +11,10 @@ from perf_recipes.config.model import ModelConfig
 from perf_recipes.config.section import Section
 from perf_recipes.config.spellings import ALIASES, DTYPE_KEYS, REFUSED
 from perf_recipes.config.values import conform
+from perf_recipes.credentials import is_secret
 from perf_recipes.errors import ConfigError, UnknownKeyError
 
 ENV_PREFIX = "env_vars."
-_SECRET = re.compile(r"env_vars\.(?!\w*DISABLE)(\w*(SECRET|PASSWORD|PASSWD)\w*|(\w*_)?(API|AUTH)?(TOKEN|KEY))", re.I)
 
 
 class _Tracked:
@@ -147,9 +147,6 @@ def canonical_key(key: str) -> str:
         return ALIASES[key]
     if key in REFUSED:
         raise UnknownKeyError(f"{key} would have no effect: {REFUSED[key]}. Leave it out.", [key])
-    if _SECRET.fullmatch(key):
-        name = key.removeprefix(ENV_PREFIX)
-        raise ConfigError(f"{key} looks like a secret, and a config is logged and saved. Export {name} instead.", [key])
     if key in _DECLARED or re.fullmatch(r"env_vars\.[A-Za-z_]\w*", key, re.ASCII) or key in _megatron_fields():
         return key
     raise UnknownKeyError(f"Unknown key {key}. {_suggestion(key)}", [key])
@@ -161,6 +158,9 @@ def canonical_setting(key: str, value: object) -> tuple[str, Any]:
     if key in DTYPE_KEYS:
         return home, conform(key, value, Literal["bfloat16", "float32"]) == "bfloat16"
     if home.startswith(ENV_PREFIX):
+        if is_secret(name := home.removeprefix(ENV_PREFIX), value):
+            message = f"{key} looks like a secret, and a config is logged and saved. Export {name} instead."
+            raise ConfigError(message, [key])
         return home, conform(key, value, int | str | None)
     if home == "model.cuda_graph_modules" and not isinstance(value, list):  # As Megatron-Core reads it.
         value = [] if value in (None, "full") else str(value).split(",")

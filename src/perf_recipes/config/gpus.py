@@ -47,3 +47,15 @@ QUANTIZED_TFLOPS: dict[GpuName, tuple[int, int | None]] = {
     "a100": (312, None),  # It has neither, so this is its BF16 peak.
 }
 """Dense peaks in FP8, and in FP4 where the GPU has it."""
+
+LINK_GBPS: dict[GpuName, tuple[int, int]] = {
+    "a100": (300, 25),
+    "h100": (450, 50),
+    "h200": (450, 50),
+    "b200": (900, 50),
+    "b300": (900, 100),
+    "gb200": (900, 50),
+    "gb300": (900, 100),
+    "vrnvl72": (1500, 200),
+}
+"""GB/s in one direction, for each GPU: over NVLink, and over the network port that the reference system gives it."""

@@ -1,5 +1,6 @@
 """Pipeline layouts in Megatron-Core's notation: E embedding, t decoder layer, m MTP layer, L loss, | next stage."""
 
+import heapq
 import re
 from itertools import groupby
 
@@ -45,11 +46,12 @@ def balanced_layout(num_layers: int, mtp_layers: int, stages: int) -> str:
     load = [0] * stages
     load[0] += 1
     load[-1] += mtp_layers + 1
+    # Give each stage a layer before any gets two; then fill the lightest, earliest first.
+    waiting = sorted((False, weight, stage) for stage, weight in enumerate(load))
     for _ in range(num_layers):
-        # Give each stage a layer before any gets two; then fill the lightest, earliest first.
-        stage = min(range(stages), key=lambda index: (counts[index] > 0, load[index]))
+        _, weight, stage = waiting[0]
+        heapq.heapreplace(waiting, (True, weight + 1, stage))
         counts[stage] += 1
-        load[stage] += 1
     written = [_repeat("t", count) for count in counts]
     written[0] = "E" + written[0]
     written[-1] += _repeat("m", mtp_layers) + "L"

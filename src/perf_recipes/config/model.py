@@ -144,7 +144,7 @@ class ModelConfig(MegatronSection):
     tensor_model_parallel_size: Size = 1
     sequence_parallel: bool = False
     pipeline_model_parallel_size: Size = 1
-    virtual_pipeline_model_parallel_size: Size | None = None
+    virtual_pipeline_model_parallel_size: Annotated[int, Range(1, 128)] | None = None
     """Model chunks on each pipeline rank, for the interleaved schedule."""
     pipeline_model_parallel_layout: str | None = None
     """E embedding, t decoder layer, m MTP layer, L loss, | next stage, *n repeat: "Et*4|(t*4|)*14tmL"."""

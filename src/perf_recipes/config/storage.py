@@ -1,11 +1,11 @@
-"""Configs as versioned YAML. OmegaConf is imported on use, because it takes longer to load than all the recipes."""
+"""Configs as versioned YAML. PyYAML is imported on use, because it takes longer to load than all the recipes."""
 
-import codecs
 import os
 from pathlib import Path
 from typing import Any
 
-from perf_recipes.config.container import ConfigContainer, canonical_setting
+from perf_recipes.config.container import ENV_PREFIX, ConfigContainer, canonical_setting
+from perf_recipes.credentials import is_secret, masked
 from perf_recipes.errors import ConfigError
 
 FORMAT_VERSION = 1
@@ -13,17 +13,19 @@ FORMAT_VERSION = 1
 _REQUIRED = ("target.num_gpus", "model.num_layers", "model.hidden_size", "train.global_batch_size")
 ADDED_KEYS = {"dataset.mock_tokens": "uniform", "model.should_pad_vocab": True}
 """Keys that the first release lacked and that change a run's numbers, with what a file without them means."""
+_LAST_KEY = "rerun_state_machine.check_for_nan_in_loss"
+"""In the first release's files, which begin with their version, only variables follow it."""
 
 
 def to_yaml(cfg: ConfigContainer) -> str:
-    """The text that `save_config` writes: each fact once, under its own section."""
-    from omegaconf import OmegaConf
+    """The text that `save_config` writes: each fact once, under its own section, and no secret."""
+    from perf_recipes.files import yaml_files
 
-    document: dict[str, Any] = {"version": FORMAT_VERSION}
+    document: dict[str, Any] = {}
     for key, value in cfg.flat(aliases=False).items():
         section, _, name = key.partition(".")
-        document.setdefault(section, {})[name] = value
-    return OmegaConf.to_yaml(OmegaConf.create(document))
+        document.setdefault(section, {})[name] = masked(value, key) if key.startswith(ENV_PREFIX) else value
+    return yaml_files.to_text(document | {"version": FORMAT_VERSION})  # last, so that a file that is cut has none
 
 
 def save_config(cfg: ConfigContainer, path: str | os.PathLike[str]) -> None:
@@ -33,13 +35,20 @@ def save_config(cfg: ConfigContainer, path: str | os.PathLike[str]) -> None:
 
 def load_config(path: str | os.PathLike[str]) -> ConfigContainer:
     """Read a saved config, checking every key and value."""
-    document = _read(Path(path))
+    from perf_recipes.files import yaml_files
+
+    if not isinstance(document := yaml_files.read(Path(path)), dict):
+        raise ConfigError(f"{path} holds no sections. Give a config.yaml that a run wrote.")
+    if _was_cut(document):
+        lost = dict.fromkeys(key.partition(".")[0] for key in ConfigContainer().flat(aliases=False))
+        lacks = ", ".join([*(section for section in lost if section not in document), "its last lines"])
+        raise ConfigError(f"{path} was cut short: it lacks {lacks}. Copy it again.")
     version = document.pop("version", None)
     if str(version) != str(FORMAT_VERSION):
         found = "has no version line" if version is None else f"has format version {version}"
         raise ConfigError(
             f"{path} {found}, and this perf-recipes reads version {FORMAT_VERSION}. "
-            "Give a config.yaml that a run wrote, and upgrade perf-recipes if a newer one wrote it."
+            "Give the whole of a config.yaml that a run wrote, and upgrade perf-recipes if a newer one wrote it."
         )
     try:
         return _from_sections(document)
@@ -47,24 +56,17 @@ def load_config(path: str | os.PathLike[str]) -> ConfigContainer:
         raise ConfigError(f"{path}: {error}", error.keys) from None
 
 
-def _read(path: Path) -> dict[Any, Any]:
-    import yaml  # type: ignore[import-untyped, unused-ignore]
-    from omegaconf import OmegaConf
-    from omegaconf.errors import OmegaConfBaseException
+def _was_saved(document: dict[Any, Any]) -> bool:
+    """A file that is written by hand leaves out most of the model's keys."""
+    written = sum(key.startswith("model.") for key in ConfigContainer().flat(aliases=False))
+    return isinstance(model := document.get("model"), dict) and len(model) >= 0.9 * written
 
-    try:
-        raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-        is_mapping = isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode)
-        document = OmegaConf.to_container(OmegaConf.create(text), resolve=False) if is_mapping else None
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except (UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
-        hint = " It has no-break spaces: retype them." if b"\xc2\xa0" in raw else ""
-        raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}.{hint}") from None
-    if not isinstance(document, dict):
-        raise ConfigError(f"{path} holds no sections. Give a config.yaml that a run wrote.")
-    return document
+
+def _was_cut(document: dict[Any, Any]) -> bool:
+    if not _was_saved(document):
+        return False
+    section, _, name = _LAST_KEY.partition(".")
+    return not (isinstance(last := document.get(section), dict) and name in last) and list(document)[-1] != "version"
 
 
 def _from_sections(document: dict[Any, Any]) -> ConfigContainer:
@@ -75,6 +77,9 @@ def _from_sections(document: dict[Any, Any]) -> ConfigContainer:
             raise ConfigError(f"{section} must be a section, with its keys indented beneath it.", [str(section)])
         for name, written in (values or {}).items():
             key = f"{section}.{name}"
+            if key.startswith(ENV_PREFIX) and is_secret(key, written) and _was_saved(document):
+                cfg.env_vars[str(name)] = str(written)  # the first release knew fewer secrets, and its files must open
+                continue
             home, value = canonical_setting(key, written)
             if home in spelt and cfg.get(home) != value:
                 raise ConfigError(f"{spelt[home]} and {key} are one setting, and disagree. Keep one.", [home, key])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
+from perf_recipes.credentials import masked
 from perf_recipes.errors import ConfigError
 
 
@@ -35,6 +36,8 @@ def conform(key: str, value: object, annotation: Any) -> Any:
     """Return `value` as the annotated type, copying any list or dict, or refuse it in the name of `key`."""
     try:
         return _convert(value, annotation)
+    except OverflowError:
+        raise ConfigError(f"{key} is too large: a whole number may have 19 digits at most.", [key]) from None
     except _MismatchError:
         raise ConfigError(f"{key} must be {_describe(annotation)}, not {show(value, quote=True)}.", [key]) from None
 
@@ -47,11 +50,13 @@ def show(value: object, quote: bool = False) -> str:
         return str(value).lower()
     if isinstance(value, list | tuple):
         return f"[{','.join(show(item) for item in value)}]"
-    return repr(value) if quote and isinstance(value, str) else str(value)
+    return str(masked(repr(value) if quote and isinstance(value, str) else str(value)))
 
 
 def _convert(value: object, annotation: Any) -> Any:
     origin, args = get_origin(annotation), get_args(annotation)
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        raise OverflowError
     if annotation is Any:
         return value
     if origin is Annotated:

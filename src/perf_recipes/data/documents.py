@@ -1,24 +1,22 @@
 """The documents in text and JSON Lines files, plain or compressed, read as a stream."""
 
-import codecs
-import importlib
 import io
 import itertools
 import json
-import sys
-import zlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from perf_recipes.errors import ConfigError
+from perf_recipes.files.opener import as_text
 
 Format = Literal["jsonl", "text"]
 Unit = Literal["line", "paragraph", "file"]
 Lines = Iterator[tuple[int, str]]
 
-_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
-_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": _ZSTD, b"\x50\x2a\x4d\x18": _ZSTD}  # The last is pzstd's.
+_LONGEST = 16 << 20
+"""Characters in a line or a document. A tokenizer takes each whole, and needs over 100 bytes for a character."""
 _JSON_ENDINGS = {".jsonl", ".ndjson", ".json"}
 
 
@@ -49,29 +47,23 @@ class Documents:
                     break
             lines = itertools.chain(start, lines)
             is_json = self._format == "jsonl" if self._format else bool(start) and _is_json(path, start[-1][1])
-            yield from self._records(path, lines) if is_json else _passages(lines, self._unit)
+            yield from self._records(path, lines) if is_json else _passages(path, lines, self._unit)
 
     def _lines(self, path: Path) -> Lines:
         number = 0
-        faults: tuple[type[Exception], ...] = (OSError, EOFError, zlib.error, UnicodeError)
         try:
-            with path.open("rb") as self._file:
-                stream: Any = self._file
-                for magic, name in _CODECS.items():
-                    if self._file.peek(4).startswith(magic):
-                        codec = importlib.import_module(name)
-                        stream, faults = codec.open(self._file), (*faults, getattr(codec, "ZstdError", OSError))
-                wide = stream.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-                # Bad bytes are let through, to be found in their own line rather than somewhere in a buffer.
-                text = io.TextIOWrapper(stream, "utf-16" if wide else "utf-8", errors="surrogateescape")
-                for number, line in enumerate(text, 1):
+            # Bad bytes are let through, to be found in their own line rather than somewhere in a buffer.
+            with path.open("rb") as self._file, as_text(self._file, "surrogateescape") as text:
+                for number, line in enumerate(iter(lambda: text.readline(_LONGEST + 2), ""), 1):
+                    if len(line) > _LONGEST + 1:
+                        raise _too_long(path, number, "line")
                     if number == 1 and "\0" in line:
                         raise _bad(path, 1, "it has a NUL byte, as binary files and UTF-16 do. Give UTF-8 text")
                     if not _is_unicode(line):
                         raise _bad(path, number, "it is not UTF-8 text. Convert the file, or remove the line")
                     yield number, line.removeprefix("\ufeff")  # Joined files have one at the start of each part.
                 self._finished_bytes, self._file = self.bytes_read, None
-        except faults as error:
+        except (OSError, UnicodeError) as error:
             cause = getattr(error, "strerror", None) or error
             raise _bad(path, number + 1, f"the file cannot be read ({cause}). Copy it again") from None
 
@@ -105,16 +97,29 @@ class Documents:
 
 def _is_json(path: Path, first_line: str) -> bool:
     """By any of the name's endings, or else by the first line, since shards often have no ending."""
-    return bool(_JSON_ENDINGS & {ending.lower() for ending in path.suffixes}) or first_line.lstrip().startswith('{"')
+    return bool(_JSON_ENDINGS & {ending.lower() for ending in path.suffixes} or re.match(r'\s*\{\s*"', first_line))
 
 
-def _passages(lines: Lines, unit: Unit) -> Iterator[str]:
-    texts = (line for _, line in lines)
+def _passages(path: Path, lines: Lines, unit: Unit) -> Iterator[str]:
+    if unit == "line":
+        return (line.removesuffix("\n") for _, line in lines if line.strip())
     if unit == "file":
-        return filter(str.strip, ["".join(texts)])
-    if unit == "paragraph":
-        texts = ("".join(run) for _, run in itertools.groupby(texts, lambda line: not line.strip()))
-    return (text.removesuffix("\n") for text in texts if text.strip())
+        return filter(str.strip, [_joined(path, lines, unit)])
+    runs = itertools.groupby(lines, lambda numbered: bool(numbered[1].strip()))
+    return (_joined(path, run, unit).removesuffix("\n") for filled, run in runs if filled)
+
+
+def _joined(path: Path, lines: Lines, unit: Unit) -> str:
+    parts, length = [], 0
+    for number, line in lines:
+        parts.append(line)
+        if (length := length + len(line)) > _LONGEST + 1:
+            raise _too_long(path, number, unit)
+    return "".join(parts)
+
+
+def _too_long(path: Path, line: int, unit: str) -> ConfigError:
+    return _bad(path, line, f"this {unit} has over {_LONGEST:,} characters. Cut it into shorter documents")
 
 
 def _is_unicode(text: str) -> bool:

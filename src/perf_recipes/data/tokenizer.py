@@ -66,7 +66,7 @@ def _end_of_text(tokenizer: "Tokenizer", find: Find, source: str) -> int:
             token = json.loads(file.read_bytes()).get(key) if (file := find(name)) else None
         except ConfigError:  # Offline, a file that the model never had looks like one that is out of reach.
             continue
-        except (OSError, ValueError, AttributeError) as error:
+        except (OSError, ValueError, AttributeError, RecursionError) as error:
             raise ConfigError(f"Cannot read {name} of {source} ({error}). Mend it, or give --eod-token.") from None
         token = token.get("content") if isinstance(token, dict) else token
         eod = tokenizer.token_to_id(token) if isinstance(token, str) else token

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 
 from perf_recipes.checks import Problem
 from perf_recipes.config import GPUS, ConfigContainer
+from perf_recipes.credentials import holds_secret
 from perf_recipes.launch.site import Site
 
 NAME = r"[A-Za-z_][A-Za-z0-9_]*"
-_SECRET = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|APIKEY|_KEY)$", re.IGNORECASE)
-_CREDENTIALS_IN_URL = re.compile(r"https?://[^/\s]*@|://[^/\s:]*:[^/\s]*@")
 _OURS = re.compile(r"PET_\w*|RANK|LOCAL_RANK|WORLD_SIZE|python|work")
 # UCX's memory hooks and signal handlers clash with CUDA's and torch's in NeMo images.
 _CONTAINER = {
@@ -37,9 +36,9 @@ def problems(variables: dict[str, str], site: Site) -> Iterator[Problem]:
             yield Problem(("--env",), f"{name!r} is no name for a variable. Use letters, digits and underscores.")
         elif _OURS.fullmatch(name):
             yield Problem(("--env",), f"The launcher sets {name} itself. Leave it out.")
-        elif (_SECRET.search(name) and not value.isdecimal()) or _CREDENTIALS_IN_URL.search(value):
+        elif holds_secret(name, value):
             yield Problem(("--env",), f"{name} looks like a secret, which a job must not hold. Give it with --secret.")
     for flag, url in (("--package", site.package), ("--clone", site.clone)):
-        if _CREDENTIALS_IN_URL.search(url or ""):
+        if holds_secret("", url):
             message = f"The URL of {flag} has credentials, which a job must not hold. Give --secret GIT_TOKEN instead."
             yield Problem((flag,), message)

@@ -1,24 +1,20 @@
 """The lines of a file or of standard input, streamed."""
 
-import codecs
 import contextlib
-import gzip
 import io
 import os
 import re
 import sys
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from perf_recipes.errors import ConfigError
+from perf_recipes.files.opener import as_text
 
 Source = str | os.PathLike[str]
 """A path, or `-` for standard input."""
 
 _BLOCK = 1 << 18
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]{0,64}[ -/]?[@-~]|\][^\x07\x1b\n]{0,512}(?:\x07|\x1b\\)|\([A-Z])")
 _NOT_TEXT = re.compile(r"[\x00-\x06\x0e-\x1a\x1c-\x1f]")
 
@@ -31,37 +27,28 @@ def source_name(source: Source) -> str:
 def read_lines(source: Source, *, longest: int = 1 << 16) -> Iterator[str]:
     """Each line, without its ending, colour codes or NUL bytes. Memory does not grow with the input.
 
-    The input may be gzip. Text is UTF-8, or what a byte-order mark says; other bytes become U+FFFD. A carriage return
-    ends a line too, so each state of a progress bar is one. A line is cut to `longest` characters.
+    Bytes that are not text become U+FFFD. A carriage return ends a line too, so each state of a progress bar is one.
+    A line is cut to `longest` characters.
 
     Raises:
         ConfigError: The input is missing, unreadable, binary, or a damaged archive.
     """
     name = source_name(source)
     try:
-        with contextlib.ExitStack() as stack:
-            yield from _split(_open(source, stack), name, longest)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise ConfigError(f"{name} is a damaged or cut-off gzip file ({error}). Copy it again.") from None
+        with (
+            contextlib.nullcontext(sys.stdin.buffer) if source == "-" else Path(source).open("rb") as stream,
+            as_text(stream, "replace") as text,
+        ):
+            yield from _split(text, name, longest)
     except OSError as error:
-        raise ConfigError(f"{name} cannot be read: {error.strerror or error}. Name a file, or - for a pipe.") from None
-
-
-def _open(source: Source, stack: contextlib.ExitStack) -> io.TextIOWrapper:
-    stream: Any = sys.stdin.buffer if source == "-" else stack.enter_context(Path(source).open("rb"))  # noqa: SIM115
-    if stream.peek(2).startswith(b"\x1f\x8b"):
-        stream = stack.enter_context(gzip.GzipFile(fileobj=stream))
-    head = stream.peek(4)
-    encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), "utf-8-sig")
-    text = io.TextIOWrapper(stream, encoding, errors="replace")
-    stack.callback(text.detach)  # or it would close standard input
-    return text
+        fix = "Name a file, or - for a pipe" if error.errno else "Copy it again"
+        raise ConfigError(f"{name} cannot be read: {error.strerror or error}. {fix}.") from None
 
 
 def _split(text: io.TextIOWrapper, name: str, longest: int) -> Iterator[str]:
     block, rest = text.read(_BLOCK), ""
     if len(_NOT_TEXT.findall(sample := block[:8192])) > max(len(sample) // 50, 2):
-        raise ConfigError(f"{name} is not text. Unpack it if it is an archive other than gzip, or save it as UTF-8.")
+        raise ConfigError(f"{name} is not text. Unpack it if it is a zip or tar file, or save it as UTF-8.")
     while block:
         whole, ending, tail = block.rpartition("\n")
         if ending:

@@ -15,7 +15,7 @@ h1 { font-size: 24px; margin: 0 } h2 { font-size: 18px; margin: 22px 0 0 } h3 { 
 p, ul { margin: 4px 0 } ul { padding-left: 20px } small, footer, .quiet { color: #566070 }
 header { border-left: 6px solid; padding: 10px 16px; border-radius: 4px }
 .PASSED { border-color: #14733f; background: #e9f6ee } .FAILED { border-color: #b3261e; background: #fcecea }
-.INCOMPLETE { border-color: #946200; background: #fdf4dd }
+.INCOMPLETE, .caution { border-color: #946200; background: #fdf4dd }
 .labels span { display: inline-block; background: #fdf4dd; border-radius: 4px; padding: 2px 8px; margin: 2px 6px 2px 0;
   font-size: 13px }
 .cards { display: grid; grid-template-columns: repeat(auto-fit, minmax(210px, 1fr)); gap: 8px; margin-top: 8px }

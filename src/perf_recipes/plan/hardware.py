@@ -7,7 +7,7 @@ host, the GB200's network and all of Rubin's are second-hand.
 from dataclasses import dataclass
 
 from perf_recipes.config import GPUS, ConfigContainer
-from perf_recipes.config.gpus import QUANTIZED_TFLOPS
+from perf_recipes.config.gpus import LINK_GBPS, QUANTIZED_TFLOPS
 from perf_recipes.errors import ConfigError
 
 CPU = "cpu"
@@ -43,16 +43,16 @@ class Hardware:
         return max(min(reach // stride, size), 1)
 
 
-# Fitted as, host; GB/s of HBM, NVLink, the network and the link to the host.
+# Fitted as, host; GB/s of HBM and of the link to the host.
 _RATES = {
-    "a100": ("a100", "x86", 2039, 300, 25, 32),
-    "h100": ("h100", "x86", 3350, 450, 50, 64),
-    "h200": ("h100", "x86", 4800, 450, 50, 64),
-    "b200": ("b200", "x86", 7700, 900, 50, 64),
-    "b300": ("b300", "x86", 7750, 900, 100, 128),
-    "gb200": ("gb200", "grace", 8000, 900, 50, 225),
-    "gb300": ("gb300", "grace", 8000, 900, 100, 225),
-    "vrnvl72": ("gb300", "grace", 19200, 1500, 200, 450),
+    "a100": ("a100", "x86", 2039, 32),
+    "h100": ("h100", "x86", 3350, 64),
+    "h200": ("h100", "x86", 4800, 64),
+    "b200": ("b200", "x86", 7700, 64),
+    "b300": ("b300", "x86", 7750, 128),
+    "gb200": ("gb200", "grace", 8000, 225),
+    "gb300": ("gb300", "grace", 8000, 225),
+    "vrnvl72": ("gb300", "grace", 19200, 450),
 }
 _CPU = Hardware(CPU, "h100", "x86", 1e11, 1e11, 1e11, 1e10, 1e9, 1e9, 1e10, domain=64)
 """A nominal core. Only a calibration, which sets its scale, uses it."""
@@ -66,7 +66,7 @@ def hardware_of(cfg: ConfigContainer, name: str | None = None) -> Hardware:
     if gpu is None:
         raise ConfigError(f"The config names no GPU to plan for. Give -g with one of {', '.join(GPUS)}.", ["-g"])
     (fitted_as, host, *links), (fp8, fp4) = _RATES[gpu], QUANTIZED_TFLOPS[gpu]
-    hbm, nvlink, network, host_link = (rate * 1e9 for rate in links)
+    hbm, host_link, nvlink, network = (rate * 1e9 for rate in (*links, *LINK_GBPS[gpu]))
     facts = GPUS[gpu]
     domain = facts.nvlink_domain
     if domain == facts.gpus_per_node and cfg.target.proxy != "local":  # NVLink ends with the node, however small.

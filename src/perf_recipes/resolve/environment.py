@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from perf_recipes.config import GPUS, ConfigContainer
 from perf_recipes.config.container import ENV_PREFIX
+from perf_recipes.credentials import MASK
 from perf_recipes.resolve.resolution import Resolution
 
 Environment = dict[str, int | str]
@@ -23,6 +24,8 @@ def derive_environment(resolution: Resolution, environ: Mapping[str, str]) -> No
                 resolution.adapt(key, None, reason)
             elif before.get(name) != after.get(name):
                 resolution.adapt(key, after.get(name), "the environment follows the layout and the features in use")
+        if f"{MASK}@" in str(cfg.get(key)) and name not in environ:
+            resolution.adapt(key, None, "its password was not saved, so it is used only if it is exported")
         if name in environ and (name in cfg.env_vars or resolution.is_typed(key)):
             resolution.exported[name] = environ[name]
             if environ[name] != str(cfg.get(key)):

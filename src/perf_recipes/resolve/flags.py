@@ -17,6 +17,8 @@ def _boolean(text: str) -> bool:
 
 
 def _whole(text: str) -> int:
+    if len(text) > 20:
+        raise argparse.ArgumentTypeError("is too large: a whole number may have 19 digits at most")
     try:
         return int(text)
     except ValueError:
@@ -40,7 +42,7 @@ def _wholes(text: str) -> list[int]:
 
 
 def _proxy(text: str) -> str | int:
-    if text != "local" and not (text.isascii() and text.isdecimal() and int(text) > 0):
+    if text != "local" and not (text.isascii() and text.isdecimal() and _whole(text) > 0):
         raise argparse.ArgumentTypeError(f"must be local or a number of GPUs, not {text!r}")
     return text if text == "local" else int(text)
 

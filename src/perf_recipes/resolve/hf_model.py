@@ -56,7 +56,7 @@ def _read(path: Path) -> dict[str, Any]:
         raise ConfigError(
             f"Cannot read {path}: {error.strerror}. Give {_FLAG} a model's folder or id.", [_FLAG]
         ) from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid JSON: {error}.", [_FLAG]) from None
     if not isinstance(document, dict):
         raise ConfigError(f"{path} is not a model's config: it must be a JSON object.", [_FLAG])

@@ -14,6 +14,7 @@ _NOTATIONS = (
     "model.mtp_hybrid_override_pattern",
     "dataset.split",
 )
+_MOST_BRACKETS = 32
 
 
 def apply_overrides(resolution: Resolution, overrides: Sequence[str]) -> Resolution:
@@ -43,15 +44,17 @@ def parse_override(override: str) -> tuple[str, object]:
 
 
 def _hydra_value(override: str, key: str) -> object:
+    if max(override.count("["), override.count("{")) > _MOST_BRACKETS:
+        raise ConfigError(f"{key} has over {_MOST_BRACKETS} brackets, more than any setting takes.", [key])
     from hydra.core.override_parser.overrides_parser import OverridesParser  # Slow to load, and often not needed.
     from hydra.errors import HydraException
 
     try:
         parsed = OverridesParser.create().parse_overrides([override])[0]
-    except HydraException as error:
+    except (HydraException, ValueError) as error:
         raise ConfigError(
-            f"Cannot read {override}: {str(error).splitlines()[0]}. Write a list as [a,b], and put text that has "
-            f"punctuation in quotes that reach the program: \"{key}='...'\".",
+            f"Cannot read {override:.300}: {str(error).splitlines()[0]:.300}. Write a list as [a,b], and put text "
+            f"that has punctuation in quotes that reach the program: \"{key}='...'\".",
             [key],
         ) from None
     if parsed.is_sweep_override():

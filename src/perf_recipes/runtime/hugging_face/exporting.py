@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from perf_recipes.config import ConfigContainer, load_config
 from perf_recipes.errors import ConfigError
+from perf_recipes.results.folder import CONFIG
 from perf_recipes.runtime import machine, run_folder
 from perf_recipes.runtime.hugging_face.description import describe, differences
 from perf_recipes.runtime.hugging_face.links import Link, links
@@ -62,7 +63,7 @@ def export(
     folder = Path(out).expanduser().resolve()
     _check_room(folder)
     source = find(Path(checkpoint).expanduser())
-    cfg = load_config(source / run_folder.CONFIG)
+    cfg = load_config(source / CONFIG)
     document, notes = _exact_description(cfg), _notes(cfg)
     extras = _tokenizer(cfg, tokenizer, notes)
     if (tokens := token_count(extras)) > cfg.model.vocab_size:

@@ -33,7 +33,7 @@ def read_json(path: Path) -> dict[str, Any]:
         raise ConfigError(
             f"its {path.name} cannot be read ({error.strerror}). Give a folder in Transformers' format."
         ) from None
-    except ValueError:
+    except (ValueError, RecursionError):
         document = None
     if not isinstance(document, dict):
         raise ConfigError(f"its {path.name} is not a JSON object. Fetch it again.")

@@ -1,0 +1,1 @@
+"""Reading the files that users give: text however it was saved, and YAML and JSON within limits."""
