@@ -1,3 +1,4 @@
+import csv
 import json
 import re
 
@@ -5,6 +6,7 @@ import pytest
 from support.nccl_logs import GIB, SHARED, fabric_json, nccl_log, needs_shared
 
 from perf_recipes.cli import main
+from perf_recipes.config import GPUS
 from perf_recipes.fabric import check_logs
 from perf_recipes.fabric.reading import read_runs
 
@@ -74,8 +76,19 @@ def test_collectives_are_inferred_as_the_log_would_name_them(log):
         (nccl_log({1: 450, 16: 455}), {}, "FAILED", "under 460, the published limit"),
         (nccl_log({1: 390}), {}, "FAILED", "85% of the published 470"),
         (nccl_log({16: 360}, collective="sendrecv"), {}, "PASSED", None),
-        (nccl_log({16: 90}, hosts=("a1", "a2"), each=4), {}, "INCOMPLETE", "no reference for 8 x h100 on 2 nodes"),
-        (nccl_log({16: 700}, gpu="NVIDIA B200"), {}, "INCOMPLETE", "no reference for 8 x b200"),
+        (nccl_log({16: 90}, hosts=("a1", "a2"), each=4), {}, "INCOMPLETE", "45% of the network ceiling of 200"),
+        (nccl_log({16: 180}, hosts=("a1", "a2"), each=4), {}, "PASSED", None),
+        (nccl_log({16: 9}, hosts=("a1", "a2"), each=4), {}, "FAILED", "far under the network ceiling"),
+        (nccl_log({16: 700}, gpu="NVIDIA B200"), {}, "PASSED", None),
+        (nccl_log({16: 70}, gpu="NVIDIA B200"), {}, "FAILED", "far under the NVLink ceiling of 900"),
+        (nccl_log({16: 4800}), {}, "INCOMPLETE", "more than its links can carry"),
+        (nccl_log({1: 470, 2: 40, 16: 482}), {}, "FAILED", "collapsed"),
+        (HEALTHY + "NVRM: Xid (PCI:0000:1b:00): 79, GPU has fallen off the bus.\n", {}, "FAILED", "hardware"),
+        (HEALTHY.replace("H100 80GB HBM3", "H200", 1), {}, "FAILED", "its GPUs differ"),
+        (HEALTHY.replace("0000:11", "0000:10"), {}, "FAILED", "several ranks share"),
+        (nccl_log({16: 482}, each=7), {}, "INCOMPLETE", "only 7 of 8 GPUs"),
+        (HEALTHY, {"gpu": "gb200"}, "INCOMPLETE", "not on gb200"),
+        (HEALTHY, {"collective": "alltoall"}, "INCOMPLETE", "the input shows all_reduce"),
         (nccl_log({16: 40}, gpu="NVIDIA H100 PCIe"), {}, "INCOMPLETE", "no reference"),
         (nccl_log({0.01: 100}), {}, "INCOMPLETE", "no reference"),
         (nccl_log({16: 700}, gpu="NVIDIA B200"), {"min_busbw": 650}, "PASSED", None),
@@ -153,3 +166,19 @@ def test_json_output(log, capsys, word):
 def test_bad_input(log, capsys, text, words, message):
     assert main(["fabric", "check", str(log(text)), *words]) == 2
     assert message in capsys.readouterr().err
+
+
+@needs_shared
+def test_no_published_measurement_is_taken_for_broken_or_impossible(log):
+    with (SHARED / "contracts/acceptance/busbw.csv").open() as file:
+        rows = [row for row in csv.DictReader(file) if row["kind"] == "measured" and row["gpu"] in GPUS]
+    rows = [row for row in rows if row["nodes"] and row["ranks"]]
+    assert len(rows) > 50
+    wrong = []
+    for row in rows:
+        nodes, sizes = int(row["nodes"]), {int(row["size_bytes"] or 16 * GIB) / GIB: float(row["busbw_gbps"])}
+        shape = {"hosts": [f"n{index}" for index in range(nodes)], "each": int(row["ranks"]) // nodes}
+        text = nccl_log(sizes, **shape, gpu=f"NVIDIA {row['gpu'].upper()}", collective=row["collective"])
+        report = check_logs([log(text)])
+        wrong += [(row, report.reasons)] * (report.result == "FAILED" or "not real" in str(report.reasons))
+    assert wrong == []

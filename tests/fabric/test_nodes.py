@@ -62,3 +62,9 @@ def test_nodes_of_eight_need_no_clique_and_do_not_fit_a_rack_recipe(listing, cap
 def test_other_input_is_refused(capsys):
     assert main(["fabric", "nodes", str(ROOT / "README.md")]) == 2
     assert "kubectl get nodes" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("sizes", "status"), [((17, 1), 1), ((18, 10, 8), 1), ((18, 18), 0), ((16, 16), 0)])
+def test_a_split_rack_fails(listing, capsys, sizes, status):
+    found, report = fabric_json(capsys, "nodes", listing(racks(*sizes)))
+    assert (found, "is split" in str(report["reasons"])) == (status, bool(status))

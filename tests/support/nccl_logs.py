@@ -20,7 +20,10 @@ def nccl_log(rates, *, hosts=("a1",), each=8, gpu="NVIDIA H100 80GB HBM3", colle
         "# nccl-tests version 2.17.8 nccl-headers=22902 nccl-library=22902",
         f"# Collective test starting: {collective}_perf",
         "# nThread 1 nGpus 1 minBytes 8 maxBytes 17179869184 step: 2(factor) warmup iters: 5 iters: 20 validation: 1",
-        *(f"#  Rank {r:2} Group  0 Pid 77 on {hosts[r // each]} device  0 [0000:1b:00] {gpu}" for r in range(ranks)),
+        *(
+            f"#  Rank {r:2} Group  0 Pid {77 + r} on {hosts[r // each]} device  0 [0000:1{r % each}:00] {gpu}"
+            for r in range(ranks)
+        ),
         "#       size   count   type   redop   root   time   algbw   busbw  #wrong   time   algbw   busbw  #wrong",
     ]
     for gib, busbw in rates.items():

@@ -65,13 +65,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     sub.add_argument("--timeout", type=_count, default=600, metavar="SECONDS", help="for one call (default: 600)")
     add_flags(sub)
 
-    add = action("check", "judge nccl-tests logs, and name the suspect nodes in pairwise ones").add_argument
+    sub = action("check", "judge nccl-tests logs, and name the suspect nodes in pairwise ones")
+    add = sub.add_argument
     add("logs", nargs="+", metavar="LOG", help="text or JSON output, a table of pairs, a folder of them, or -")
     add("-g", "--gpu", type=str.lower, choices=list(SYSTEMS), help="the system, where the log does not name it")
     add("--collective", choices=COLLECTIVES, metavar="NAME", help="the collective, where the log does not name it")
-    text = "what the largest message must reach, in place of published figures; may be repeated"
-    add("--min-busbw", type=_limit, action="append", default=[], metavar="[COLLECTIVE=]GB/S", help=text)
+    add_min_busbw(sub)
     add("--json", action="store_true", help="print one JSON object")
+
+
+def add_min_busbw(parser: argparse.ArgumentParser) -> None:
+    """`report` has it too."""
+    text = "what the largest message must reach, in place of published figures; may be repeated"
+    parser.add_argument("--min-busbw", type=_limit, action="append", default=[], metavar="[COLLECTIVE=]GB/S", help=text)
 
 
 def _add_sweep(parser: argparse.ArgumentParser, names: Sequence[str], *defaults: object) -> None:

@@ -1,13 +1,14 @@
 """The verdict on a set of nccl-tests logs."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from perf_recipes.config import GPUS
 from perf_recipes.errors import ConfigError
-from perf_recipes.fabric.judging import Judged, judge
+from perf_recipes.fabric.judging import Judged, hold_to_ceiling, judge
 from perf_recipes.fabric.pairs import Diagnosis, diagnose
 from perf_recipes.fabric.reading import read_runs
 from perf_recipes.fabric.references import SYSTEMS
@@ -28,6 +29,8 @@ class FabricReport:
     notes: list[str]
     runs: list[Judged]
     pairs: Diagnosis | None
+    gaps: Sequence[str] = ()
+    """The reasons that are about evidence which is missing, and not about one run."""
 
     def to_json(self) -> dict[str, Any]:
         """What `fabric check --json` prints."""
@@ -64,23 +67,40 @@ def check_logs(
     if not any(read.values()):
         where = next(iter(read)) if len(read) == 1 else "those inputs"
         raise ConfigError(f"There is no nccl-tests output in {where}. Give the log of rank 0, or of the MPI launcher.")
-    runs = [judge(run, gpu, limits) for found in read.values() for run in found]
+    system = next((name for name in GPUS if name == gpu), None)
+    runs = [judge(run, system, limits) for found in read.values() for run in found]
     pairs = diagnose(runs)
+    for one in runs:
+        hold_to_ceiling(one)
+    gaps = [f"{name} has no nccl-tests output. If its job hung, run it again." for name in read if not read[name]]
+    if unused := sorted(name for name in limits if name and all(one.run.collective != name for one in runs)):
+        gaps.append(f"There is a limit for {', '.join(unused)}, and no such run. Add its log, or drop the limit.")
+    if collective and all(one.run.collective != collective for one in runs):
+        shown = ", ".join(sorted({str(one.run.collective) for one in runs}))
+        gaps.append(f"--collective says {collective}, and the input shows {shown}. Give that collective's log.")
+    return _summed(runs, pairs, gaps)
+
+
+def held_to_threshold(report: FabricReport) -> FabricReport:
+    """The same, where the caller holds every run's bandwidth to a threshold of its own."""
+    return _summed([replace(one, has_threshold=True) for one in report.runs], report.pairs, report.gaps)
+
+
+def _summed(runs: list[Judged], pairs: Diagnosis | None, gaps: Sequence[str]) -> FabricReport:
     reasons = list(pairs.findings) if pairs else []
     each = [f"{title(one.run)}: {reason}" for one in runs for reason in one.reasons]
     if len(each) > _MOST_REASONS:
         count = sum(one.result is not Verdict.PASSED for one in runs)
         each = [*each[: 0 if reasons else _MOST_REASONS], f"{count} of {len(runs)} runs did not pass: --json has each."]
-    reasons += each
-    empty = [name for name, found in read.items() if not found]
-    reasons += (f"{name} has no nccl-tests output. If its job hung, run it again." for name in empty)
     notes = [note for one in runs for note in one.notes]
     if any(one.peers and one.limit is None for one in runs):
         notes.append("Pairs are compared with one another only. Give --min-busbw to catch a fault that all share.")
-    if unused := sorted(name for name in limits if name and all(one.run.collective != name for one in runs)):
-        reasons.append(f"There is a limit for {', '.join(unused)}, and no such run. Add its log, or drop the limit.")
-    result = Verdict.worst([*(one.result for one in runs), *([Verdict.INCOMPLETE] if empty or unused else [])])
-    return FabricReport(result, list(dict.fromkeys(reasons)), list(dict.fromkeys(notes)), runs, pairs)
+    if pairs and len(pairs.domains) > 1:
+        sizes = ", ".join(str(len(nodes)) for nodes in pairs.domains)
+        notes.append(f"By their speed, the nodes are in NVLink domains of {sizes}. If that is not so, a rack is split.")
+    results = [*(one.result for one in runs), *[Verdict.INCOMPLETE] * bool(gaps)]
+    reasons, notes = list(dict.fromkeys([*reasons, *each, *gaps])), list(dict.fromkeys(notes))
+    return FabricReport(Verdict.worst(results), reasons, notes, runs, pairs, gaps)
 
 
 def title(run: Run) -> str:
@@ -110,6 +130,7 @@ def _run_json(one: Judged) -> dict[str, Any]:
         "reasons": one.reasons,
         "gpu": one.gpu,
         "ranks": run.ranks,
+        "link": one.link,
         "hosts": run.hosts,
         "rows": len(run.rows),
         "avg_busbw": run.avg_busbw,

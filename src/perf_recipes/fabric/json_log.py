@@ -13,8 +13,12 @@ def read_json(text: str, source: str) -> list[Run]:
     while text := text.lstrip():
         try:
             value, end = decoder.raw_decode(text)
-        except (ValueError, RecursionError):
+        except ValueError:
             return [*runs, Run(source)]
+        except RecursionError:
+            raise ConfigError(
+                f"{source} is nested too deeply to be nccl-tests'. Give the file that -J wrote."
+            ) from None
         try:
             runs.append(_run(value, source))
         except (AttributeError, IndexError, KeyError, TypeError, ValueError, OverflowError) as error:
@@ -33,7 +37,8 @@ def _run(value: dict[str, Any], source: str) -> Run:
     run.rows = [row for row in map(_row, results) if row.halves]
     for device in value.get("config", {}).get("devices", []):
         host, name = str(device["hostname"]), str(device.get("device_info", ""))
-        run.devices.append(Device(int(device["rank"]), int(device.get("group", 0)), host, name))
+        process, bus = str(device.get("pid", "")), str(device.get("device_hex", ""))
+        run.devices.append(Device(int(device["rank"]), int(device.get("group", 0)), host, name, process, bus))
     if bounds := value.get("out_of_bounds"):
         run.out_of_bounds = int(bounds["count"]) or int(bounds.get("okay") in (False, "false"))
     if average := value.get("average_bus_bandwidth") or value.get("average_bus_bandwidith"):  # so spelt before 2.17.9

@@ -21,6 +21,7 @@ _GPU = "nvidia.com/gpu"
 _RACKS = {name for name, gpu in GPUS.items() if gpu.nvlink_domain > gpu.gpus_per_node}
 _GPU_SIGNS = ("nvidia.com/gpu.present", "feature.node.kubernetes.io/pci-10de.present")
 _INSTANCE = "node.kubernetes.io/instance-type"
+_RACK_NODES = 18
 
 
 @dataclass(slots=True)
@@ -58,12 +59,16 @@ def check_nodes(sources: Iterable[Source], cfg: ConfigContainer | None = None) -
     try:
         nodes = _gpu_nodes({item["metadata"]["name"]: item for item in items if item["kind"] == "Node"})
         classes = {item["metadata"]["name"] for item in items if item["kind"] == "DeviceClass"}
-    except (AttributeError, KeyError, TypeError, ValueError):
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
         raise ConfigError(f"The input is not a list of Kubernetes nodes. Give the output of `{COMMAND}`.") from None
     cliques = {name: [node.name for node in nodes if node.clique == name] for name in {n.clique or "" for n in nodes}}
     cliques = {name: cliques[name] for name in sorted(cliques) if name}
     report = NodeReport(nodes, cliques, {name: name in classes for name in DEVICE_CLASSES} if classes else None)
     report.reasons = [f"{node.name} {fault}" for node in nodes for fault in node.faults]
+    report.reasons += _split_racks(cliques)
+    for name in cliques:
+        if len(systems := sorted({node.gpu for node in nodes if node.clique == name and node.gpu})) > 1:
+            report.reasons.append(f"Clique {name} mixes {' and '.join(systems)}. Check the nodes' labels and GPUs.")
     if not nodes:
         report.reasons.append("No node has a GPU or a GPU label. Install the GPU Operator.")
     racks = any(node.gpu in _RACKS for node in nodes) or any(len(names) > 1 for names in cliques.values())
@@ -72,8 +77,8 @@ def check_nodes(sources: Iterable[Source], cfg: ConfigContainer | None = None) -
     elif racks and not classes:
         report.notes.append(f"The input has no DeviceClasses. If it is from `{COMMAND}`, the DRA driver is missing.")
     for name, names in cliques.items():
-        if racks and len(names) < 18:
-            report.notes.append(f"Clique {name} has {len(names)} of an NVL72 rack's 18 nodes.")
+        if racks and len(names) < _RACK_NODES:
+            report.notes.append(f"Clique {name} has {len(names)} of an NVL72 rack's {_RACK_NODES} nodes.")
     if cfg:
         report.placeable, sentence = _placement(cfg, nodes)
         (report.notes if report.placeable else report.reasons).append(sentence)
@@ -118,10 +123,29 @@ def _gpu_nodes(items: dict[str, dict[str, Any]]) -> list[Node]:
             gpu is None and any_clique and (not product or any(CLIQUE in labels[n] for n in alike))
         )
         for name in alike:
-            expected = max(usual, int(labels[name].get(f"{_GPU}.count", 0)), SYSTEMS[gpu] if gpu in _RACKS else 1)
+            expected = max(usual, int(labels[name].get(f"{_GPU}.count", 0)), _whole(gpu, usual))
             faults = list(_faults(items[name], labels[name], counts[name], expected, on_rack))
             nodes.append(Node(name, gpu, counts[name], labels[name].get(CLIQUE) or None, faults))
     return sorted(nodes, key=lambda node: node.name)
+
+
+def _whole(gpu: str | None, count: int) -> int:
+    """Clouds rent out halves and quarters of a board, and none has 3, 5, 6 or 7."""
+    if gpu in _RACKS:
+        return SYSTEMS[gpu]
+    return min(1 << max(count - 1, 0).bit_length(), SYSTEMS[gpu]) if gpu else 1
+
+
+def _split_racks(cliques: dict[str, list[str]]) -> Iterator[str]:
+    """A clique's label is its rack's UUID and its own number."""
+    racks: dict[str, list[str]] = {}
+    for name in sorted(cliques, key=lambda name: -len(cliques[name])):
+        racks.setdefault(name.rpartition(".")[0] or name, []).append(name)
+    for rack, names in racks.items():
+        # Racks that are managed as one share a UUID, so only cliques that would fit in one rack count.
+        if names[1:] and rack.strip("0-") and len(cliques[names[-2]]) + len(cliques[names[-1]]) <= _RACK_NODES:
+            apart = ", ".join(cliques[names[-1]])
+            yield f"Rack {rack} is split: NVLink does not join {apart} to {names[-2]}. Check its fabric manager."
 
 
 def _faults(item: dict[str, Any], labels: dict[str, str], gpus: int, expected: int, on_rack: bool) -> Iterator[str]:

@@ -40,6 +40,7 @@ def _run(cells: dict[str, str], source: str) -> Run:
         raise ValueError(f"status is {status!r}, not complete, failed or truncated")
     each, busbw = _number(cells, "gpus_per_node"), _number(cells, "busbw_largest")
     run = Run(source, cells.get("collective", "").lower() or None, "log", ranks=2 * int(each) if each else None)
+    run.is_table_row = True
     run.devices = [Device(rank, 0, host, "") for rank, host in enumerate(pair)]
     run.rows = [] if busbw is None else [Row(0, 0, "", None, None, (Timing(0, 0, busbw, None),))]
     run.avg_busbw, run.ended = _number(cells, "avg_busbw_footer"), status == "complete"

@@ -4,13 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from perf_recipes.fabric.judging import Judged
+from perf_recipes.fabric.judging import Judged, hold_to_ceiling
+from perf_recipes.fabric.racks import SLOW, Pair, better, connected, pair_of, tell_links
 from perf_recipes.logs import Verdict
 
-SLOW = 0.8
-"""A pair is slow under this share of what the better pairs reach."""
 _MOSTLY = 0.6
-_Pair = frozenset[str]
 
 
 @dataclass(slots=True)
@@ -24,6 +22,8 @@ class Diagnosis:
     splits: list[list[list[str]]] = field(default_factory=list)
     """Each division of the nodes into sets that are sound within and bad between."""
     findings: list[str] = field(default_factory=list)
+    domains: list[list[str]] = field(default_factory=list)
+    """The sets of nodes that reach one another at NVLink's speed."""
 
 
 def diagnose(runs: Iterable[Judged]) -> Diagnosis | None:
@@ -35,19 +35,19 @@ def diagnose(runs: Iterable[Judged]) -> Diagnosis | None:
     for collective, ranks in [key for key in tests if not key[0]]:  # An old log that failed early names no collective.
         if len(named := [key for key in tests if key[0] and key[1] == ranks]) == 1:
             tests[named[0]] += tests.pop((collective, ranks))
-    tests = {key: test for key, test in tests.items() if len({_pair(one) for one in test}) >= 3}
+    tests = {key: test for key, test in tests.items() if len({pair_of(one) for one in test}) >= 3}
     if not tests:
         return None
-    found, unfinished = Diagnosis(), Counter[_Pair]()
+    found, unfinished = Diagnosis(), Counter[Pair]()
     for (collective, ranks), test in sorted(tests.items()):
-        _compare(test)
-        bad = {_pair(one) for one in test if one.result is Verdict.FAILED or one.run.status != "complete"}
-        good = {_pair(one) for one in test if one.result is Verdict.PASSED} - bad
-        unfinished.update({_pair(one) for one in test if one.run.status != "complete"})
         name = (collective or "the test") + (f" on 2 x {ranks // 2} GPUs" if ranks else "")
-        if bad:
-            causes = " ".join(_explain(good, bad, found))
-            found.findings.append(f"{name}: {len(bad)} of {len(good | bad)} pairs are slow or did not finish. {causes}")
+        unfinished.update({pair_of(one) for one in test if one.run.status != "complete"})
+        domains, alone = tell_links(test)
+        found.domains = max(found.domains, domains, key=lambda sets: sum(map(len, sets)))
+        found.suspects += alone
+        found.findings += (f"{name}: {node} reaches no partner at NVLink's speed. Check its NVLink." for node in alone)
+        for link in dict.fromkeys(one.link for one in test):
+            _diagnose([one for one in test if one.link == link], name + f" over {link}" * bool(link), found)
     found.suspects = sorted(set(found.suspects))
     repeated = [pair for pair, count in unfinished.items() if count > 1 and not pair & set(found.suspects)]
     for node in sorted(_nodes(repeated)):
@@ -57,23 +57,34 @@ def diagnose(runs: Iterable[Judged]) -> Diagnosis | None:
     return found
 
 
+def _diagnose(alike: Sequence[Judged], name: str, found: Diagnosis) -> None:
+    """The pairs of one test that one kind of link joins."""
+    _compare(alike)
+    for one in alike:
+        hold_to_ceiling(one)
+    bad = {pair_of(one) for one in alike if one.result is Verdict.FAILED or one.run.status != "complete"}
+    good = {pair_of(one) for one in alike if one.result is Verdict.PASSED} - bad
+    if bad:
+        causes = " ".join(_explain(good, bad, found))
+        found.findings.append(f"{name}: {len(bad)} of {len(good | bad)} pairs are slow or did not finish. {causes}")
+
+
 def _compare(test: Sequence[Judged]) -> None:
-    """The yardstick is near the top, because half of the pairs or more may be bad."""
     alike: dict[tuple[int, str | None], list[tuple[float, Judged]]] = defaultdict(list)
     for one in test:
         if one.run.status == "complete" and (row := one.run.largest):
             alike[row.size, one.gpu].append((row.busbw, one))
     for runs in alike.values():
-        if len({_pair(one) for _, one in runs}) < 2:
+        if len({pair_of(one) for _, one in runs}) < 2:
             continue
-        better = sorted(busbw for busbw, _ in runs)[len(runs) * 9 // 10]
+        top = better(busbw for busbw, _ in runs)
         for busbw, one in runs:
-            one.peers = better or None
-            if busbw < SLOW * better:
-                one.faults.append((Verdict.FAILED, f"{busbw:g} GB/s is under {SLOW:.0%} of other pairs' {better:g}."))
+            one.peers = top or None
+            if busbw < SLOW * top:
+                one.faults.append((Verdict.FAILED, f"{busbw:g} GB/s is under {SLOW:.0%} of other pairs' {top:g}."))
 
 
-def _explain(good: set[_Pair], bad: set[_Pair], found: Diagnosis) -> Iterable[str]:
+def _explain(good: set[Pair], bad: set[Pair], found: Diagnosis) -> Iterable[str]:
     if not good:
         yield "No pair is sound, so look for what they share: the network, the image or the limit."
         return
@@ -83,7 +94,7 @@ def _explain(good: set[_Pair], bad: set[_Pair], found: Diagnosis) -> Iterable[st
             found.suspects.append(node)
             bad = {pair for pair in bad if node not in pair}
             yield f"{node} is bad with all {len(partners)} partners that do well elsewhere."
-    if len(sets := _connected(good)) > 1:
+    if len(sets := connected(good)) > 1:
         home = {node: index for index, nodes in enumerate(sets) for node in nodes}
         across = {pair for pair in bad if pair <= sound and len({home[node] for node in pair}) == 2}
         possible = (len(sound) ** 2 - sum(len(nodes) ** 2 for nodes in sets)) // 2
@@ -110,23 +121,11 @@ def _explain(good: set[_Pair], bad: set[_Pair], found: Diagnosis) -> Iterable[st
         bad, good = ({pair for pair in pairs if node not in pair} for pairs in (bad, good))
 
 
-def _connected(pairs: Iterable[_Pair]) -> list[list[str]]:
-    sets: list[set[str]] = []
-    for pair in pairs:
-        joined = set(pair).union(*(nodes for nodes in sets if nodes & pair))
-        sets = [*(nodes for nodes in sets if not nodes & pair), joined]
-    return sorted(map(sorted, sets))
-
-
-def _pair(one: Judged) -> _Pair:
-    return frozenset(one.run.hosts)
-
-
-def _nodes(pairs: Iterable[_Pair]) -> set[str]:
+def _nodes(pairs: Iterable[Pair]) -> set[str]:
     return {node for pair in pairs for node in pair}
 
 
-def _partners(node: str, pairs: Iterable[_Pair]) -> set[str]:
+def _partners(node: str, pairs: Iterable[Pair]) -> set[str]:
     return _nodes(pair for pair in pairs if node in pair) - {node}
 
 

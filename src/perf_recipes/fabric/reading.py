@@ -10,6 +10,7 @@ from perf_recipes.fabric.runs import Row, Run
 from perf_recipes.fabric.text_log import read_text
 from perf_recipes.logs import read_lines, source_name
 from perf_recipes.logs.lines import Source
+from perf_recipes.logs.prefixes import unwrapped
 
 _LONGEST_JSON = 1 << 24
 _BYTES = {"half": 2, "bfloat16": 2, "float": 4, "double": 8, "int32": 4, "uint32": 4, "int64": 8, "uint64": 8}
@@ -17,7 +18,7 @@ _BYTES = {"half": 2, "bfloat16": 2, "float": 4, "double": 8, "int32": 4, "uint32
 
 def read_runs(source: Source, collective: str | None = None) -> list[Run]:
     """The runs in nccl-tests' text or JSON, or in a table of pairs. `collective` is for those that name none."""
-    name, lines = source_name(source), read_lines(source, longest=_LONGEST_JSON)
+    name, lines = source_name(source), map(unwrapped, read_lines(source, longest=_LONGEST_JSON))
     first = list(itertools.islice((line for line in lines if line.strip()), 1))
     if first and re.match(r'\s*\{\s*("|$)', first[0]):
         text, size = [], 0
@@ -39,18 +40,21 @@ def read_runs(source: Source, collective: str | None = None) -> list[Run]:
 
 
 def _complete(run: Run, collective: str | None) -> None:
-    if run.devices and not run.ranks:
+    if run.devices and not run.ranks and not run.is_table_row:
         first_group = sum(device.group == 0 for device in run.devices)
         split = any(device.group for device in run.devices)
         run.ranks = (first_group or None) if split else max(device.rank for device in run.devices) + 1
-    if not run.collective and collective:
-        run.collective, run.named = collective, "user"
-    if not (row := run.largest) or not row.elements:
-        return
-    shares = round(row.size / (row.elements * _BYTES.get(row.dtype, 1)))
-    if not run.collective:
+    row = run.largest
+    shares = round(row.size / (row.elements * _BYTES.get(row.dtype, 1))) if row and row.elements else 0
+    if not run.collective and row and row.elements:
         run.collective, sure = _collective(row, shares, run.ranks)
         run.named = "inferred" if sure else "guessed"
+    if collective and (
+        not run.collective or run.named == "guessed" or (run.named, run.collective) == ("inferred", collective)
+    ):
+        run.collective, run.named = collective, "user"
+    if not row or not row.elements:
+        return
     if not run.hosts:  # The list of ranks is absent or cut, and the arithmetic knows better.
         run.ranks = (shares if shares > 1 else _ring_size(row) if run.collective == "all_reduce" else None) or run.ranks
 

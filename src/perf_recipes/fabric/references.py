@@ -3,11 +3,12 @@
 import re
 from dataclasses import dataclass
 
+from perf_recipes.config.gpus import GPUS, GpuName
 from perf_recipes.fabric.runs import Run
 
 SHARE = 0.85
 """Of a published measurement, what a run must reach where no limit is published. This margin is our own choice."""
-SYSTEMS = {"a100": 8, "h100": 8, "h200": 8, "b200": 8, "b300": 8, "gb200": 4, "gb300": 4, "vrnvl72": 4}
+SYSTEMS: dict[str, int] = {name: gpu.gpus_per_node for name, gpu in GPUS.items()}
 """The GPUs that can be named, and how many a node has."""
 
 
@@ -67,12 +68,12 @@ REFERENCES = (
 )
 
 
-def gpu_named(product: str) -> str | None:
+def gpu_named(product: str) -> GpuName | None:
     """The system that a product name such as `NVIDIA H100 80GB HBM3` belongs to. PCIe cards belong to none."""
     words = re.split(r"[^a-z0-9]+", product.lower())
     if "pcie" in words or ("nvl" in words and not {"gb200", "gb300"} & set(words)):
         return None
-    return next((word for word in words if word in SYSTEMS), None)
+    return next((name for name in GPUS if name in words), None)
 
 
 def reference_for(run: Run, gpu: str | None, size: int) -> Reference | None:

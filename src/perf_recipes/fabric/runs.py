@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from perf_recipes.logs.failures import Failure
+
 COLLECTIVES = (
     *("all_reduce", "all_gather", "reduce_scatter", "alltoall", "sendrecv"),
     *("broadcast", "reduce", "gather", "scatter", "hypercube"),
@@ -54,6 +56,8 @@ class Device(NamedTuple):
     group: int
     host: str
     name: str
+    process: str = ""
+    bus: str = ""
 
 
 @dataclass(slots=True)
@@ -78,6 +82,9 @@ class Run:
     """The footer says that the average is under NCCL_TESTS_MIN_BW."""
     error: str | None = None
     failed_host: str | None = None
+    trouble: Failure | None = None
+    """An error that another program printed among its lines, such as the driver's Xid."""
+    is_table_row: bool = False
 
     @property
     def status(self) -> Literal["complete", "failed", "truncated"]:
@@ -88,6 +95,11 @@ class Run:
     def largest(self) -> Row | None:
         """The row of the largest message: the slowest, if that size was run several times."""
         return max(self.rows, key=lambda row: (row.size, -row.busbw), default=None)
+
+    @property
+    def products(self) -> list[str]:
+        """The GPUs' names, but for the one that early drivers give to all."""
+        return sorted({device.name for device in self.devices} - {"", "NVIDIA Graphics Device"})
 
     @property
     def hosts(self) -> list[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from perf_recipes.config import GPUS
 from perf_recipes.config.gpus import GpuName
+from perf_recipes.credentials import holds_secret
 from perf_recipes.errors import ConfigError
 from perf_recipes.fabric.runs import COLLECTIVES
 from perf_recipes.fabric.traffic import sweep_sizes
@@ -64,9 +65,11 @@ class Sweep:
 
 def environment(own: Mapping[str, str]) -> dict[str, str]:
     """NCCL's settings, under the site's own."""
-    for name in own:
+    for name, value in own.items():
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             raise ConfigError(f"--env {name!r} is not a variable's name. Use letters, digits and _.", ["--env"])
+        if holds_secret(name, value):
+            raise ConfigError(f"{name} looks like a secret, which nccl-tests has no use for. Leave it out.", ["--env"])
     return _VARIABLES | dict(own)
 
 
