@@ -267,3 +267,9 @@ assert not {{"torch", "megatron", "numpy", "psutil"}} & set(sys.modules)"""
     assert done.returncode == 0, done.stderr
     assert "needs sbatch" in done.stderr
     assert "needs kubectl" in done.stderr
+
+
+def test_a_threshold_on_tokens_is_one_on_the_step_time():
+    line = f"workloadrun {LLAMA} -gb 64 -sl 4096 --threshold 'tokensPerSecPerGPU>=8192' --threshold 'goodputRatio>0.9'"
+    tests = by_kind(written(line))["WorkloadRun"]["spec"]["thresholds"]
+    assert tests == {"goodputRatio": "value > 0.9", "avgStepTimeSec": "value <= 4.00000000"}  # 64 x 4096 on 8 GPUs

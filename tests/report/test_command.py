@@ -53,16 +53,25 @@ def test_gzip_on_standard_input_needs_neither_torch_nor_matplotlib(log):
         ("--baseline run.log run.log", 0, "It met the baseline"),
         ("--tolerance 5", 2, "Add --baseline"),
         ("-tp 2", 2, "-tp changes a recipe"),
-        ("model.seq_length=8 --recipe llama3_8b_pretrain_8gpu_gb300_bf16 -ng 64", 0, "model.seq_length=8 (recipe"),
+        ("model.seq_length=8 --recipe llama3_8b_pretrain_8gpu_gb300_bf16 -ng 64 -gb 512", 0, "seq_length=8 (recipe"),
+        ("--recipe llama3_8b_pretrain_8gpu_gb300_bf16 -ng 64", 1, "global_batch_size is 512 in the log, not 1024"),
         ("--html run.log", 2, "would overwrite"),
         ("--html nowhere/page.html", 2, "no folder nowhere"),
         ("absent.log", 2, "absent.log cannot be read"),
-        (".", 2, "not a run folder"),
+        ("empty", 2, "not a run folder"),
+        ("--fabric nccl.log --min-busbw 480", 0, "PASSED"),
+        ("--fabric nccl.log --min-busbw 490", 1, "under 490"),
+        ("--fabric nccl.log --threshold busBandwidthGBps>=480", 0, "PASSED"),
+        ("--min-busbw 480", 2, "Add --fabric"),
+        ("-sl 4096 --threshold tokensPerSecPerGPU>=16000", 0, "It met tokensPerSecPerGPU"),
+        ("-sl 4096 --threshold tokensPerSecPerGPU>=17000", 1, "tokensPerSecPerGPU is 16384"),
+        ("--threshold publishedRatio>=0.9", 1, "the input does not give it"),
         ("--fabric nccl.log -g h100 --threshold busBandwidthGBps>=490", 1, "busBandwidthGBps is 481.04"),
     ],
 )
 def test_statuses(log, capsys, words, status, said):
     log.with_name("nccl.log").write_text(NCCL)
+    log.with_name("empty").mkdir()
     before = log.read_text()
     assert main(["report", "run.log", *words.split()]) == status
     assert said in "".join(capsys.readouterr())

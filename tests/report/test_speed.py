@@ -11,8 +11,8 @@ from support.training_logs import Log, healthy
 from perf_recipes import ConfigError
 from perf_recipes.config.published import published_results
 from perf_recipes.report import Job, report
-from perf_recipes.report.thresholds import holds
 from perf_recipes.resolve import resolve
+from perf_recipes.thresholds import holds
 
 DEEPSEEK = "deepseek_v3_pretrain_256gpu_gb300_fp8mx"
 GUIDE = (

@@ -10,15 +10,16 @@ from pathlib import Path
 from typing import cast
 
 from perf_recipes import catalog
+from perf_recipes.cli.fabric import add_min_busbw
 from perf_recipes.config.gpus import GpuName
 from perf_recipes.errors import ConfigError
 from perf_recipes.fabric import check_logs
 from perf_recipes.pages import check_destination, write_page
 from perf_recipes.report import Job, report, to_html, to_text
 from perf_recipes.report.inputs import folder_of
-from perf_recipes.report.thresholds import parse_threshold
 from perf_recipes.resolve import add_flags, resolve
 from perf_recipes.resolve.flags import Parser
+from perf_recipes.thresholds import parse_thresholds
 
 _OVERRIDE = re.compile(r"[+~]{0,2}[a-z_]+\.[\w.]+=")
 _SEQ_LENGTH = "seq_length"
@@ -29,13 +30,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Its own, and those of `run_script.py` to say what a plain log ran."""
     parser.usage = "%(prog)s LOG_OR_DIR... [options] [--recipe RECIPE [flags] [overrides]]"
     add = parser.add_argument
-    add("sources", nargs="*", metavar="LOG_OR_DIR", help="run folders, logs (gzip too), or - for standard input")
+    add("sources", nargs="*", metavar="LOG_OR_DIR", help="run folders, logs or folders of them, or - for a pipe")
+    add("--one-job", action="store_true", help="the logs are all of one job, such as its pods' or its launches'")
+    add("--ignore", action="append", default=[], metavar="TEXT", help="a line that has it is no error; repeatable")
     add("--json", action="store_true", help="print one JSON object")
     add("--html", metavar="FILE", help="also write one self-contained page")
     add("--threshold", action="append", default=[], metavar="TEST", help="such as 'avgStepTimeSec<=5'; repeatable")
     add("--baseline", metavar="LOG_OR_DIR", help="fail a run that is slower than this one")
     add("--tolerance", type=float, metavar="PERCENT", help="how much slower, on top of the noise (default 2)")
     add("--fabric", action="append", metavar="LOG", help="nccl-tests output, or a folder of it; repeatable")
+    add_min_busbw(parser)
     add("--container", metavar="VERSION", help="compare with this NeMo container's result, not the newest")
     add_flags(parser)
 
@@ -56,17 +60,19 @@ def main(args: argparse.Namespace) -> int:
     inputs = [*sources, *filter(None, [args.baseline])]
     if args.html:
         check_destination(Path(args.html))
-    thresholds: dict[str, str] = {}
-    for key, test in map(parse_threshold, args.threshold):
-        thresholds[key] = f"({thresholds[key]}) && ({test})" if key in thresholds else test
+    if args.min_busbw and not args.fabric:
+        raise ConfigError("--min-busbw is a limit for nccl-tests' output. Add --fabric.", ["--min-busbw"])
     job = _job(args, inputs)
+    gpu = job.gpu or (job.config.target.gpu if job.config and job.config.target.proxy != "local" else None)
     result = report(
         sources,
         job=job,
-        thresholds=thresholds,
+        thresholds=parse_thresholds(args.threshold),
         baseline=args.baseline,
         tolerance=0.02 if args.tolerance is None else args.tolerance / 100,
-        fabric=check_logs(args.fabric, gpu=job.gpu) if args.fabric else None,
+        fabric=check_logs(args.fabric, gpu=gpu, min_busbw=dict(args.min_busbw)) if args.fabric else None,
+        one_job=args.one_job,
+        ignore=args.ignore,
     )
     if args.html:
         write_page(Path(args.html), to_html(result))

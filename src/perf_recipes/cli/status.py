@@ -18,12 +18,7 @@ def exit_status(command: Callable[[], int], *, as_json: bool = False) -> int:
     try:
         return command()
     except ConfigError as error:
-        if as_json:
-            from perf_recipes.checks import failure_summary
-
-            print(json.dumps(failure_summary(error), indent=2))
-        _complain(error)
-        return BAD_INPUT
+        return _refuse(error, as_json)
     except TrainingError as error:
         _complain(error)
         return FAILED
@@ -34,6 +29,20 @@ def exit_status(command: Callable[[], int], *, as_json: bool = False) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has all it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED
+    except OSError as error:
+        if error.filename is None:
+            raise
+        refusal = ConfigError(f"Cannot use {error.filename}: {error.strerror}. Mend that, or name another place.")
+        return _refuse(refusal, as_json)
+
+
+def _refuse(error: ConfigError, as_json: bool) -> int:
+    if as_json:
+        from perf_recipes.checks import failure_summary
+
+        print(json.dumps(failure_summary(error), indent=2))
+    _complain(error)
+    return BAD_INPUT
 
 
 def _complain(error: Exception) -> None:

@@ -6,12 +6,14 @@ import argparse
 import dataclasses
 import difflib
 import os
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from perf_recipes.errors import ConfigError
+from perf_recipes.thresholds import parse_thresholds
 
 FORMAT_VERSION = 1
 SITE_VARIABLE = "PERF_RECIPES_SITE"
@@ -70,9 +72,7 @@ class Site:
     api_group: str | None = _setting(
         "--api-group", "GROUP", "nvcre.nvidia.com (the default) or the older cre.nvidia.com", (WORKLOADRUN,)
     )
-    thresholds: dict[str, str] = _setting(
-        "--threshold", "METRIC=TEST", "such as 'avgTFLOPsPerGPU=value >= 500'", (WORKLOADRUN,), dict
-    )
+    thresholds: dict[str, str] = _setting("--threshold", "TEST", "such as 'avgTFLOPsPerGPU>=500'", (WORKLOADRUN,), dict)
     labels: dict[str, str] = _setting("--label", "KEY=VALUE", "for the TrainJob and its pods", (TRAINJOB,), dict)
     annotations: dict[str, str] = _setting("--annotation", "KEY=VALUE", "for its pods", (TRAINJOB,), dict)
     restarts: str | None = _setting("--restarts", "N", "after a failure (default: 3 if it saves, else 0)", (TRAINJOB,))
@@ -142,20 +142,17 @@ def whole_number(text: str, flag: str) -> int:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    import yaml  # type: ignore[import-untyped, unused-ignore]
+    from perf_recipes.files import yaml_files
 
     try:
-        root = yaml.compose(raw := path.read_bytes(), yaml.BaseLoader)
-        document = yaml.load(raw, yaml.BaseLoader) or {}
-    except OSError as error:
-        raise ConfigError(f"Cannot read the site file {path}: {error.strerror}. Check the path.", ["--site"]) from None
-    except yaml.YAMLError as error:
-        raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}.", ["--site"]) from None
+        document = yaml_files.read(path, typed=False) or {}
+    except ConfigError as error:
+        raise ConfigError(str(error).replace("Cannot read", "Cannot read the site file"), ["--site"]) from None
     if not isinstance(document, dict):
         raise ConfigError(f"{path} holds no settings. Write one on each line, as in `partition: batch`.", ["--site"])
-    keys = [key.value for key, _ in root.value] if document else []
-    if twice := [key for key in document if keys.count(key) > 1]:
-        raise ConfigError(f"{path} sets {twice[0]} more than once. Keep one.", ["--site"])
+    names = [key.replace("-", "_") for key in document]
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise ConfigError(f"{path} sets {twice[0]} more than once, in two spellings. Keep one.", ["--site"])
     return document
 
 
@@ -172,6 +169,19 @@ def _of_kind(name: str, value: object, where: str) -> Any:
     if kind is dict and isinstance(value, dict) and all(isinstance(item, str) for item in value.values()):
         return value
     items = [value] if isinstance(value, str) else value
-    if isinstance(items, list) and all(isinstance(item, str) and (kind is list or "=" in item) for item in items):
-        return items if kind is list else dict(item.split("=", 1) for item in items)
+    if isinstance(items, list) and all(isinstance(item, str) for item in items):
+        if name == "thresholds":
+            return parse_thresholds(items)
+        if kind is list:
+            return items
+        if all("=" in item for item in items):
+            return _entries(items, where, repeats=where.startswith("--"))
     raise ConfigError(f"{where} takes entries of the form {form}.", [name])
+
+
+def _entries(items: list[str], where: str, *, repeats: bool) -> dict[str, str]:
+    """On a command line, the later of two wins."""
+    pairs = [item.partition("=")[::2] for item in items]
+    if not repeats and (twice := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]):
+        raise ConfigError(f"{where} sets {twice[0]} more than once. Keep one.", ["--site"])
+    return dict(pairs)

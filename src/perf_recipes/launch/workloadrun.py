@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from perf_recipes import thresholds
 from perf_recipes.errors import ConfigError
 from perf_recipes.launch import durations, pod
 from perf_recipes.launch.job import Job, prepare
@@ -10,6 +11,7 @@ from perf_recipes.launch.kubernetes.text import Manifest
 from perf_recipes.launch.placement import sufficient_seconds
 from perf_recipes.launch.result import Launch
 from perf_recipes.launch.site import WORKLOADRUN, Site
+from perf_recipes.published_runs import compare
 
 _GROUPS = ("nvcre.nvidia.com", "cre.nvidia.com")
 _THROUGHPUT = "logger.log_throughput"
@@ -34,7 +36,7 @@ def workloadrun(words: Sequence[str], site: Site) -> Launch:
         "gangScheduler": {"schedulerName": scheduler, "queue": site.queue} if scheduler else None,
         "orchestration": {"timeoutPerJob": durations.for_go(job.limit(sufficient_seconds(job.cfg)))},
         "goodputMeasurement": {"logProfileRef": "megatron-bridge", "sampleInterval": "10s"},
-        "thresholds": site.thresholds or None,
+        "thresholds": _thresholds(job) or None,
         "resources": parts.resources(site, shape.gpus_per_node),
         "framework": {"exec": {"command": pod.COMMAND}},
         "config": {"inline": {pod.SCRIPT: contents.script}},
@@ -49,6 +51,25 @@ def workloadrun(words: Sequence[str], site: Site) -> Launch:
         "this job in each. --node and --node-selector limit the nodes that match.",
     ]
     return pod.finish(WORKLOADRUN, job, [{**head, "spec": spec}], notes)
+
+
+def _thresholds(job: Job) -> dict[str, str]:
+    """The engine measures no tokens, so a threshold on them becomes one on the step time."""
+    cfg, tests = job.cfg, dict(job.site.thresholds)
+    for problem in thresholds.problems(tests, (thresholds.GOODPUT, *thresholds.SPEED_KEYS)):
+        raise ConfigError(problem, ["--threshold"])
+    tokens = cfg.train.global_batch_size * cfg.model.seq_length / cfg.target.num_gpus
+    products = {thresholds.TOKENS: tokens}
+    if thresholds.PUBLISHED in tests:
+        if (found := compare(cfg, cfg.target.gpu, tokens)).ratio is None:
+            message = f"{thresholds.PUBLISHED} needs a published result, and {found.why_not}. Use another metric."
+            raise ConfigError(message, ["--threshold"])
+        products[thresholds.PUBLISHED] = found.ratio  # that of a step of one second
+    for key, product in products.items():
+        if key in tests:
+            test = thresholds.on_reciprocal(tests.pop(key), product)
+            tests[thresholds.STEP_TIME] = thresholds.both(tests.get(thresholds.STEP_TIME), test)
+    return tests
 
 
 def _target(site: Site) -> Manifest | None:

@@ -1,7 +1,6 @@
 """Fitting the step time to the user's own runs."""
 
-import json
-import math
+import itertools
 import os
 import statistics
 from collections.abc import Iterable
@@ -9,17 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from perf_recipes.checks import check
-from perf_recipes.config import ConfigContainer, load_config
+from perf_recipes.config import ConfigContainer
 from perf_recipes.errors import ConfigError
 from perf_recipes.plan.hardware import CPU, Hardware, hardware_of
 from perf_recipes.plan.pricing import Prices, step_parts
 from perf_recipes.plan.workload import UNSOUND, workload_of
 from perf_recipes.resolve import Resolution
-from perf_recipes.runtime import run_folder
+from perf_recipes.results.folder import CONFIG, METRICS, RunFolder
+from perf_recipes.results.timing import measure, warm_up_steps
 
 Folder = str | os.PathLike[str]
 _FLAG = ["--calibrate"]
-_WARM_UP_STEPS, _FEWEST_STEPS = 5, 3
+_FEWEST_STEPS = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,15 +47,15 @@ def calibrate(runs: Folder | Iterable[Folder]) -> Calibration:
     folders = [Path(run) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
     ratios, systems = [], set()
     for folder in folders:
-        if not (folder / run_folder.CONFIG).is_file():
-            message = f"{folder} is not a run folder: it has no {run_folder.CONFIG}. Name the --out of a run."
+        if not (folder / CONFIG).is_file():
+            message = f"{folder} is not a run folder: it has no {CONFIG}. Name the --out of a run."
             raise ConfigError(message, _FLAG)
-        cfg = load_config(folder / run_folder.CONFIG)
+        cfg = (run := RunFolder(folder)).stretches[-1].config
         if refused := [p for p in check(Resolution(cfg, saved=True)).errors if p.rule in UNSOUND]:
             raise ConfigError(f"{folder} has a config that cannot have run. {refused[0].message}", _FLAG)
-        hardware = hardware_of(cfg, _system(folder, cfg))
+        hardware = hardware_of(cfg, _system(run, cfg))
         predicted = sum(step_parts(workload_of(cfg, hardware), Prices(hardware)).values())
-        ratios.append(measured_step_s(folder, cfg) / predicted)
+        ratios.append(measured_step_s(run) / predicted)
         systems.add(hardware.name)
     if len(systems) != 1:
         found = f"The runs are from {' and '.join(sorted(systems))}" if systems else "No run was named"
@@ -63,39 +63,20 @@ def calibrate(runs: Folder | Iterable[Folder]) -> Calibration:
     return Calibration(statistics.geometric_mean(ratios), systems.pop(), tuple(map(str, folders)))
 
 
-def warm_up_steps(cfg: ConfigContainer) -> int:
-    """The steps that are not yet at the run's pace, with those that capture CUDA graphs."""
-    return max(_WARM_UP_STEPS, cfg.model.cuda_graph_warmup_steps + 2 if cfg.model.cuda_graph_impl != "none" else 0)
+def measured_step_s(folder: RunFolder) -> float:
+    """The step time that `report` gives."""
+    after, cfg = folder.stretches[-1]
+    launches = itertools.groupby((step for step in folder.steps() if step[1].step > after), lambda step: step[0])
+    series = [[point for _, point in steps] for _, steps in launches]
+    if (count := sum(map(len, series))) < _FEWEST_STEPS or not (timing := measure(series, warm_up_steps(cfg))):
+        message = f"{folder.path / METRICS} has {count} timed steps, too few for a step time."
+        raise ConfigError(f"{message} Run {2 * warm_up_steps(cfg)} or more.", _FLAG)
+    return timing.step_s
 
 
-def measured_step_s(folder: Path, cfg: ConfigContainer) -> float:
-    """The median after warm-up, or of the later half of a run that is shorter than that."""
-    path, times = folder / run_folder.METRICS, []
-    try:
-        lines = path.read_text(encoding="utf-8", errors="replace").splitlines()
-    except OSError as error:
-        raise ConfigError(f"{path} cannot be read: {error.strerror}. Name a run that took some steps.", _FLAG) from None
-    for line in lines:
-        try:
-            row = json.loads(line)
-            version, seconds = row.get("format_version", run_folder.METRICS_VERSION), float(row["step_s"])
-        except (ValueError, KeyError, AttributeError, TypeError):
-            break  # a kill cut the line short
-        if version != run_folder.METRICS_VERSION:
-            raise ConfigError(f"{path} has format version {version}, which is unknown. Upgrade perf-recipes.", _FLAG)
-        times += [seconds] * (0 < seconds < math.inf)
-    if len(times) < _FEWEST_STEPS:
-        message = f"{path} has {len(times)} timed steps, too few for a step time. Run {2 * _WARM_UP_STEPS} or more."
-        raise ConfigError(message, _FLAG)
-    return statistics.median(times[min(warm_up_steps(cfg), len(times) // 2) :])
-
-
-def _system(folder: Path, cfg: ConfigContainer) -> str | None:
+def _system(folder: RunFolder, cfg: ConfigContainer) -> str | None:
     """A portable run is on CPUs unless its folder names a GPU. Any other is on the config's GPU."""
     if cfg.target.backend != "portable":
         return cfg.target.gpu
-    try:
-        on_gpu = json.loads((folder / run_folder.ENVIRONMENT).read_text(encoding="utf-8"))["gpu"] is not None
-    except (OSError, ValueError, KeyError, TypeError):
-        on_gpu = cfg.target.proxy != "local"
+    on_gpu = folder.environment["gpu"] if folder.environment else cfg.target.proxy != "local"
     return (cfg.target.gpu or "h100") if on_gpu else CPU

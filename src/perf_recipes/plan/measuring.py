@@ -8,8 +8,10 @@ from pathlib import Path
 
 from perf_recipes.config import save_config
 from perf_recipes.errors import ConfigError, TrainingError
-from perf_recipes.plan.calibration import Folder, measured_step_s, warm_up_steps
+from perf_recipes.plan.calibration import Folder, measured_step_s
 from perf_recipes.plan.ranking import Candidate
+from perf_recipes.results.folder import RunFolder
+from perf_recipes.results.timing import warm_up_steps
 from perf_recipes.runtime import run_folder
 
 _TIMED_STEPS, _BAD_INPUT = 10, 2
@@ -60,7 +62,7 @@ def _trial(candidate: Candidate, folder: Path) -> Candidate:
         raise ConfigError(f"--measure cannot run here. {lines[-1].removeprefix('error: ')}", ["--measure"])
     if done.returncode:
         return replace(candidate, run=str(folder), reason=f"Its trial in {folder} failed. {lines[-1]}")
-    return replace(candidate, run=str(folder), measured_step_s=measured_step_s(folder, cfg))
+    return replace(candidate, run=str(folder), measured_step_s=measured_step_s(RunFolder(folder)))
 
 
 def _with_result(one: Candidate, predicted_place: int, best_s: float) -> Candidate:

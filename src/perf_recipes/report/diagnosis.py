@@ -9,18 +9,14 @@ from typing import NamedTuple
 from perf_recipes import catalog
 from perf_recipes.config.values import show
 from perf_recipes.describe import differences
-from perf_recipes.report.comparison import is_reduced
-from perf_recipes.report.history import Point
+from perf_recipes.published_runs import is_reduced
 from perf_recipes.report.inputs import Run
 from perf_recipes.report.rates import Rates
-from perf_recipes.report.timing import Timing
 from perf_recipes.resolve import resolve
+from perf_recipes.results.folder import NO_EFFECT_ON_SPEED
+from perf_recipes.results.timing import Point, Timing, measure, warm_up_steps
 
 _DRIFT, _DATA_WAIT, _BEHIND, _LISTED = 0.05, 0.1, 0.9, 12
-_NO_EFFECT_ON_SPEED = (
-    *("target.", "scheduler.", "logger.", "checkpoint.", "rng.", "tokenizer.", "dist.distributed", "dist.hang"),
-    *("train.train_iters", "train.eval", "train.exit", "optimizer.lr", "optimizer.min_lr"),
-)
 _SLOW_WHEN_ON = ("CUDA_LAUNCH_BLOCKING", "NCCL_P2P_DISABLE", "NCCL_IB_DISABLE", "NCCL_SHM_DISABLE")
 
 
@@ -49,6 +45,7 @@ def diagnose(run: Run, timing: Timing | None, rates: Rates) -> Iterator[Finding]
         cause = attempt.failure or attempt.stopped or ("it had finished" if attempt.done else "the log gives no cause")
         where = f"after step {attempt.points[-1].step}" if attempt.points else "before any step"
         yield Finding("restart", f"Launch {index} of {len(history.attempts)} ended {where}: {cause}.")
+    yield from _earlier_settings(run)
     if history.survived:
         yield Finding("error", f"Training went on after this error: {history.survived}")
     if rates.impossible:
@@ -72,6 +69,20 @@ def diagnose(run: Run, timing: Timing | None, rates: Rates) -> Iterator[Finding]
         if history.data_wait_s and (share := statistics.median(history.data_wait_s) / timing.median_s) > _DATA_WAIT:
             yield Finding("data", f"Waiting on data: the batch-generator timer is {share:.0%} of a step.")
     yield from _settings(run)
+
+
+def _earlier_settings(run: Run) -> Iterator[Finding]:
+    """Each stretch is priced by its own config."""
+    if run.since:
+        yield Finding("settings", f"The speed is that after step {run.since}, since earlier steps had other settings.")
+    ends = [*(stretch.after for stretch in run.earlier[1:]), run.since]
+    for (after, cfg), last in zip(run.earlier[:_LISTED], ends, strict=False):
+        if run.config and (timing := measure(run.series_between(after, last), warm_up_steps(cfg))):
+            changes = differences(cfg, run.config).items()
+            told = [f"{key}={show(was)[:40]}" for key, (was, _) in changes if not key.startswith(NO_EFFECT_ON_SPEED)]
+            rate = cfg.train.global_batch_size * cfg.model.seq_length / cfg.target.num_gpus / timing.step_s
+            text = f"Steps {after + 1} to {last} had {', '.join(told[:_LISTED])}, and gave {rate:,.0f} tokens/s/GPU."
+            yield Finding("settings", text)
 
 
 def _spikes(run: Run, timing: Timing) -> Iterator[Finding]:
@@ -123,8 +134,6 @@ def _drift(points: Sequence[Point]) -> Iterator[Finding]:
 
 
 def _settings(run: Run) -> Iterator[Finding]:
-    if run.contradictions:
-        yield Finding("settings", f"The log contradicts what was given: {'; '.join(run.contradictions.values())}.")
     if slow := [name for name in _SLOW_WHEN_ON if run.environment.get(f"env_vars.{name}") == "1"]:
         yield Finding("environment", f"{' and '.join(f'{name}=1' for name in slow)} was set, which slows training.")
     cfg = run.config
@@ -136,7 +145,7 @@ def _settings(run: Run) -> Iterator[Finding]:
             changed[key] = cfg.get(key), value
     for kind, noun in (("settings", "Settings"), ("environment", "Variables")):
         keys = [key for key in changed if key.startswith("env_vars.") == (kind == "environment")]
-        keys = [key for key in keys if not key.startswith(_NO_EFFECT_ON_SPEED)]
+        keys = [key for key in keys if not key.startswith(("target.", *NO_EFFECT_ON_SPEED))]
         if told := [f"{key}={show(changed[key][1])[:40]} (recipe {show(changed[key][0])[:40]})" for key in keys]:
             more = f" and {len(told) - _LISTED} more" * (len(told) > _LISTED)
             yield Finding(kind, f"{noun} that differ from the recipe: {', '.join(told[:_LISTED])}{more}.")

@@ -4,8 +4,8 @@ import bisect
 import itertools
 from dataclasses import dataclass, fields
 
-from perf_recipes.report.history import Attempt, History, Point
-from perf_recipes.report.timing import Timing, kept_series, measure
+from perf_recipes.report.history import Attempt, History
+from perf_recipes.results.timing import Point, Timing, measure
 
 
 @dataclass(slots=True)
@@ -32,15 +32,15 @@ class TimeSpent:
         return self.training / self.wall
 
 
-def time_spent(history: History, warm_up_steps: int) -> TimeSpent | None:
-    """`None` unless the log has a clock that runs forward, and no hole."""
-    timing, points = measure(kept_series(history), warm_up_steps), list(history.points)
+def time_spent(history: History, warm_up_steps: int, *, alike: bool) -> TimeSpent | None:
+    """`None` unless the log's clock runs forward, with no hole. Unless `alike`, each launch has its own pace."""
+    timing, points = measure(history.kept_series(), warm_up_steps), list(history.points)
     times = [point.time for point in points if point.time is not None]
     if timing is None or len(times) < len(points) or any(b < a for a, b in itertools.pairwise(times)):
         return None
     if any(first > points[0].step for first, _ in history.missing):
         return None
-    spent, warm_up = TimeSpent(), {id(point) for point in timing.warm_up}
+    spent = TimeSpent()
     tick = 1.0 if all(time == int(time) for time in times) else 0.1
     before: Attempt | None = None
     for attempt, limit in zip(history.attempts, history.kept_until(), strict=True):
@@ -49,7 +49,9 @@ def time_spent(history: History, warm_up_steps: int) -> TimeSpent | None:
         if before and before.ended and not (before.stopped or (before.done and not before.failure)):
             spent.down += max(began - before.ended, 0)
         if attempt.points:
-            _Ledger(spent, attempt, timing, tick).fill(began, limit, warm_up, last=attempt is history.attempts[-1])
+            pace = timing if alike else measure([attempt.points], warm_up_steps) or timing
+            warm_up = {id(point) for point in pace.warm_up}
+            _Ledger(spent, attempt, pace, tick).fill(began, limit, warm_up, last=attempt is history.attempts[-1])
         else:
             spent.start_up += attempt.ended - began
         before = attempt

@@ -4,34 +4,19 @@ import collections
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from perf_recipes.report.signatures import Failure
+from perf_recipes.logs.failures import Failure
+from perf_recipes.results.timing import Point
 
 _MOST_POINTS, _KEPT_WHOLE = 100_000, 12
-
-
-@dataclass(slots=True)
-class Point:
-    """The means over `count` steps that end with `step`: one logged line, or several that were merged."""
-
-    step: int
-    count: int
-    seconds: float
-    loss: float | None = None
-    tflops: float | None = None
-    time: float | None = None
-    lines: int = 1
-
-    @property
-    def total_s(self) -> float:
-        return self.seconds * self.count
-
-    def absorb(self, later: "Point") -> None:
-        total_s = self.total_s + later.total_s
-        if self.tflops is not None and later.tflops is not None:
-            self.tflops = (self.tflops * self.total_s + later.tflops * later.total_s) / total_s
-        self.count += later.count
-        self.lines += later.lines
-        self.step, self.seconds, self.loss, self.time = later.step, total_s / self.count, later.loss, later.time
+SIZES = {
+    "world_size": "target.num_gpus",
+    "global_batch_size": "train.global_batch_size",
+    "seq_length": "model.seq_length",
+    "num_layers": "model.num_layers",
+    "hidden_size": "model.hidden_size",
+    "num_experts": "model.num_moe_experts",
+}
+"""What a log may state of its workload, under Megatron-LM's names, and the config's key for each."""
 
 
 @dataclass(slots=True)
@@ -41,6 +26,7 @@ class Save:
     blocking_s: float | None = None
     """How long training stood still."""
     ended: float | None = None
+    whole: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,15 +55,27 @@ class Attempt:
     """The last sign of life."""
     announced: bool = False
     """Whether the log has the launch's first lines."""
+    is_ours: bool = False
+    sizes: dict[str, str] = field(default_factory=dict)
+    total: int | None = None
     resumed: bool = False
     resumed_after: int | None = None
     points: list[Point] = field(default_factory=list)
     saves: list[Save] = field(default_factory=list)
     evaluated: set[int] = field(default_factory=set)
     failure: Failure | None = None
+    doubt: Failure | None = None
+    """A line of no known kind that looks fatal."""
+    last_words: Failure | None = None
+    """Such a line, or a warning of NCCL's, with no step after it."""
     stopped: str | None = None
     """The line by which it ended early on purpose."""
     done: bool = False
+
+    def changes_to(self, later: "Attempt") -> list[str]:
+        """Each size that both state, and not alike."""
+        now = later.sizes
+        return [f"{name} {was}, then {now[name]}" for name, was in self.sizes.items() if now.get(name, was) != was]
 
     def saw(self, time: float | None) -> None:
         if time is not None:
@@ -98,13 +96,16 @@ class History:
     """Step lines that lack their time, or their loss without a reason."""
     skipped: int = 0
     loss_scaled: bool = False
+    zero_loss: int | None = None
+    zero_gradients: int | None = None
+    """The first step that shows each."""
     interval: int = 1
     missing: list[tuple[int, int]] = field(default_factory=list)
     """Some of the ranges of steps, first and last, of which the log has no trace."""
     fatal: dict[str, Failure] = field(default_factory=dict)
     """The first NaN and the first hardware fault, which no restart makes good."""
     survived: Failure | None = None
-    """The first error after which training went on."""
+    """The first failure to reach a web service after which training went on."""
     remarks: dict[str, str] = field(default_factory=dict)
     """The first line of each kind that a label or a diagnosis quotes."""
     data_wait_s: collections.deque[float] = field(default_factory=lambda: collections.deque(maxlen=1000))
@@ -156,3 +157,9 @@ class History:
             if (start := self.start_of(attempt)) is not None:
                 limit = min(limit, start)
         return limits[::-1]
+
+    def kept_series(self) -> list[list[Point]]:
+        """For each launch, its lines whose steps were not all taken again."""
+        pairs = zip(self.attempts, self.kept_until(), strict=True)
+        series = [[point for point in attempt.points if point.step - point.count < limit] for attempt, limit in pairs]
+        return [points for points in series if points] or [a.points for a in self.attempts if a.points][-1:]

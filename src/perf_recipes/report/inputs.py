@@ -1,33 +1,26 @@
 """A run folder or a log, with what is known of the job behind it."""
 
-import bisect
-import json
-import math
+import itertools
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from perf_recipes.config import GPUS, ConfigContainer, load_config
+from perf_recipes.config import GPUS, ConfigContainer
 from perf_recipes.config.gpus import GpuName
+from perf_recipes.credentials import masked
 from perf_recipes.errors import ConfigError
-from perf_recipes.logs import read_lines, source_name
+from perf_recipes.logs import source_name
 from perf_recipes.logs.lines import Source
-from perf_recipes.report.history import Attempt, History, Point
-from perf_recipes.report.reading import read_history
-from perf_recipes.report.timing import WARM_UP_STEPS, kept_series
+from perf_recipes.report.history import SIZES, Attempt, History
+from perf_recipes.report.reading import NoTrainingError, read_history
+from perf_recipes.results.folder import CONFIG, LOG, METRICS, RunFolder, Stretch
+from perf_recipes.results.timing import Point, warm_up_steps
 from perf_recipes.tuning import precision_of
 
-_CONFIG, _LOG, _METRICS, _ENVIRONMENT = "config.yaml", "train.log", "metrics.jsonl", "environment.json"
-_VERSION = 1
-_STATED = {
-    "world_size": "target.num_gpus",
-    "global_batch_size": "train.global_batch_size",
-    "seq_length": "model.seq_length",
-    "num_layers": "model.num_layers",
-    "hidden_size": "model.hidden_size",
-    "num_experts": "model.num_moe_experts",
-}
+_NO_LOGS = {".sh", ".sbatch", ".py", ".yaml", ".yml", ".html", ".png", ".md", ".csv", ".pt", ".distcp", ".pickle"}
+_MOST_FILES = 50_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,38 +57,90 @@ class Run:
     hosts: list[str] | None = None
     """By rank, in the last launch."""
     contradictions: dict[str, str] = field(default_factory=dict)
+    since: int = 0
+    """Steps up to this one ran with other settings than the config's, and are left out of its speed."""
+    earlier: list[Stretch] = field(default_factory=list)
+    """Those settings, where the run folder tells them."""
+
+    def series_between(self, after: int, last: float = float("inf")) -> list[list[Point]]:
+        parts = ([point for point in points if after < point.step <= last] for points in self.series)
+        return [points for points in parts if points]
 
     @property
     def warm_up_steps(self) -> int:
-        """CUDA graphs are captured on the step after their own warm-up, and first replayed on the next."""
-        model = self.config.model if self.config else None
-        graphs = model.cuda_graph_warmup_steps + 2 if model and model.cuda_graph_impl != "none" else 0
-        return max(WARM_UP_STEPS, graphs)
+        return warm_up_steps(self.config)
 
 
 def folder_of(source: Source) -> Path | None:
     """The run folder that `source` is, or is the log of."""
-    if source == "-":
-        return None
     path = Path(source)
     try:
-        if not path.is_dir():
-            return path.parent if path.name == _LOG and path.with_name(_CONFIG).is_file() else None
-        if (path / _LOG).exists():
-            return path
+        if source == "-" or not path.is_dir():
+            return path.parent if path.name == LOG and path.with_name(CONFIG).is_file() else None
+        return path if (path / LOG).exists() and _is_ours(path) else None
     except OSError:  # reading it will say why
         return None
-    raise ConfigError(f"{path} is not a run folder: it has no {_LOG}. Name the run folders or the logs themselves.")
 
 
-def load_run(source: Source, job: Job) -> Run:
-    """Read it all."""
-    folder = folder_of(source)
-    own = load_config(folder / _CONFIG) if folder and (folder / _CONFIG).exists() else None
+def _is_ours(folder: Path) -> bool:
+    """Another program's logs may have a train.log among them."""
+    return (folder / CONFIG).exists() or (folder / METRICS).exists()
+
+
+def _logs_in(source: Source) -> list[Source]:
+    if source == "-" or not (folder := Path(source)).is_dir():
+        return [source]
+    paths = list(itertools.islice(folder.rglob("[!.]*"), _MOST_FILES + 1))
+    if len(paths) > _MOST_FILES:
+        raise ConfigError(f"{folder} has over {_MOST_FILES:,} files. Name the folder of one job's logs.")
+    if inner := next((path.parent for path in sorted(paths) if path.name == LOG and _is_ours(path.parent)), None):
+        raise ConfigError(f"{folder} is not a run folder, but holds some, such as {inner}. Name those themselves.")
+    logs = [path for path in paths if path.is_file() and path.suffix not in _NO_LOGS and "tfevents" not in path.name]
+    if not logs:
+        raise ConfigError(f"{folder} is not a run folder, and holds no logs. Name a run's folder or its logs.")
+    return [*sorted(logs)]
+
+
+def load_runs(sources: Sequence[Source], job: Job, ignore: Sequence[str], *, one_job: bool) -> list[Run]:
+    """Each source is a run, unless they can only be the logs of one job's pods."""
+    if one_job or len(sources) == 1:
+        return [load_run(sources, job, ignore)]
+    runs, refusal = [], None
+    for source in sources:
+        try:
+            runs.append(load_run([source], job, ignore))
+        except NoTrainingError as error:
+            refusal = refusal or error
+    if all(source != "-" and Path(source).is_file() and not folder_of(source) for source in sources) and _are_parts(
+        runs
+    ):
+        return [load_run(sources, job, ignore)]
+    if refusal:
+        raise refusal
+    return runs
+
+
+def _are_parts(runs: Sequence[Run]) -> bool:
+    """The last rank alone prints the steps, and the first alone the start."""
+    started = [any(one.announced or one.training_began for one in run.history.attempts) for run in runs]
+    return sum(bool(run.history.step_lines) for run in runs) == 1 and sum(started) <= 1
+
+
+def load_run(sources: Sequence[Source], job: Job, ignore: Sequence[str] = ()) -> Run:
+    """One job: a run folder, or logs and folders of them."""
+    paths = [path for source in sources if (path := folder_of(source))]
+    if paths and len(sources) > 1:
+        raise ConfigError(f"{paths[0]} is a whole run by itself. Leave out --one-job.", ["--one-job"])
+    folder = RunFolder(paths[0]) if paths else None
+    stretches = folder.stretches if folder and (folder.path / CONFIG).exists() else []
+    own = stretches[-1].config if stretches else None
     cfg = own or job.config
-    history = read_history(folder / _LOG if folder else source, own.logger.log_interval if own else None)
-    name = "".join(char if char.isprintable() else "?" for char in source_name(source))
-    run = Run(name, history, kept_series(history), cfg, own is not None, container=job.container)
+    logs = [folder.path / LOG] if folder else list(dict.fromkeys(log for one in sources for log in _logs_in(one)))
+    history = read_history(logs, own.logger.log_interval if own else None, ignore)
+    name = source_name(sources[0]) + f" and {len(sources) - 1} more" * (len(sources) > 1)
+    name = "".join(char if char.isprintable() else "?" for char in name)
+    run = Run(name, history, history.kept_series(), cfg, own is not None, container=job.container)
+    run.since, run.earlier = stretches[-1].after if stretches[1:] else _last_change(history), stretches[:-1]
     if not own:
         run.gpu, run.num_gpus, run.seq_length, run.precision = job.gpu, job.num_gpus, job.seq_length, job.precision
     if cfg:
@@ -103,68 +148,46 @@ def load_run(source: Source, job: Job) -> Run:
         run.num_gpus, run.seq_length = cfg.target.num_gpus, cfg.model.seq_length
         run.global_batch_size = cfg.train.global_batch_size
     given = {"world_size": run.num_gpus, "seq_length": run.seq_length}
-    for setting, key in _STATED.items():
+    for setting, key in SIZES.items():
         stated, expected = history.whole(setting), cfg.get(key) if cfg else given.get(setting)
-        if stated and expected and stated != expected:
+        if stated and (expected or cfg) and stated != expected:
             run.contradictions[key] = f"{key} is {stated} in the log, not {expected}"
     run.num_gpus = history.whole("world_size") or run.num_gpus
     run.seq_length = history.whole("seq_length") or run.seq_length
     run.global_batch_size = history.whole("global_batch_size") or run.global_batch_size
     if folder:
-        _add_environment(run, folder / _ENVIRONMENT)
-        run.series = _finer(run, folder / _METRICS) or run.series
+        _add_environment(run, folder)
+        run.series = _finer(run, folder) or run.series
     return run
 
 
-def _add_environment(run: Run, path: Path) -> None:
-    if not path.exists():
+def _last_change(history: History) -> int:
+    pairs = itertools.pairwise(attempt for attempt in history.attempts if attempt.points)
+    return next((history.start_of(later) or 0 for first, later in reversed([*pairs]) if first.changes_to(later)), 0)
+
+
+def _add_environment(run: Run, folder: RunFolder) -> None:
+    if (found := folder.environment) is None:
         return
-    try:
-        found = json.loads("\n".join(read_lines(path)))
-        _check_version(found, path)
-        device = str((found.get("gpu") or {}).get("name", ""))
-        run.hosts = list(map(str, found["hosts"])) if "hosts" in found else None
-        run.environment = {
-            **{f"versions.{name}": str(version) for name, version in found["versions"].items()},
-            **{f"gpu.{name}": str(value) for name, value in (found.get("gpu") or {}).items()},
-            **{f"env_vars.{name}": str(value) for name, value in found["environment"].items()},
-        }
-    except ConfigError:
-        raise
-    except (ValueError, KeyError, AttributeError, TypeError) as error:
-        raise ConfigError(f"{path} is damaged ({error!r}). Copy it again, or remove it to report without it.") from None
-    words = set(re.findall(r"\w+", device.lower()))
+    sections = {"versions": found["versions"], "gpu": found["gpu"], "env_vars": found["environment"]}
+    values = {f"{section}.{name}": str(value) for section, part in sections.items() for name, value in part.items()}
+    run.hosts, run.environment = found["hosts"], masked(values)
+    words = set(re.findall(r"\w+", run.environment.get("gpu.name", "").lower()))
     on_rubin = run.gpu == "vrnvl72" and run.environment.get("gpu.capability") == "[10, 7]"
     run.gpu = run.gpu if on_rubin else next((gpu for gpu in GPUS if gpu in words), None)
     run.container = run.container or run.environment.get("env_vars.NEMO_VERSION")
 
 
-def _check_version(document: dict[str, Any], path: Path) -> None:
-    if (version := document.get("format_version", _VERSION)) != _VERSION:
-        raise ConfigError(f"{path} has format version {version}, and this reads {_VERSION}. Upgrade perf-recipes.")
-
-
-def _finer(run: Run, path: Path) -> list[list[Point]] | None:
+def _finer(run: Run, folder: RunFolder) -> list[list[Point]] | None:
     """Each step's own time, where the log has means. The log stands if the metrics do not reach its last step."""
-    if not path.exists() or not run.series:
+    if not (folder.path / METRICS).exists() or not run.series:
         return None
-    starts = [points[0].step - points[0].count for points in run.series]
-    steps, launch, last = History(), 0, 0
-    for line in read_lines(path):
-        try:
-            row = json.loads(line)
-            _check_version(row, path)
-            point = Point(
-                int(row["step"]), 1, float(row["step_s"]), None if row["loss"] is None else float(row["loss"])
-            )
-        except ConfigError:
-            raise
-        except (ValueError, KeyError, AttributeError, TypeError, OverflowError):
-            break  # a kill cut the line short
-        if point.step != (last or starts[0]) + 1 or not 0 < point.seconds < math.inf:
+    steps, launch, last = History(), None, run.series[0][0].step - run.series[0][0].count
+    for start, point in folder.steps():
+        if point.step != last + 1:
             return None
-        if (now := bisect.bisect_left(starts, point.step)) != launch and last:
+        if launch not in (None, start):
             steps.attempts.append(Attempt())
         steps.add(point)
-        launch, last = now, point.step
+        launch, last = start, point.step
     return [attempt.points for attempt in steps.attempts] if last >= run.series[-1][-1].step else None

@@ -30,7 +30,9 @@ def _parts(report: Report) -> Iterator[str]:
     several, summary = len(report.runs) > 1, headline(report)
     names = [f"{wording.letter(index)}. " * several + run.run.name for index, run in enumerate(report.runs)]
     yield head(f"{report.result}: {', '.join(run.run.name for run in report.runs)}")
-    yield f'<header class="{report.result}">' + tag("h1", report.result) + tag("p", summary[0].upper() + summary[1:])
+    warning = None if report.reasons else report.speed_warning
+    colour, banner = ("caution", f"{report.result}, but {warning}") if warning else (report.result, report.result)
+    yield f'<header class="{colour}">' + tag("h1", banner) + tag("p", summary[0].upper() + summary[1:])
     yield bullets(report.reasons) + "</header>"
     if several:
         yield tag("h2", "Side by side") + table([["", *names], *side_by_side(report)[1:]])

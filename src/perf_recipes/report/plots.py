@@ -9,8 +9,8 @@ from matplotlib.ticker import MaxNLocator
 
 from perf_recipes.pages.drawing import new_axes, style, svg
 from perf_recipes.report import wording
-from perf_recipes.report.history import Point
 from perf_recipes.report.run_report import RunReport
+from perf_recipes.results.timing import Point
 
 _RUN_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _TIME_COLOURS = ("#009e73", "#56b4e9", "#0072b2", "#e69f00", "#d55e00", "#555555", "#c4c4c4")

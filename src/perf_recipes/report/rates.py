@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from perf_recipes.config import GPUS, flops_per_token
 from perf_recipes.config.gpus import QUANTIZED_TFLOPS, GpuName
 from perf_recipes.report.inputs import Run
-from perf_recipes.report.timing import Timing, mean_s
+from perf_recipes.results.timing import Timing
 
 
 @dataclass(slots=True)
@@ -27,7 +27,7 @@ def rates_of(run: Run, timing: Timing | None) -> Rates:
     rates = Rates()
     if timing is None:
         return rates
-    step_s = mean_s(timing.counted)
+    step_s = timing.step_s
     if run.global_batch_size and run.seq_length and run.num_gpus:
         rates.tokens_per_s = run.global_batch_size * run.seq_length / step_s / run.num_gpus
     if work := [point.tflops * point.seconds for point in timing.counted if point.tflops]:

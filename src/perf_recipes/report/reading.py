@@ -1,106 +1,69 @@
-"""From the lines of a log to its history, in one pass."""
+"""From a job's entries, in order, to its history."""
 
 import collections
 import itertools
-import re
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
 from perf_recipes.errors import ConfigError
-from perf_recipes.logs import Line, read_lines, source_name, split_prefix
+from perf_recipes.logs import source_name
+from perf_recipes.logs.failures import CONNECTION, NCCL_WARNING, UNKNOWN, Failure, nearer
 from perf_recipes.logs.lines import Source
-from perf_recipes.report import memory_lines, signatures
-from perf_recipes.report.history import Attempt, History, Point, Save
-from perf_recipes.report.signatures import Failure
-from perf_recipes.report.step_lines import HEAD, STAMP, is_whole, parse_fields, parse_time
+from perf_recipes.logs.prefixes import LearnedPrefixes
+from perf_recipes.report.history import SIZES, Attempt, History, Memory, Save
+from perf_recipes.report.ordering import in_order
+from perf_recipes.report.scanning import A_FIGURE, OTHER_FORMATS, Entry, Event, Remark, Setting, scan
+from perf_recipes.report.step_lines import StepLine
+from perf_recipes.results.timing import Point
 
-_LONGEST_LINE, _WRAPPED_OVER = 8192, 12
 _MOST_ATTEMPTS, _MOST_EVENTS, _MOST_SETTINGS = 5000, 50_000, 2000
-
-_EVENT = re.compile(
-    r"""(?P<folder>^run[ ]folder:[ ])
-      | using[ ]world[ ]size:[ ](?P<start>\d{1,9})
-      | \[(?P<marker>[^\[\]]{1,80})\][ ]datetime:[ ](?P<marked>\d{4}-\d\d-\d\d[ ]\d\d:\d\d:\d\d(?:\.\d{1,6})?)
-      | saving[ ]checkpoint[ ]at[ ]iteration\s+(?P<save>\d{1,12})
-      | scheduled[ ]an[ ]async[ ]checkpoint[ ]save[ ]at[ ]iteration\s+(?P<scheduled>\d{1,12})
-      | successfully[ ]saved[ ]checkpoint[ ](?:at|from)[ ]iteration\s+(?P<saved>\d{1,12})
-      | save-checkpoint[ .]{0,80}:[ ](?:\([\d.]{1,16},[ ])?(?P<save_ms>\d{1,12}\.\d{1,6})
-      | batch-generator[ .]{0,80}:[ ](?:\([\d.]{1,16},[ ])?(?P<data_ms>\d{1,12}\.\d{1,6})
-      | (?:resumed[ ]after[ ]step
-          | (?:loaded|[Ll]oading)[ ](?:\w{1,20}[ ])?checkpoint[ ]from[ ].{0,600}?[ ]at[ ]iteration
-        )\s+(?P<resumed>\d{1,12})
-      | (?P<loading>Loading[ ]checkpoint[ ]from[ ])
-      | validation[ ]loss[ ]at[ ]iteration[ ](?P<evaluated>\d{1,12})
-      | (?P<stopped>^stopped[ ]by[ ])
-      | (?P<finished>^finished(?:[ ]\d{1,12}[ ]steps:|:[ ]the[ ]checkpoint[ ]has[ ]all[ ]))
-      | Step[ ]Time[ ]:[ ][\d.]{1,16}s[ ]GPU[ ]utilization:[ ](?P<tflops>\d{1,12}\.\d{1,6})
-      | MnEtpt/Rnk:[ ](?P<least>\d{1,9}\.\d\d)TF/(?P<slowest>\d{1,7})[ ]\|[ ]MxEtpt/Rnk:[ ](?P<most>\d{1,9}\.\d\d)
-      | (?P<root>^Root[ ]Cause[ ]\(first)
-      | ^(?:host|rank)[ ]{6}:[ ](?P<blamed>[\w.-]{1,253})
-    """,
-    re.VERBOSE | re.ASCII,
-)
-_REMARKS = {
-    "slow_rank": "warning: slow rank",
-    "overflow": "warning: Paged stash: ",
-    "portable": "portable backend on ",
-    "proxy": "proxy does not represent",
-    "nemo": "train_step_timing",
-    "nccl_tests": "Avg bus bandwidth",
-}
-_HINTS = (
-    *("checkpoint", "run folder", "world size", "datetime", "batch-generator", "resumed", "validation loss"),
-    *("stopped by", "finished", "Step Time", "MnEtpt", "Root Cause", "      : ", *_REMARKS.values(), *signatures.HINTS),
-    *memory_lines.HINTS,
-)
-# Megatron-LM's table of arguments, and the few keys of Megatron-Bridge's YAML that mean one thing in any section.
-_SETTING = re.compile(
-    r"\s*(?:(\w{1,80}) \.{3,80} |(seq_length|log_interval|moe_router_force_load_balancing): )(\S.{0,200}?)\s*$"
-)
-_SETTING_HINTS = (" ...", "seq_length: ", "log_interval: ", "force_load_balancing: ")
-_SECRET = re.compile(r"(^|_)(token|key|secret|password)($|_)", re.IGNORECASE)
 _TRAINING_BEGINS = "before the start of training step"
 _FIRST_MARKERS = ("before initialize_megatron", "after megatron is initialized", _TRAINING_BEGINS)
+_SKEW_S = 60
+"""By which the clocks of the first and the last node may differ."""
+_CONVERGED = 0.1
+"""Under this loss, a gradient norm can round to 0."""
 
 
-def read_history(source: Source, interval: int | None = None) -> History:
-    """Read a log of perf-recipes, Megatron-Bridge, Megatron-LM or a fork. `interval` is its steps per line, if known.
+class NoTrainingError(ConfigError):
+    """Nothing in the input is from a training run. It may still be the log of one of a job's pods."""
+
+
+def read_history(sources: Sequence[Source], interval: int | None = None, ignore: Sequence[str] = ()) -> History:
+    """Read one job's logs, from perf-recipes, Megatron-Bridge, Megatron-LM or a fork.
+
+    Args:
+        sources: Its files, in any order.
+        interval: Its steps for each step line, if known.
+        ignore: Lines that hold one of these texts are no errors.
 
     Raises:
-        ConfigError: It cannot be read, or is no such log.
+        ConfigError: One cannot be read, or they are no such log.
     """
-    reader = _Reader(source_name(source))
-    for number, text in enumerate(read_lines(source, longest=_LONGEST_LINE), 1):
-        reader.feed(text, number)
+    more = f" with {len(sources) - 1} more" * (len(sources) > 1)
+    reader, prefixes = _Reader(source_name(sources[0]) + more), LearnedPrefixes()
+
+    def entries(source: Source) -> Iterator[Entry]:
+        for entry in scan(source, prefixes, ignore):
+            if more and isinstance(entry.what, Failure):
+                entry.what.file = source_name(source)
+            yield entry
+
+    for entry, time in in_order(map(entries, sources)):
+        reader.feed(entry, time)
     return reader.finish(interval)
-
-
-@dataclass(slots=True)
-class _Pending:
-    """A step line whose rest may be on the next lines."""
-
-    step: int
-    total: int
-    before: str
-    fields: str
-    number: int
-
-
-def _has_any(text: str, words: tuple[str, ...]) -> bool:
-    for word in words:  # noqa: SIM110 (twice as fast as any(), on every line of the log)
-        if word in text:
-            return True
-    return False
 
 
 class _Reader:
     def __init__(self, name: str) -> None:
         self._name, self._history = name, History()
-        self._pending: _Pending | None = None
-        self._previous: tuple[int, str] | None = None
+        self._previous: StepLine | None = None
+        self._swift_start = 0
         self._strides: collections.Counter[int] = collections.Counter()
         self._first_stride: dict[int, int] = {}
-        self._recognized = self._start_due = self._in_root_cause = False
-        self._events = self._steps_since_failure = 0
+        self._recognized = self._start_due = self._in_root_cause = self._start_is_late = False
+        self._start_lines: set[str] = set()
+        self._events = self._steps_since_outage = 0
+        self._outage: Failure | None = None
         self._tflops: float | None = None
         self._blamed_host: str | None = None
 
@@ -108,132 +71,128 @@ class _Reader:
     def _attempt(self) -> Attempt:
         return self._history.attempts[-1]
 
-    def feed(self, text: str, number: int) -> None:
-        if "iteration" in text and (head := HEAD.search(text)):
-            self._begin_step(text, head, number)
-        elif _has_any(text, _HINTS) and self._event(text, number):
-            pass
-        elif pending := self._pending:
-            if "|" in text:
-                pending.fields += split_prefix(text).text
-            if is_whole(pending.fields) or number - pending.number > _WRAPPED_OVER:
-                self._end_step()
-        elif not self._history.step_lines and _has_any(text, _SETTING_HINTS):
-            self._setting(split_prefix(text).text)
+    def feed(self, entry: Entry, time: float | None) -> None:
+        history = self._history
+        match entry.what:
+            case StepLine() as line:
+                self._step(line, time)
+            case Event() as event:
+                self._recognized |= event.kind not in ("root", "blamed", "finished", "stopped")
+                self._apply(event, time)
+                self._attempt.saw(time)
+            case Failure() as failure:
+                self._fail(failure)
+                if failure.kind not in (UNKNOWN, NCCL_WARNING):
+                    self._attempt.saw(time)
+            case Setting(name, value):
+                if name in SIZES:
+                    self._attempt.sizes.setdefault(name, value)
+                if not history.step_lines and len(history.settings) < _MOST_SETTINGS:
+                    history.settings.setdefault(name, value)
+            case Remark(kind, text):
+                history.remarks.setdefault(kind, text)
+            case Memory() as memory:
+                history.memory = memory.joined(history.memory)
 
-    def _begin_step(self, text: str, first: re.Match[str], number: int) -> None:
-        head: re.Match[str] | None = first
-        start = 0
-        while head:  # ranks that share a file can put two on one line
-            self._end_step()
-            following = HEAD.search(text, head.end())
-            fields = text[head.end() : following.start() if following else None]
-            self._pending = _Pending(int(head[1]), int(head[2]), text[start : head.start()], fields, number)
-            start, head = head.end(), following
-        if "train_step_timing" in text:
-            self._pending, self._history.remarks["nemo"] = None, ""
-        elif is_whole(fields):
-            self._end_step()
-
-    def _end_step(self) -> None:
-        if (pending := self._pending) is None:
+    def _step(self, line: StepLine, time: float | None) -> None:
+        history, previous = self._history, self._previous
+        if previous and (previous.step, previous.loss, previous.norm) == (line.step, line.loss, line.norm):
+            return  # printed by two ranks, or two handlers
+        if line.since_s is not None and line.seconds is None and line.loss is None:
+            return  # an evaluation's
+        history.unreadable += not line.seconds or (line.loss is None and not (line.skipped or line.not_finite))
+        if not line.seconds:
             return
-        history, fields, self._pending = self._history, parse_fields(pending.fields), None
-        if self._previous == (pending.step, pending.fields):  # printed by two ranks, or two handlers
-            return
-        self._previous = pending.step, pending.fields
-        if fields.not_finite and "nan" not in history.fatal:
-            line = split_prefix(pending.before)
-            message = f"At step {pending.step}, {fields.not_finite}"
-            history.fatal["nan"] = Failure("nan", message, pending.number, line.rank, line.host)
-        history.unreadable += not fields.seconds or (fields.loss is None and not (fields.skipped or fields.not_finite))
-        if not fields.seconds:
-            return
-        history.total_steps = pending.total
-        history.skipped += fields.skipped
-        history.loss_scaled |= fields.loss_scaled
-        if fields.batch:
-            history.settings["global_batch_size"] = fields.batch[:20]
-        point = Point(pending.step, 0, fields.seconds, fields.loss, fields.tflops or self._tflops)
-        self._place(point, _time_in(pending.before))
-
-    def _place(self, point: Point, time: float | None) -> None:
-        if self._attempt.points and point.step <= self._attempt.points[-1].step:
+        if self._attempt.points and (line.step <= self._attempt.points[-1].step or line.total != self._attempt.total):
             self._restart()
-        attempt, point.time, self._tflops = self._attempt, time, None
+        self._previous, attempt = line, self._attempt
+        history.total_steps = attempt.total = line.total
+        history.skipped += line.skipped
+        history.loss_scaled |= line.loss_scaled
+        if line.batch:
+            attempt.sizes["global_batch_size"] = line.batch[:20]
+        if line.loss is not None and not line.skipped:
+            if line.loss <= 0:
+                history.zero_loss = history.zero_loss or line.step
+            if line.norm == 0 and line.loss > _CONVERGED:
+                history.zero_gradients = history.zero_gradients or line.step
+        seconds = (
+            line.seconds if line.since_s is None else self._own_seconds(line, previous if attempt.points else None)
+        )
+        self._place(Point(line.step, 0, seconds, line.loss, line.tflops or self._tflops, time))
+
+    def _own_seconds(self, line: StepLine, previous: StepLine | None) -> float:
+        """From the means of all steps so far."""
+        mean, since_s = line.seconds or 0, line.since_s or 0
+        if previous is None or previous.seconds is None:
+            fresh = abs(since_s - mean * line.step) < max(2, since_s / 20)
+            self._swift_start = 0 if fresh else line.step - max(round(since_s / mean), 1)
+            return mean
+        taken = mean * (line.step - self._swift_start) - previous.seconds * (previous.step - self._swift_start)
+        return taken / (line.step - previous.step) if taken > 0 else mean
+
+    def _place(self, point: Point) -> None:
+        attempt, self._tflops, self._start_is_late = self._attempt, None, False
         if attempt.points:
             point.count = point.step - attempt.points[-1].step
             if point.count in self._strides or len(self._strides) < 1000:
                 self._strides[point.count] += 1
                 self._first_stride.setdefault(point.count, point.step)
-        if time is not None:
-            attempt.ended = max(attempt.ended or time, time)
+        if point.time is not None:
+            attempt.ended = max(attempt.ended or point.time, point.time)
         self._history.add(point)
-        if failure := attempt.failure:
-            self._steps_since_failure += 1
-            harmless = failure.kind in ("exception", "echo", "launcher") and self._steps_since_failure >= 3
-            if harmless or point.step == self._history.total_steps:
-                self._history.survived, attempt.failure = self._history.survived or failure, None
+        attempt.last_words, self._steps_since_outage = None, self._steps_since_outage + 1
+        if self._outage and (self._steps_since_outage >= 3 or point.step == attempt.total):
+            self._history.survived, self._outage = self._history.survived or self._outage, None
 
     def _restart(self) -> None:
         if len(self._history.attempts) == _MOST_ATTEMPTS:
             raise ConfigError(f"{self._name} starts over more than {_MOST_ATTEMPTS} times. Give each job its own log.")
+        self._end_attempt()
         self._history.attempts.append(Attempt())
+        self._previous, self._start_lines = None, set()
 
-    def _launched(self, time: float | None, *, certainly: bool = False) -> None:
-        """A line of start-up. One that is older than the steps is another pod's share of the same launch."""
-        attempt = self._attempt
+    def _end_attempt(self) -> None:
+        if self._outage:
+            self._attempt.failure, self._outage = nearer(self._attempt.failure, self._outage), None
+
+    def _launched(self, line: str, time: float | None) -> None:
+        """A line of start-up. One that a launch with steps still lacks may be another pod's share of it."""
+        attempt, repeated = self._attempt, line in self._start_lines
         first = attempt.points[0].time if attempt.points else None
-        if time is not None and first is not None and time <= first and not (certainly and attempt.announced):
-            return
-        if attempt.points or (certainly and attempt.announced) or (attempt.failure and attempt.training_began):
+        in_time = time is None or first is None or time <= first + _SKEW_S
+        unstarted = not self._start_lines or (time is not None and first is not None and not repeated)
+        if attempt.points and line != "resumed" and in_time and unstarted and not attempt.failure:
+            self._start_is_late = True
+        if repeated and not attempt.points and not attempt.failure and (time is None or time == attempt.began):
+            return  # it is in two files
+        again = repeated and (line in ("start", "folder") or bool(attempt.failure))
+        again |= bool(attempt.failure and attempt.training_began)
+        if again or (attempt.points and not self._start_is_late):
             self._restart()
-            self._previous = None
+        self._start_lines.add(line)
 
-    def _event(self, text: str, number: int) -> bool:
-        line = split_prefix(text)
-        time = _time_in(text)
-        if stamp := STAMP.match(body := line.text.strip()):
-            body = body[stamp.end() :]
-        for kind, words in _REMARKS.items():
-            if words in body:
-                self._history.remarks.setdefault(kind, "".join(filter(str.isprintable, body[:300])))
-        if found := _EVENT.search(body):
-            self._end_step()
-            if found["marked"] and line.time is None:
-                time = parse_time(found["marked"])
-            self._recognized |= found.lastgroup not in ("root", "blamed", "finished", "stopped")
-            self._apply(found, time)
-            self._attempt.saw(time)
-        elif memory := memory_lines.memory_in(body):
-            self._history.memory = memory.joined(self._history.memory)
-        elif failure := signatures.failure_in(Line(body, *line[1:]), number):
-            self._end_step()
-            self._fail(failure)
-            if body.startswith("run failed: ") or line.time:  # other programs' clocks may be in another zone
-                self._attempt.saw(time)
-        else:
-            return False
-        return True
-
-    def _apply(self, found: re.Match[str], time: float | None) -> None:
-        kind = found.lastgroup or ""
-        value, history = found[kind], self._history
+    def _apply(self, event: Event, time: float | None) -> None:
+        kind, history = event.kind, self._history
+        value = event.groups[kind]
         if kind in ("folder", "start"):
             if not (kind == "start" and self._start_due):
-                self._launched(time, certainly=True)
+                self._launched(kind, time)
+            self._start_lines.add(kind)
             self._attempt.announced, self._start_due = True, kind == "folder"
+            self._attempt.is_ours |= kind == "folder"
             if kind == "start":
-                history.settings["world_size"] = value
+                self._attempt.sizes["world_size"] = value
         elif kind == "marked":
-            self._marker(found["marker"], time)
+            self._marker(event.groups["marker"], time)
         elif kind in ("resumed", "loading"):
-            self._launched(time)
+            if self._attempt.points or self._attempt.training_began:
+                self._launched("resumed", time)
             self._attempt.resumed = True
             if kind == "resumed":
                 self._attempt.resumed_after = int(value)
         elif kind == "stopped":
-            self._attempt.stopped = found.string.partition(". ")[0][:200]
+            self._attempt.stopped = value
         elif kind == "finished":
             self._attempt.done = True
         elif kind == "tflops":
@@ -241,17 +200,18 @@ class _Reader:
         elif kind == "data_ms":
             history.data_wait_s.append(float(value) / 1000)
         elif kind == "most":
-            history.slowest.append((int(found["slowest"]), float(found["least"]) / float(value) if float(value) else 1))
+            share = float(event.groups["least"]) / float(value) if float(value) else 1
+            history.slowest.append((int(event.groups["slowest"]), share))
         elif kind == "root":
             self._in_root_cause = True
         elif kind == "blamed":
-            self._blame(found.string, value)
-        else:
+            self._blame(event.text, value)
+        elif value != "the end":
             self._pause(kind, value, time)
 
     def _marker(self, marker: str, time: float | None) -> None:
         if marker.endswith(_FIRST_MARKERS):
-            self._launched(time)
+            self._launched(marker, time)
         if marker == _TRAINING_BEGINS:
             self._attempt.training_began = time
         elif marker == "after training is done":
@@ -275,18 +235,33 @@ class _Reader:
         elif save := next((save for save in attempt.saves[:-3:-1] if save.step == int(value)), None):
             if save.blocking_s is None and time is not None and save.began is not None:
                 save.blocking_s = max(time - save.began, 0)
-            save.ended = time
+            save.ended, save.whole = time, save.whole or kind == "saved"
 
     def _fail(self, failure: Failure) -> None:
-        attempt = self._attempt
+        attempt = self._owner(failure.time)
         if failure.kind in ("nan", "hardware"):
             earlier = self._history.fatal.setdefault(failure.kind, failure)
-            if failure.rank is not None and earlier.message.startswith("At step"):  # that rank only printed the step
+            if failure.distance == A_FIGURE:
+                return  # training may go on after it
+            if earlier.distance == A_FIGURE and failure.rank is not None:  # that rank only printed the figure
                 self._history.fatal[failure.kind] = failure
         if failure.kind == "requeued":
             attempt.stopped = attempt.stopped or failure.message
-        elif attempt.failure is None or failure.distance < attempt.failure.distance:
-            attempt.failure, self._steps_since_failure = failure, 0
+        elif failure.kind == CONNECTION:
+            self._outage, self._steps_since_outage = self._outage or failure, 0
+        elif failure.kind in (UNKNOWN, NCCL_WARNING):
+            attempt.doubt = nearer(attempt.doubt, failure) if failure.kind == UNKNOWN else attempt.doubt
+            attempt.last_words = attempt.last_words if attempt.failure else nearer(attempt.last_words, failure)
+        else:
+            attempt.failure = nearer(attempt.failure or (None if attempt.stopped else attempt.last_words), failure)
+
+    def _owner(self, time: float | None) -> Attempt:
+        """An error belongs to an earlier launch only if its own stamp falls between that one's steps and the next."""
+        for attempt, following in itertools.pairwise(self._history.attempts[-20:]):
+            last = attempt.points[-1].time if attempt.points else attempt.began
+            if time and last and following.began and last <= time < following.began:
+                return attempt
+        return self._attempt
 
     def _blame(self, text: str, value: str) -> None:
         """torchrun's summary gives a host, and on the next line its rank."""
@@ -297,16 +272,11 @@ class _Reader:
                 failure.rank, failure.host = int(value), failure.host or self._blamed_host
             self._in_root_cause = False
 
-    def _setting(self, text: str) -> None:
-        settings = self._history.settings
-        if (found := _SETTING.match(text)) and len(settings) < _MOST_SETTINGS:
-            name = found[1] or found[2]
-            if not _SECRET.search(name):
-                settings.setdefault(name, "".join(filter(str.isprintable, found[3])))
-
     def finish(self, interval: int | None) -> History:
-        self._end_step()
+        self._end_attempt()
         history = self._history
+        for attempt in [attempt for attempt in history.attempts if attempt.points] or history.attempts:
+            history.settings |= attempt.sizes
         if not history.step_lines:
             self._refuse_other_formats()
         usual = min(self._strides, key=lambda stride: (-self._strides[stride], stride), default=None)
@@ -331,26 +301,21 @@ class _Reader:
 
     def _refuse_other_formats(self) -> None:
         history, name = self._history, self._name
-        if "nemo" in history.remarks:
+        if other := next((kind for kind in OTHER_FORMATS if kind in history.remarks), None):
             raise ConfigError(
-                f"{name} is a log of NeMo's Lightning trainer, whose step lines are not Megatron's. Give a run folder, "
-                "or a log of Megatron-Bridge or Megatron-LM."
+                f"{name} is a log of {other}, whose step lines are not Megatron's. Give a run folder, or a log of "
+                "Megatron-Bridge, Megatron-LM or a fork."
             )
         if "nccl_tests" in history.remarks and not self._recognized:
             raise ConfigError(f"{name} is the output of nccl-tests. Give it with --fabric, or to `fabric check`.")
         if not (self._recognized or history.unreadable or history.settings or self._attempt.failure):
-            raise ConfigError(
+            doubt = self._attempt.doubt or self._attempt.last_words
+            raise NoTrainingError(
                 f"{name} has no line of a Megatron training log, such as `iteration 3/ 50 | ... | elapsed time per "
                 "iteration (ms): ...`. The last rank prints those, so give a log that includes it."
+                + f" It does have this: {doubt}"
+                * bool(doubt)
             )
-
-
-def _time_in(text: str) -> float | None:
-    """kubectl's time is on every line if it is on any, so it wins over the program's own."""
-    if "T" in text and (time := split_prefix(text).time):
-        return parse_time(time)
-    stamp = STAMP.search(text)
-    return parse_time(stamp[1]) if stamp else None
 
 
 def _count_first_lines(history: History) -> None:

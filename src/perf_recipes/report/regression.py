@@ -5,9 +5,8 @@ import statistics
 from dataclasses import dataclass
 
 from perf_recipes.config import flops_per_token
-from perf_recipes.report.history import Point
 from perf_recipes.report.inputs import Run
-from perf_recipes.report.timing import Timing, mean_s
+from perf_recipes.results.timing import Point, Timing, mean_s
 
 _BATCHES, _FEWEST = 10, 3
 _T_99 = {3: 6.965, 4: 4.541, 5: 3.747, 6: 3.365, 7: 3.143, 8: 2.998, 9: 2.896, 10: 2.821}

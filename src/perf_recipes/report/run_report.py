@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from perf_recipes import thresholds as keys
 from perf_recipes.logs import Verdict
+from perf_recipes.published_runs import Comparison, compare
 from perf_recipes.report import diagnosis, judging
-from perf_recipes.report.comparison import Comparison, compare
 from perf_recipes.report.diagnosis import Finding
 from perf_recipes.report.expectation import Expectation, expect
 from perf_recipes.report.goodput import TimeSpent, time_spent, time_to_first_step
@@ -14,9 +15,9 @@ from perf_recipes.report.inputs import Run
 from perf_recipes.report.judging import Reason
 from perf_recipes.report.rates import Rates, rates_of
 from perf_recipes.report.regression import Change
-from perf_recipes.report.timing import Timing, mean_s, measure, steps_in
+from perf_recipes.results.timing import Timing, mean_s, measure, steps_in
 
-_SLOW = 0.95
+_SLOW, _FAR_UNDER = 0.95, 0.85
 
 
 @dataclass(slots=True)
@@ -51,7 +52,17 @@ class RunReport:
 
     @property
     def step_s(self) -> float | None:
-        return mean_s(self.timing.counted) if self.timing else None
+        return self.timing.step_s if self.timing else None
+
+    @property
+    def shortfall(self) -> str | None:
+        """How its speed is far under the published figure or, with none, under all of the predicted range."""
+        if ratio := self.comparison.ratio:
+            return f"{1 - ratio:.0%} under the published figure" if ratio < _FAR_UNDER else None
+        span, step_s = self.expectation.step_range_s, self.step_s
+        if span and step_s and span[1] / step_s < _FAR_UNDER:
+            return f"{1 - (self.expectation.step_s or 0) / step_s:.0%} under the predicted figure"
+        return None
 
     def to_json(self) -> dict[str, Any]:
         run, history, timing, spent = self.run, self.run.history, self.timing, self.spent
@@ -88,7 +99,7 @@ class RunReport:
             "recipe": run.config.target.recipe if run.config else None,
             "gpu": run.gpu,
             "num_gpus": run.num_gpus,
-            "first_error": asdict(error) if error else None,
+            "first_error": error.to_json() if error else None,
             "labels": [label._asdict() for label in self.labels],
             "findings": [finding._asdict() for finding in self.findings],
             "comparison": asdict(self.comparison),
@@ -99,23 +110,31 @@ class RunReport:
 
 
 def report_on(run: Run, thresholds: Mapping[str, str]) -> RunReport:
-    history, timing = run.history, measure(run.series, run.warm_up_steps)
-    rates, spent = rates_of(run, timing), time_spent(history, run.warm_up_steps)
-    comparison = compare(run, rates.tokens_per_s)
+    history, timing = run.history, measure(run.series_between(run.since) or run.series, run.warm_up_steps)
+    rates, spent = rates_of(run, timing), time_spent(history, run.warm_up_steps, alike=not run.since)
+    comparison = _compared(run, rates.tokens_per_s)
     findings = list(diagnosis.diagnose(run, timing, rates))
     if comparison.ratio and comparison.ratio < _SLOW:
         findings.insert(0, Finding("slow", f"It is {1 - comparison.ratio:.0%} below the published result."))
-    last = history.attempts[-1]
-    if last.failure and not last.stopped and not judging.final_failure(history):
-        findings.append(Finding("error", f"After the last step, the launcher reported: {last.failure}"))
-    expectation = expect(run, mean_s(timing.counted) if timing else None)
+    expectation = expect(run, timing.step_s if timing else None)
     report = RunReport(run, timing, rates, spent, comparison, expectation, list(diagnosis.labels(run)), findings)
     average = mean_s(timing.after_warm_up) if timing else None
-    measured = {
-        "goodputRatio": spent.goodput if spent else None,
-        "avgStepTimeSec": average,
-        "avgTFLOPsPerGPU": rates.tflops * (report.step_s or 0) / average if rates.tflops and average else None,
-    }
-    report.reasons += judging.workload_reasons(history, report.steps)
+    with_stalls = timing.step_s / average if timing and average else 0
+    speeds = {keys.TFLOPS: rates.tflops, keys.TOKENS: rates.tokens_per_s, keys.PUBLISHED: comparison.ratio}
+    measured = {keys.GOODPUT: spent.goodput if spent else None, keys.STEP_TIME: average}
+    measured |= {key: speed and speed * with_stalls for key, speed in speeds.items()}
+    report.reasons += judging.workload_reasons(run, report.steps)
+    # Megatron-Bridge 0.2 printed impossible figures on that line for sound runs, so they are only left out.
+    miscounted = "miscounted" in history.remarks and not run.config
+    if rates.impossible and not miscounted:
+        report.reasons.append(Reason(None, f"{rates.impossible}, so it did other work, or ran on another GPU."))
     report.reasons += judging.threshold_reasons(thresholds, measured)
     return report
+
+
+def _compared(run: Run, tokens_per_s: float | None) -> Comparison:
+    if run.config is None:
+        return Comparison("the log does not say which recipe it ran. Name it with --recipe")
+    if run.contradictions:
+        return Comparison("; ".join(run.contradictions.values()))
+    return compare(run.config, run.gpu, tokens_per_s, run.container)

@@ -58,8 +58,12 @@ def headline(report: Report) -> str:
         return "a check was not met." if report.result == "FAILED" else "the evidence is too little for a pass."
     held = [f"{key} ({expression})" for key, expression in report.thresholds.items()]
     held += ["the baseline"] * report.runs[0].is_baseline
-    limits = f"It met {', '.join(held)}." if held else "No threshold was set on speed."
-    return f"training reached its last step, with no NaN and no skipped or missing step. {limits}"
+    parts = ["training reached its last step and ended cleanly, with sane numbers and no skipped or missing step."]
+    parts += [f"It met {', '.join(held)}."] * bool(held)
+    if warning := report.speed_warning:
+        parts.append(f"But its {warning}{'' if 'under' in warning else ': give --threshold or --baseline'}.")
+    parts += [f"Lines with {' or '.join(map(repr, report.ignored))} were ignored."] * bool(report.ignored)
+    return " ".join(parts)
 
 
 def _wrap(lead: str, text: str) -> list[str]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from perf_recipes.report.goodput import shows_start, time_to_first_step
 from perf_recipes.report.run_report import RunReport
-from perf_recipes.report.timing import mean_s, steps_in
+from perf_recipes.results.timing import mean_s, steps_in
 
 UNKNOWN = "-"
 TIME_NAMES = {

@@ -5,14 +5,19 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import Any
 
+from perf_recipes import thresholds
 from perf_recipes.errors import ConfigError
 from perf_recipes.launch.kubernetes.text import Manifest
-from perf_recipes.launch.kubernetes.thresholds import threshold_problems
 
 _DNS_LABEL = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"
 _SUBDOMAIN = rf"(?=[^/]{{1,253}}(?:/|$)){_DNS_LABEL}(?:\.{_DNS_LABEL})*"
 _LABEL_VALUE = r"[A-Za-z0-9](?:[-\w.]{0,61}[A-Za-z0-9])?"
 _QUANTITY = r"(\d+\.?\d*|\.\d+)([KMGTPE]i|[mkMGTPE]|[eE]\d\d?)?"
+# A wrong threshold fails a WorkloadRun when it is over, and one with no measurement always passes.
+_MEASURES = {
+    "goodputMeasurement": (thresholds.GOODPUT, thresholds.TFLOPS, thresholds.STEP_TIME),
+    "bandwidthMeasurement": thresholds.FABRIC_KEYS,
+}
 _RESERVED_VOLUMES = ("dshm", "config-volume", "mpi-ssh-auth", "kubeflow-trainer-token")
 
 
@@ -65,7 +70,8 @@ def _object(document: Manifest) -> Iterator[str]:
     if kind == "MPIJob" and (roles := set(spec["mpiReplicaSpecs"]) - {"Launcher", "Worker"}):
         yield f"An MPIJob's roles are Launcher and Worker, not {min(roles)}."
     if kind == "WorkloadRun":
-        yield from threshold_problems(spec)
+        offered = [key for measurement, keys in _MEASURES.items() if spec.get(measurement) for key in keys]
+        yield from thresholds.problems(spec.get("thresholds") or {}, offered)
         supplied = [{"name": name} for name in _RESERVED_VOLUMES]
         yield from _pod({**spec, "volumes": [*supplied, *(spec.get("volumes") or ())]}, [spec], None)
         if queue := (spec.get("gangScheduler") or {}).get("queue"):

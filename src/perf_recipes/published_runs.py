@@ -8,8 +8,7 @@ from perf_recipes import catalog
 from perf_recipes.config import ConfigContainer, flops_per_token, parameter_count
 from perf_recipes.config.published import PROXY_CHANGES, Published, published_results
 from perf_recipes.errors import ConfigError
-from perf_recipes.report.inputs import Run
-from perf_recipes.tuning import RecipeName
+from perf_recipes.tuning import RecipeName, precision_of
 
 _ARCHITECTURE = (
     *("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups", "vocab_size"),
@@ -36,12 +35,10 @@ class Comparison:
     other_containers: dict[str, int] = field(default_factory=dict)
 
 
-def compare(run: Run, tokens_per_s: float | None) -> Comparison:
-    """By tokens per second, since FLOP counts differ between releases."""
-    if (cfg := run.config) is None:
-        return Comparison("the log does not say which recipe it ran. Name it with --recipe")
-    if run.contradictions:
-        return Comparison("; ".join(run.contradictions.values()))
+def compare(
+    cfg: ConfigContainer, gpu: str | None, tokens_per_s: float | None, container: str | None = None
+) -> Comparison:
+    """By tokens per second, since FLOP counts differ between releases. `gpu` is the one that the config ran on."""
     if cfg.target.proxy == "local":
         return Comparison("a local proxy is a smaller model than any that was published")
     if (model := _model_of(cfg)) is None:
@@ -54,11 +51,11 @@ def compare(run: Run, tokens_per_s: float | None) -> Comparison:
         return Comparison(f"the model differs from {model}: {', '.join(changes)}")
     tests: list[tuple[str, Any, Callable[[Published], Any]]] = [
         ("the model", variant or "as it is", lambda row: row.variant or "as it is"),
-        ("the GPU", run.gpu or "of another kind", lambda row: row.gpu),
-        ("the precision", run.precision, lambda row: row.precision),
-        ("the number of GPUs", run.num_gpus, lambda row: row.num_gpus),
-        ("the sequence length", run.seq_length, lambda row: row.seq_length),
-        ("the global batch", run.global_batch_size, lambda row: row.global_batch_size),
+        ("the GPU", gpu or "of another kind", lambda row: row.gpu),
+        ("the precision", precision_of(cfg), lambda row: row.precision),
+        ("the number of GPUs", cfg.target.num_gpus, lambda row: row.num_gpus),
+        ("the sequence length", cfg.model.seq_length, lambda row: row.seq_length),
+        ("the global batch", cfg.train.global_batch_size, lambda row: row.global_batch_size),
     ]
     for what, ours, theirs in tests:
         offered = ", ".join(map(str, sorted({theirs(row) for row in rows})))
@@ -66,9 +63,11 @@ def compare(run: Run, tokens_per_s: float | None) -> Comparison:
             return Comparison(f"{what} differs: {ours} here, and {offered} in the nearest results for {model}")
     if tokens_per_s is None:
         return Comparison("the run has no step time")
-    chosen = max(rows, key=lambda row: (_is_release(row, run.container), row.release, -len(_layout(cfg, row))))
+    chosen = max(rows, key=lambda row: (_is_release(row, container), row.release, -len(_layout(cfg, row))))
     others = {row.container: row.tokens_per_s_per_gpu for row in rows if row.container != chosen.container}
-    return Comparison(None, chosen, tokens_per_s / chosen.tokens_per_s_per_gpu, _caveats(run, cfg, chosen), others)
+    return Comparison(
+        None, chosen, tokens_per_s / chosen.tokens_per_s_per_gpu, _caveats(cfg, chosen, container), others
+    )
 
 
 def is_reduced(cfg: ConfigContainer) -> bool:
@@ -119,10 +118,10 @@ def _layout(cfg: ConfigContainer, row: Published) -> list[str]:
     return [f"{name} {theirs} (here {ours})" for name, (theirs, ours) in pairs.items() if theirs != ours]
 
 
-def _caveats(run: Run, cfg: ConfigContainer, row: Published) -> list[str]:
+def _caveats(cfg: ConfigContainer, row: Published, container: str | None) -> list[str]:
     caveats = [row.note] if row.note else []
-    if run.container and not _is_release(row, run.container):
-        caveats.append(f"nothing is published for container {run.container}, so this is the newest")
+    if container and not _is_release(row, container):
+        caveats.append(f"nothing is published for container {container}, so this is the newest")
     if layout := _layout(cfg, row):
         caveats.append(f"it was run with {', '.join(layout)}")
     if cfg.model.num_moe_experts and not cfg.model.moe_router_force_load_balancing:

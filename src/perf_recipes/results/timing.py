@@ -4,10 +4,35 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from perf_recipes.report.history import History, Point
+from perf_recipes.config import ConfigContainer
 
 WARM_UP_STEPS = 5
 _STALL_SIGMAS, _MOST_STALLS = 6, 0.1
+
+
+@dataclass(slots=True)
+class Point:
+    """The means over `count` steps that end with `step`: one logged line, or several that were merged."""
+
+    step: int
+    count: int
+    seconds: float
+    loss: float | None = None
+    tflops: float | None = None
+    time: float | None = None
+    lines: int = 1
+
+    @property
+    def total_s(self) -> float:
+        return self.seconds * self.count
+
+    def absorb(self, later: "Point") -> None:
+        total_s = self.total_s + later.total_s
+        if self.tflops is not None and later.tflops is not None:
+            self.tflops = (self.tflops * self.total_s + later.tflops * later.total_s) / total_s
+        self.count += later.count
+        self.lines += later.lines
+        self.step, self.seconds, self.loss, self.time = later.step, total_s / self.count, later.loss, later.time
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +52,11 @@ class Timing:
     def counted(self) -> list[Point]:
         """What the step time is the mean of. Stalls on more than a tenth of the lines are the run's pace."""
         return self.after_warm_up if len(self.stalls) > max(_MOST_STALLS * len(self.steady), 1) else self.steady
+
+    @property
+    def step_s(self) -> float:
+        """The run's step time."""
+        return mean_s(self.counted)
 
     @property
     def after_warm_up(self) -> list[Point]:
@@ -49,11 +79,10 @@ def steps_in(points: Sequence[Point]) -> int:
     return sum(point.count for point in points)
 
 
-def kept_series(history: History) -> list[list[Point]]:
-    """For each launch, its lines whose steps were not all taken again."""
-    pairs = zip(history.attempts, history.kept_until(), strict=True)
-    series = [[point for point in attempt.points if point.step - point.count < limit] for attempt, limit in pairs]
-    return [points for points in series if points] or [a.points for a in history.attempts if a.points][-1:]
+def warm_up_steps(cfg: ConfigContainer | None) -> int:
+    """CUDA graphs are captured on the step after their own warm-up, and first replayed on the next."""
+    graphs = cfg.model.cuda_graph_warmup_steps + 2 if cfg and cfg.model.cuda_graph_impl != "none" else 0
+    return max(WARM_UP_STEPS, graphs)
 
 
 def measure(series: Sequence[Sequence[Point]], warm_up_steps: int = WARM_UP_STEPS) -> Timing | None:
