@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import psutil
 import pytest
 from support.commands import metrics, perf_recipes
 
@@ -82,3 +83,17 @@ def test_a_run_that_diverges_fails_and_says_when(tmp_path):
 def test_bad_input_starts_nothing(words, named):
     done = perf_recipes(*words.split())
     assert (done.returncode, done.stdout, named in done.stderr) == (2, "", True), done.stderr
+
+
+@pytest.mark.parametrize("ranks", ["1", "2"])
+def test_ranks_end_with_a_launcher_that_is_killed_outright(ranks, tmp_path):
+    words = ["run", RECIPE, "--proxy", "local", "--nproc", ranks, "-ms", "10000", "-sl", "16", "--out", tmp_path]
+    command, env = [sys.executable, "-m", "perf_recipes.cli", *words], {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    with subprocess.Popen([*command, "logger.log_interval=10000"], stdout=subprocess.PIPE, text=True, env=env) as job:
+        assert any("hosts" in line for line in job.stdout)
+        family = psutil.Process(job.pid).children(recursive=True)
+        job.kill()
+        left = [one for one in psutil.wait_procs(family, timeout=20)[1] if one.status() != psutil.STATUS_ZOMBIE]
+        for process in left:
+            process.kill()
+    assert family and not left

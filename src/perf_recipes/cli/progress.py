@@ -44,7 +44,7 @@ def _last_row(metrics: Path, since: float) -> Any:
         with metrics.open("rb") as file:
             status = os.fstat(file.fileno())
             file.seek(max(status.st_size - _TAIL_BYTES, 0))
-            lines = file.read().split(b"\n")[:-1]
+            lines = file.read().rpartition(b"\n")[0].strip().splitlines()
     except OSError:
         return None
     return json.loads(lines[-1]) if lines and status.st_mtime >= since else None

@@ -8,10 +8,12 @@ import sys
 from pathlib import Path
 
 from perf_recipes.cli import run_script
+from perf_recipes.cli.orphans import LAUNCHER
 from perf_recipes.cli.progress import follow
 from perf_recipes.cli.run_script import add_arguments
 from perf_recipes.cli.status import BAD_INPUT, FAILED, INTERRUPTED, STOPPED
 from perf_recipes.errors import ConfigError
+from perf_recipes.results.folder import METRICS
 from perf_recipes.runtime import machine, run_folder
 from perf_recipes.runtime.ranks import Ranks
 from perf_recipes.runtime.run import check_here, locked_folders
@@ -43,7 +45,7 @@ def main(args: argparse.Namespace) -> int:
         pass  # rank 0 takes the locks for the run; this only finds sooner that another run has them
 
     words = args.words if args.out else [*args.words, f"--out={folder}"]
-    environment = {"OMP_NUM_THREADS": str(machine.threads_for_each(count)), **os.environ}
+    environment = {"OMP_NUM_THREADS": str(machine.threads_for_each(count)), **os.environ, LAUNCHER: str(os.getpid())}
     with subprocess.Popen(
         _command(words, count),
         env={name: value for name, value in environment.items() if name not in _OF_AN_OUTER_JOB},
@@ -56,7 +58,7 @@ def main(args: argparse.Namespace) -> int:
         for stop in _PASSED_ON:  # the ranks then end, and so the output
             signal.signal(stop, lambda number, _: job.send_signal(number))
         assert job.stdout is not None
-        follow(job.stdout, folder / run_folder.METRICS, cfg.train.train_iters)
+        follow(job.stdout, folder / METRICS, cfg.train.train_iters)
     if job.returncode < 0 or job.returncode == INTERRUPTED:
         name = signal.Signals(-job.returncode).name if job.returncode < 0 else "SIGINT"
         print(f"The run was stopped by {name}.", file=sys.stderr)

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from perf_recipes.checks import check, summary
+from perf_recipes.cli.orphans import end_with_launcher
 from perf_recipes.cli.status import BAD_INPUT, exit_status
 from perf_recipes.config import to_yaml
 from perf_recipes.errors import ConfigError
@@ -45,6 +46,7 @@ def _run(words: list[str], hook: Hook) -> int:
     args = parse_args(parser, words)
     if args.dryrun or args.json:
         return dry_run(args, hook)
+    end_with_launcher()
     train(resolve_for_run(args, Ranks.from_environment().world_size, hook), args.out)
     return 0
 

@@ -10,6 +10,7 @@ import sys
 
 import psutil
 
+from perf_recipes.cli.orphans import end_with_launcher
 from perf_recipes.cli.status import BAD_INPUT, FAILED, STOPPED
 from perf_recipes.runtime.loading import collector_paused
 
@@ -24,6 +25,7 @@ def _pass_on(number: int, frame: object) -> None:
 
 
 def main() -> int:
+    end_with_launcher()
     for number in (signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, _pass_on)
     with collector_paused():

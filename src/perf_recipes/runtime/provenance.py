@@ -6,17 +6,16 @@ import re
 from typing import Any
 
 from perf_recipes.config import ConfigContainer
+from perf_recipes.credentials import is_secret, masked
+from perf_recipes.results.folder import FORMAT_VERSION
 from perf_recipes.runtime import machine
 from perf_recipes.runtime.backends.nvidia.requirements import Software
-
-FORMAT_VERSION = 1
 
 # Only variables that tune training are kept, so that a secret under an unforeseen name is left out too.
 _TUNING = re.compile(
     r"(CUDA|CUBLAS|CUDNN|CUDNNFE|NCCL|NVSHMEM|NVTE|OMP|MKL|PYTORCH|TORCH|TORCHINDUCTOR|TRITON|UCX|FI|GLOO|NVLINK|MAMBA)_"
     r"|(NVIDIA_(BUILD_ID|PRODUCT_NAME|\w*VERSION)|NEMO_VERSION|SLURM_JOB_(ID|NUM_NODES|PARTITION))$"
 )
-_SECRET = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?|AUTH)($|_)", re.IGNORECASE)
 _PACKAGES = ("perf-recipes", "megatron-core", "torch", "triton", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
 
 
@@ -33,5 +32,5 @@ def describe(cfg: ConfigContainer) -> dict[str, Any]:
         "gpu": gpu and {"name": gpu.name, "capability": list(gpu.capability), "driver": gpu.driver},
         "gpus_on_node": machine.visible_gpus(),
         "cores": machine.usable_cores(),
-        "environment": {name: os.environ[name] for name in names if not _SECRET.search(name)},
+        "environment": {name: masked(os.environ[name]) for name in names if not is_secret(name, os.environ[name])},
     }

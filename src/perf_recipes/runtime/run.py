@@ -4,7 +4,6 @@ import contextlib
 import errno
 import logging
 import os
-import statistics
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +14,7 @@ from perf_recipes.config import ConfigContainer, parameter_count
 from perf_recipes.errors import ConfigError, TrainingError
 from perf_recipes.resolve import Resolution
 from perf_recipes.resolve.explain import explain
+from perf_recipes.results.timing import Point, measure, warm_up_steps
 from perf_recipes.runtime import machine, run_folder, run_log
 from perf_recipes.runtime.backends.nvidia import numa
 from perf_recipes.runtime.checkpoints import compatibility, store
@@ -138,13 +138,13 @@ def _start_backend(cfg: ConfigContainer, ranks: Ranks, log: run_log.RunLog) -> "
 
 
 def _closing_line(cfg: ConfigContainer, records: list[StepRecord]) -> str:
-    if not records:
+    points = [Point(record.step, 1, record.step_s) for record in records]
+    if not (timing := measure([points] if points else [], warm_up_steps(cfg))):
         return f"finished: the checkpoint has all {cfg.train.train_iters} steps. Raise --max_steps to train on"
-    step_s = statistics.median(record.step_s for record in records)
-    tokens_per_s = cfg.train.global_batch_size * cfg.model.seq_length / step_s
+    tokens_per_s = cfg.train.global_batch_size * cfg.model.seq_length / timing.step_s
     return (
         f"finished {len(records)} steps: loss {records[0].loss:.3f} -> {records[-1].loss:.3f}, "
-        f"median step {step_s:.3f} s, {tokens_per_s:,.0f} tokens/s"
+        f"step time {timing.step_s:.3f} s, {tokens_per_s:,.0f} tokens/s"
     )
 
 

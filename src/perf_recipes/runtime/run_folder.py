@@ -1,4 +1,4 @@
-"""The folder that a run leaves: `config.yaml`, `environment.json`, `train.log` and `metrics.jsonl`."""
+"""Writing the folder that a run leaves: `config.yaml`, `environment.json`, `train.log` and `metrics.jsonl`."""
 
 import contextlib
 import dataclasses
@@ -15,10 +15,9 @@ from typing import Any
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.errors import ConfigError
+from perf_recipes.results.folder import CONFIG, ENVIRONMENT, FORMAT_VERSION, LOG, METRICS
 from perf_recipes.runtime.record import PeakMemory, StepRecord
 
-CONFIG, LOG, METRICS, ENVIRONMENT = "config.yaml", "train.log", "metrics.jsonl", "environment.json"
-METRICS_VERSION = 1
 _LOCK = ".lock"
 
 
@@ -32,7 +31,10 @@ def fault(folder: Path) -> str | None:
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not nearest.is_dir():
         return f"{nearest} is not a folder"
-    return None if os.access(nearest, os.W_OK | os.X_OK) else f"{nearest} is read-only"
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        return f"{nearest} is read-only"
+    appended = (path for name in (LOG, METRICS, _LOCK) if (path := folder / name).exists())
+    return next((f"{path} is read-only" for path in appended if not os.access(path, os.W_OK)), None)
 
 
 @contextlib.contextmanager
@@ -54,19 +56,29 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
+def run_id(folder: Path) -> str | None:
+    """What tells the run in a folder from every other, wherever the folder is moved. The first release gave none."""
+    try:
+        return str(json.loads((folder / ENVIRONMENT).read_bytes())["run_id"])
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        return None
+
+
 def cut_metrics(folder: Path, steps: int) -> None:
     """Keep the lines of the first `steps`. Later ones, and a line that a kill cut short, are about to be redone."""
     with (folder / METRICS).open("ab+") as file:
         file.seek(0)
-        kept = 0
+        kept, ending = 0, b"\n"
         for line in file:
             try:
-                if not line.endswith(b"\n") or json.loads(line)["step"] > steps:
+                if json.loads(line)["step"] > steps:
                     break
-            except (ValueError, KeyError, TypeError):
-                break
-            kept += len(line)
+            except (ValueError, KeyError, TypeError, RecursionError):
+                if not line.endswith(b"\n"):
+                    break
+            kept, ending = kept + len(line), line[-1:]
         file.truncate(kept)
+        file.write(b"\n" * (ending != b"\n"))
 
 
 def make_room(folder: Path) -> Path | None:
@@ -97,7 +109,7 @@ def metrics_line(record: StepRecord, validation_loss: float | None = None, memor
     }
     if memory:
         row["peak_memory_gib"], row["peak_memory_reserved_gib"], row["peak_memory_rank"] = dataclasses.astuple(memory)
-    return json.dumps(row | {"format_version": METRICS_VERSION})
+    return json.dumps(row | {"format_version": FORMAT_VERSION})
 
 
 def _finite(value: float) -> float | None:

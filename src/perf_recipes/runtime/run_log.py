@@ -12,12 +12,15 @@ import json
 import math
 import os
 import statistics
+import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
 from perf_recipes.config import ConfigContainer, data_parallel_size, flops_per_token, to_yaml
+from perf_recipes.credentials import masked
 from perf_recipes.errors import RunStopped, TrainingError
+from perf_recipes.results.folder import CONFIG, ENVIRONMENT, LOG, METRICS
 from perf_recipes.runtime import provenance, run_folder
 from perf_recipes.runtime.ranks import Ranks
 from perf_recipes.runtime.record import PeakMemory, StepRecord
@@ -92,7 +95,22 @@ class RunLog:
         self._cfg, self._ranks, self._log, self._metrics = cfg, ranks, log, metrics
         self._unlogged: list[StepRecord] = []
         self._hosts: Sequence[str] = ()
-        self.folder = folder
+        self._environment: dict[str, Any] | None = None
+        self._described = False
+        self.folder, self.run_id = folder, ""
+
+    def describe(self, *, resuming: bool) -> None:
+        """Store the config and the environment. A launch that resumes replaces them only once it has taken a step."""
+        self.run_id = (resuming and run_folder.run_id(self.folder)) or uuid.uuid4().hex
+        self._environment = provenance.describe(self._cfg) | {"run_id": self.run_id}
+        if not (resuming and (self.folder / CONFIG).exists()):
+            self._store_description()
+
+    def _store_description(self) -> None:
+        if self._environment:
+            _replace(self.folder / CONFIG, to_yaml(self._cfg))
+            _replace(self.folder / ENVIRONMENT, json.dumps(self._environment, indent=2) + "\n")
+        self._described = True
 
     def event(self, text: str) -> None:
         """One line with the time."""
@@ -106,9 +124,10 @@ class RunLog:
         """Each rank's host name, which is known once the ranks have met."""
         self._hosts = hosts
         self.event(_hosts_line(hosts))
-        if self._log:
-            path = self.folder / run_folder.ENVIRONMENT
-            _replace(path, _as_json(json.loads(path.read_bytes()) | {"hosts": hosts}))
+        if self._environment:
+            self._environment["hosts"] = hosts
+            if self._described:
+                self._store_description()
 
     def text(self, lines: Sequence[str]) -> None:
         """Lines as they are."""
@@ -122,6 +141,8 @@ class RunLog:
 
     def step(self, record: StepRecord, *, last: bool = False) -> None:
         """`last` ends an interval of `logger.log_interval` early."""
+        if not self._described:
+            self._store_description()
         self._unlogged.append(record)
         if last or record.step % self._cfg.logger.log_interval == 0:
             if self._ranks.is_last or self._log:
@@ -147,14 +168,14 @@ class RunLog:
 
     def failure(self, cause: str) -> None:
         """Store why the run ends. Rank 1 does so when the cause is rank 0's silence, if it can see the folder."""
-        line = _stamped(f"run failed: {cause}") + "\n"
+        line = _stamped(f"run failed: {masked(cause)}") + "\n"
         deputy = self._ranks.rank == 1 and "No answer from" in cause and " 0 (" in cause
-        if (self._ranks.is_first or deputy) and (self.folder / run_folder.LOG).exists():
-            with contextlib.suppress(OSError), (self.folder / run_folder.LOG).open("a", encoding="utf-8") as file:
+        if (self._ranks.is_first or deputy) and (self.folder / LOG).exists():
+            with contextlib.suppress(OSError), (self.folder / LOG).open("a", encoding="utf-8") as file:
                 file.write(line)
 
     def _write(self, text: str, *, show: bool) -> None:
-        line = text + "\n"  # one write, so that ranks which share a terminal do not cut each other's lines
+        line = masked(text) + "\n"  # one write, so that ranks which share a terminal do not cut each other's lines
         if show:
             print(line, end="", flush=True)
         if self._log:
@@ -167,12 +188,9 @@ def opened(cfg: ConfigContainer, ranks: Ranks, folder: Path, *, resuming: bool =
     with contextlib.ExitStack() as files:
         if ranks.is_first:
             archive = None if resuming else run_folder.make_room(folder)
-            _replace(folder / run_folder.CONFIG, to_yaml(cfg))
-            _replace(folder / run_folder.ENVIRONMENT, _as_json(provenance.describe(cfg)))
-            text, metrics = (
-                files.enter_context(_appending(folder / name)) for name in (run_folder.LOG, run_folder.METRICS)
-            )
+            text, metrics = (files.enter_context(_appending(folder / name)) for name in (LOG, METRICS))
             log = RunLog(cfg, ranks, folder, text, metrics)
+            log.describe(resuming=resuming)
             log.event(f"run folder: {folder}" + (f" (the run before is now in {archive})" if archive else ""))
         else:
             log = RunLog(cfg, ranks, folder, None, None)
@@ -183,10 +201,6 @@ def opened(cfg: ConfigContainer, ranks: Ranks, folder: Path, *, resuming: bool =
         except BaseException as error:
             log.failure(str(error) if isinstance(error, TrainingError) else f"{type(error).__name__}: {error}")
             raise
-
-
-def _as_json(document: dict[str, Any]) -> str:
-    return json.dumps(document, indent=2) + "\n"
 
 
 def _replace(path: Path, text: str) -> None:

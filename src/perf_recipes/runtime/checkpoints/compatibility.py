@@ -14,7 +14,7 @@ from perf_recipes.config.storage import ADDED_KEYS
 from perf_recipes.errors import ConfigError
 from perf_recipes.resolve import Resolution
 from perf_recipes.resolve.shape import follow_vocabulary
-from perf_recipes.runtime.checkpoints import store
+from perf_recipes.runtime.checkpoints import origin, store
 
 # What decides the weights' shapes or their meaning. Rotary scaling and the sequence length are left out, because a
 # run that extends the context changes them on purpose.
@@ -87,6 +87,8 @@ def problems(cfg: ConfigContainer, run_folder: Path) -> Iterator[Problem]:
         return
     if found:
         yield from _mismatches(found[1], cfg, found[0], resuming=bool(resumable))
+        if resumable:
+            yield from origin.data_problems(cfg, found[0])
 
 
 def following_checkpoint(resolution: Resolution, run_folder: Path) -> Resolution:
@@ -109,9 +111,9 @@ def following_checkpoint(resolution: Resolution, run_folder: Path) -> Resolution
 def _first_readable(paths: list[Path]) -> tuple[Path, ConfigContainer] | None:
     """The first checkpoint whose config is undamaged, and that config. The run names the others, and skips them."""
     for path in paths:
-        with contextlib.suppress(store.DamagedError, OSError):
-            if store.fingerprint(path / store.CONFIG) == store.read_manifest(path).files[store.CONFIG]:
-                return path, load_config(path / store.CONFIG)
+        with contextlib.suppress(store.DamagedError):
+            store.verify_file(path, store.CONFIG, store.read_manifest(path))
+            return path, load_config(path / store.CONFIG)
     return None
 
 

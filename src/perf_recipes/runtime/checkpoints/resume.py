@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.api import CheckpointException
 
 from perf_recipes.config import load_config
-from perf_recipes.errors import TrainingError
+from perf_recipes.errors import ConfigError, TrainingError
 from perf_recipes.runtime.checkpoints import compatibility, state, store
 from perf_recipes.runtime.checkpoints.saver import root_cause
 from perf_recipes.runtime.distributed import from_first_rank
@@ -61,6 +61,8 @@ def _newest_whole(found: list[Path], own: Path, log: RunLog) -> tuple[Path, stor
     for index, path in enumerate(found):
         faults: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(faults, _fault(path))
+        if unreadable := next((fault for fault in faults if isinstance(fault, ConfigError)), None):
+            raise TrainingError(str(unreadable))
         if not any(faults):
             for damaged in found[:index] if dist.get_rank() == 0 and path.parent == own else ():
                 log.event(f"{damaged} is now {store.set_aside(damaged).name}")
@@ -72,9 +74,11 @@ def _newest_whole(found: list[Path], own: Path, log: RunLog) -> tuple[Path, stor
     )
 
 
-def _fault(path: Path) -> str | None:
+def _fault(path: Path) -> str | ConfigError | None:
     try:
         store.verify(path, store.read_manifest(path), slice(dist.get_rank(), None, dist.get_world_size()))
     except store.DamagedError as error:
         return str(error)
+    except ConfigError as error:
+        return error
     return None

@@ -24,7 +24,7 @@ from torch.distributed.checkpoint.state_dict_saver import save as write_state
 
 from perf_recipes.config import ConfigContainer, save_config
 from perf_recipes.errors import TrainingError
-from perf_recipes.runtime.checkpoints import state, store
+from perf_recipes.runtime.checkpoints import origin, state, store
 from perf_recipes.runtime.run_log import RunLog
 from perf_recipes.runtime.trainer import Trainer
 
@@ -70,6 +70,7 @@ class Saver:
         self._trainer, self._folder, self._log = trainer, folder, log
         self._first = dist.get_rank() == 0
         self._group = writers
+        self._origin: str | None = None
         self._writing: threading.Thread | None = None
         self._failure: BaseException | None = None
 
@@ -88,6 +89,8 @@ class Saver:
                 dist_checkpointing.save(state.to_save(trainer), str(store.hidden(path)), shared_out)
             if self._first:
                 save_config(trainer.cfg, store.hidden(path) / store.CONFIG)
+                self._origin = self._origin or origin.describe(trainer.cfg, str(self._log.run_id))
+                (store.hidden(path) / origin.NAME).write_text(self._origin, encoding="utf-8")
                 self._log.sync()  # a checkpoint's steps are all in the metrics
         except OSError as error:
             raise self._failed(step, error) from None
@@ -140,8 +143,14 @@ class Saver:
                 if file.name not in manifest.files:
                     manifest.files[file.name] = store.fingerprint(file)
             store.publish(path, manifest)
-            store.prune(self._folder, self._trainer.cfg.checkpoint.most_recent_k)
+            store.prune(self._own_checkpoints(), self._trainer.cfg.checkpoint.most_recent_k)
         dist.barrier(self._group)
+
+    def _own_checkpoints(self) -> list[Path]:
+        """Other runs may save in the same place. One that names no writer is this run's if it is in its folder."""
+        inside = self._folder.resolve() == (self._log.folder / store.FOLDER).resolve()
+        writers = (self._log.run_id, None) if inside else (self._log.run_id,)
+        return [path for path in store.listed(self._folder) if origin.writer_of(path) in writers]
 
     def _failed(self, step: int, error: BaseException) -> TrainingError:
         cause = root_cause(error)

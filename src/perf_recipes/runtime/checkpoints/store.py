@@ -83,14 +83,14 @@ def fingerprint(file: Path) -> tuple[int, str]:
 
 
 def read_manifest(path: Path) -> Manifest:
-    """Raises `DamagedError`, or `ConfigError` for the format of a later release."""
+    """Raises `DamagedError`, or `ConfigError` if it cannot be read or is of a later release."""
     try:
         fields = json.loads((path / MANIFEST).read_bytes())
         sealed = fields.pop("sha256", None) == _digest(fields)
         version = int(fields.pop("format_version"))
     except OSError as error:
-        raise DamagedError(f"{MANIFEST} cannot be read ({error.strerror})") from None
-    except (ValueError, TypeError, AttributeError, KeyError):
+        raise _unread(path, MANIFEST, error) from None
+    except (ValueError, TypeError, AttributeError, KeyError, RecursionError):
         raise DamagedError(f"{MANIFEST} is garbled") from None
     if version > FORMAT_VERSION:
         raise ConfigError(
@@ -103,15 +103,30 @@ def read_manifest(path: Path) -> Manifest:
 
 def verify(path: Path, manifest: Manifest, share: slice = slice(None)) -> None:
     """Read the files back, or a `share` of them, so that ranks can divide the work. Raises `DamagedError`."""
-    for name, (size, digest) in sorted(manifest.files.items())[share]:
-        try:
-            found_size, found_digest = fingerprint(path / name)
-        except OSError as error:
-            raise DamagedError(f"{name} cannot be read ({error.strerror})") from None
-        if found_size != size:
-            raise DamagedError(f"{name} has {found_size:,} bytes of {size:,}")
-        if found_digest != digest:
-            raise DamagedError(f"{name} does not match its checksum")
+    for name in sorted(manifest.files)[share]:
+        verify_file(path, name, manifest)
+
+
+def verify_file(path: Path, name: str, manifest: Manifest) -> None:
+    size, digest = manifest.files[name]
+    try:
+        found_size, found_digest = fingerprint(path / name)
+    except OSError as error:
+        raise _unread(path, name, error) from None
+    if found_size != size:
+        raise DamagedError(f"{name} has {found_size:,} bytes of {size:,}")
+    if found_digest != digest:
+        raise DamagedError(f"{name} does not match its checksum")
+
+
+def _unread(path: Path, name: str, error: OSError) -> Exception:
+    """Only a file that is gone is damage. Wrong permissions or failing storage say nothing of what was written."""
+    if isinstance(error, FileNotFoundError):
+        return DamagedError(f"{name} cannot be read ({error.strerror})")
+    return ConfigError(
+        f"{path / name} cannot be read ({error.strerror}). Mend its permissions or its storage, or move {path.name} "
+        "away to go on from the checkpoint before it."
+    )
 
 
 def publish(path: Path, manifest: Manifest) -> None:
@@ -127,9 +142,9 @@ def publish(path: Path, manifest: Manifest) -> None:
     _sync(path.parent)
 
 
-def prune(folder: Path, keep: int) -> None:
-    """Delete all but the newest `keep`. Each is hidden first, so an interrupted deletion leaves no damaged one."""
-    for path in listed(folder)[keep:] if keep > 0 else ():
+def prune(own: list[Path], keep: int) -> None:
+    """Delete all but the first `keep`. Each is hidden first, so an interrupted deletion leaves no damaged one."""
+    for path in own[keep:] if keep > 0 else ():
         shutil.rmtree(path.rename(hidden(path)))
 
 
