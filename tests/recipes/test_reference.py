@@ -64,6 +64,7 @@ DEVIATIONS = {
         "model.persist_layer_norm": False,
         "optimizer.main_grads_dtype": "float32",
     },
+    "llama.*": {"model.should_pad_vocab": False},
     "llama31_8b.*": {
         "rerun_state_machine.check_for_nan_in_loss": False,
         "model.overlap_p2p_comm": False,

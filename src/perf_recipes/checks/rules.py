@@ -9,6 +9,7 @@ IMPOSSIBLE = _names("""
     rank-grid sequence-split weight-shards optimizer-instances batch-size microbatch-groups world-size
     layout layout-syntax even-split two-splits hybrid-pattern hybrid-stages per-layer-list
     heads-per-rank heads-per-group rotary-pairs mlp-width mtp-width mamba-groups yarn-length context-heads
+    vocabulary-padding
     context-method no-experts experts-per-rank expert-width expert-bias-split router-topk router-bias router-top-one
     balancing-losses routing-groups routing-group-size quantization-alignment gpu-generation
     warmup-length schedule-order constant-decay wsd-length deterministic-environment deterministic-experts

@@ -8,8 +8,11 @@ EXPERT_ROWS = 256
 
 def padded_vocab_size(cfg: ConfigContainer) -> int:
     """Rows of the embedding that is built."""
-    if not cfg.model.should_pad_vocab:
-        return cfg.model.vocab_size
+    return rounded_vocab_size(cfg) if cfg.model.should_pad_vocab else cfg.model.vocab_size
+
+
+def rounded_vocab_size(cfg: ConfigContainer) -> int:
+    """The next size that gives each tensor-parallel rank a multiple of `make_vocab_size_divisible_by`."""
     multiple = cfg.model.make_vocab_size_divisible_by * cfg.model.tensor_model_parallel_size
     return -(-cfg.model.vocab_size // multiple) * multiple
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from perf_recipes.config.arithmetic import padded_vocab_size
+from perf_recipes.config.arithmetic import padded_vocab_size, rounded_vocab_size
 from perf_recipes.config.container import ConfigContainer
 from perf_recipes.config.layers import decoder_symbols, mamba_heads, mtp_symbols, window_mask
 
@@ -36,13 +36,14 @@ def layer_parameters(cfg: ConfigContainer, symbols: str) -> tuple[int, int]:
 def flops_per_token(cfg: ConfigContainer) -> int:
     """Model FLOPs to train on one token: 2 for each multiply-add, and a backward pass of twice the forward.
 
-    Recompute, routers and softmax are not counted. This is Megatron-Bridge's convention, so TFLOP/s compare with its
-    published figures, except that a Mamba layer counts at its true width and not at twice the hidden size.
+    Recompute, routers and softmax are not counted, and the vocabulary counts as padded even where it is not. This is
+    Megatron-Bridge's convention, so TFLOP/s compare with its published figures, except that a Mamba layer counts at its
+    true width and not at twice the hidden size.
     """
     model, hidden, depths = cfg.model, cfg.model.hidden_size, cfg.model.mtp_num_layers or 0
     layers = Counter(decoder_symbols(cfg) + mtp_symbols(cfg) * depths)
     costs = {"M": _mamba_cost, "*": _attention_cost, "-": _dense_cost, "E": _moe_cost}
-    heads = (1 + depths) * hidden * padded_vocab_size(cfg)
+    heads = (1 + depths) * hidden * rounded_vocab_size(cfg)
     mtp_joins = depths * (2 * hidden * hidden + 3 * hidden) if model.hybrid_layer_pattern is None else 0
     in_layers = sum(count * costs[kind](cfg) for kind, count in layers.items() if kind in costs) - _outside_windows(cfg)
     return round(6 * (heads + mtp_joins + in_layers))
