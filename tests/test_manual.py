@@ -47,11 +47,12 @@ def folder(tmp_path, monkeypatch):
     (runs := tmp_path / "runs").mkdir()
     for name in ("demo", "qwen", "new", "old", "accept"):  # a log stands for each run
         training_logs.Log().start(setup=1).steps(1, 50, tflops=1600).write(runs, name)
+    training_logs.Log(batch=4096, world=256).start(setup=1).steps(1, 50, 17.0, tflops=13600).write(tmp_path, "pod.log")
     return tmp_path
 
 
 def piped_in(words, folder):
-    name = {"nodes": "cluster.json", "check": "nccl.log"}.get(words[1], "runs/demo") if words[1:] else "runs/demo"
+    name = {"nodes": "cluster.json", "check": "nccl.log"}.get(words[1], "pod.log") if words[1:] else "pod.log"
     return io.TextIOWrapper(io.BufferedReader(io.BytesIO((folder / name).read_bytes())))
 
 

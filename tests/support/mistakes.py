@@ -34,6 +34,7 @@ MISTAKES = {
     "rotary-pairs": f"{LLAMA} model.kv_channels=33",
     "mlp-width": f"{LLAMA} -tp 2 model.ffn_hidden_size=101",
     "mtp-width": f"{DEEPSEEK} -tp 2 --hidden_size 1023",
+    "vocabulary-padding": f"{LLAMA} -tp 2 model.vocab_size=50257 model.should_pad_vocab=false",
     "mamba-groups": f"{NANO} model.mamba_num_groups=3",
     "yarn-length": f"{LLAMA} model.position_embedding_type=yarn",
     "causal-window": f"{LLAMA} model.window_size=[7,7]",

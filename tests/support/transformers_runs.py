@@ -44,7 +44,7 @@ def batch(started):
 
 
 def save(started, folder):
-    Saver(started, folder, mock.Mock()).save()
+    Saver(started, folder, mock.Mock(folder=folder.parent, run_id="test")).save()
 
 
 def train_and_save(cfg, folder):
