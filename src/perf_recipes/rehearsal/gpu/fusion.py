@@ -24,3 +24,4 @@ def _compile(function: Callable[..., Any] | None = None, **options: Any) -> Any:
 def install() -> None:
     """Replace the compiler, before the libraries decorate their functions with it."""
     vars(torch).update(compile=_compile)
+    vars(torch.jit).setdefault("script", _compile)  # Gone from torch 2.16; an older image's engine still imports it.
