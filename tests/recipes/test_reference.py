@@ -149,7 +149,7 @@ def one_spelling(values):
         for key, value in ordered
         if key not in (*REFUSED, *DTYPE_KEYS, "comm_overlap.present", "dataset.seq_length")
         and key not in ("train.eval_iters", "checkpoint.ckpt_format")  # Idle: no recipe evaluates or saves.
-        and not key.endswith(("num_sms", "graph_modules", "graph_scope", ".fp8_param", ".fp4_param"))
+        and not key.endswith(("num_sms", "graph_modules", "graph_scope"))
         and not (key.startswith("comm_overlap.") and value is None)
     }
 
@@ -159,6 +159,7 @@ def as_we_spell_it(recipe):
     raw, values = recipe["values"], one_spelling(recipe["values"])
     if not recipe["resolved"]:  # It cannot start upstream, so nothing has settled these.
         whole_step = raw["model.cuda_graph_scope"] == ["full_iteration"]
+        whole_step |= raw["model.cuda_graph_modules"] == "full_iteration"
         values["model.cuda_graph_impl"] = "full_iteration" if whole_step else raw["model.cuda_graph_impl"]
         values["model.cuda_graph_modules"] = [] if whole_step else raw["model.cuda_graph_scope"] or []
         values["model.moe_flex_dispatcher_num_sms"] = raw.get("model.moe_hybridep_num_sms")

@@ -93,10 +93,11 @@ def gpt_oss_20b_tuned(precision: tuning.Precision, *, ep: int = 1, cp: int = 1, 
     return cfg
 
 
-def whole_layer_graphs(cfg: ConfigContainer, capacity: float) -> ConfigContainer:
-    """Capture each layer, experts included. A learned router is uneven, so wider expert groups need more `capacity`."""
+def whole_step_graph(cfg: ConfigContainer, capacity: float) -> ConfigContainer:
+    """Capture the step, experts included. A learned router is uneven, so wider expert groups need more `capacity`."""
     tuning.fused_experts(cfg, capacity)
-    cfg.model.update(cuda_graph_impl="local", cuda_graph_modules=[])
+    tuning.full_iteration_graph(cfg)
+    cfg.env_vars["TORCH_NCCL_AVOID_RECORD_STREAMS"] = 1
     return cfg
 
 

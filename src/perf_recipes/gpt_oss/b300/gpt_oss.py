@@ -36,7 +36,7 @@ def _20b(precision: tuning.Precision, *, lr: float, warmup: int) -> ConfigContai
 @recipe
 def gpt_oss_20b_pretrain_8gpu_b300_fp8mx_config() -> ConfigContainer:
     """20B on 8 GPUs in MXFP8."""
-    return common.whole_layer_graphs(_20b("fp8mx", lr=4e-4, warmup=512), capacity=5)
+    return common.whole_step_graph(_20b("fp8mx", lr=4e-4, warmup=512), capacity=5)
 
 
 @recipe

@@ -29,7 +29,7 @@ def gpt_oss_120b_pretrain_64gpu_gb300_fp8mx_config() -> ConfigContainer:
 @recipe
 def gpt_oss_20b_pretrain_8gpu_gb300_fp8mx_config() -> ConfigContainer:
     """20B on 8 GPUs in MXFP8: every GPU has every expert."""
-    cfg = common.whole_layer_graphs(common.gpt_oss_20b_tuned("fp8mx"), capacity=1.5)
+    cfg = common.whole_step_graph(common.gpt_oss_20b_tuned("fp8mx"), capacity=1.5)
     cfg.env_vars["NVTE_USE_FAST_MATH"] = 1
     return common.learning(vary(cfg, batch=24, micro=3), lr=5e-4, warmup=256)
 
@@ -43,7 +43,7 @@ def gpt_oss_20b_pretrain_8gpu_gb300_nvfp4_config() -> ConfigContainer:
 @recipe
 def gpt_oss_20b_pretrain_72gpu_gb300_fp8mx_config() -> ConfigContainer:
     """20B on 72 GPUs in MXFP8: two GPUs share each sequence."""
-    cfg = common.whole_layer_graphs(common.gpt_oss_20b_tuned("fp8mx", cp=2, ep=4), capacity=5)
+    cfg = common.whole_step_graph(common.gpt_oss_20b_tuned("fp8mx", cp=2, ep=4), capacity=5)
     cfg.env_vars["NVTE_USE_FAST_MATH"] = 1
     return common.learning(vary(cfg, batch=36), lr=4e-4, warmup=256)
 
@@ -57,5 +57,5 @@ def gpt_oss_20b_pretrain_72gpu_gb300_nvfp4_config() -> ConfigContainer:
 @recipe
 def gpt_oss_20b_pretrain_512gpu_gb300_fp8mx_config() -> ConfigContainer:
     """20B on 512 GPUs in MXFP8: eight GPUs share each sequence."""
-    cfg = common.whole_layer_graphs(common.gpt_oss_20b_tuned("fp8mx", tp=2, cp=4, ep=8), capacity=7)
+    cfg = common.whole_step_graph(common.gpt_oss_20b_tuned("fp8mx", tp=2, cp=4, ep=8), capacity=7)
     return common.learning(vary(cfg, batch=64), lr=5.2e-4, warmup=32)

@@ -22,6 +22,7 @@ def _8b_to_convergence(precision: tuning.Precision, *, lr: float, warmup: int) -
     cfg.env_vars.update(PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True", TORCH_NCCL_AVOID_RECORD_STREAMS=1)
     if precision == "nvfp4":
         common.current_scaled_attention(cfg)
+        tuning.gather_in_bf16(cfg)
         cfg.model.use_transformer_engine_op_fuser = True
     return cfg
 
