@@ -75,7 +75,7 @@ def test_the_files_are_those_of_megatrons_writer_byte_for_byte(tmp_path_factory,
         ("part-00000", zstd.compress(JSONL.encode()[:50]) + zstd.compress(JSONL.encode()[50:])),
         ("a.txt", "\r\n\r\n".join(TEXTS).encode("utf-8-sig")),
     ],
-    ids=["windows", "utf-16", "gzip", "zstd", "text"],
+    ids=["windows", "utf-16", "no suffix", "gzip", "zstd", "text"],
 )
 def test_every_form_gives_the_same_documents(tmp_path, tokenizer, name, raw):
     assert prepared(tmp_path, tokenizer, raw, name) == encoded(tokenizer, TEXTS)
