@@ -113,6 +113,7 @@ MISTAKES = {
     "memory": "llama3_8b_pretrain_8gpu_h100_bf16 -mb 4",
     "deepep-on-racks": f"{DEEPSEEK} --moe_flex_dispatcher_backend deepep",
     "experts-leave-nvlink": f"{DEEPSEEK} -ng 512 -ep 128",
+    "racks": f"{DEEPSEEK} -ng 144 -ep 16 -pp 1 model.hidden_size=1024",
     "tp-leaves-nvlink": f"{H100} -ng 32 -tp 16",
     "tp-overlap-leaves-nvlink": f"{H100} -ng 32 -tp 16 comm_overlap.tp_comm_overlap=true",
     "typed-and-exported": f"{LLAMA} env_vars.NCCL_NVLS_ENABLE=1",

@@ -17,6 +17,7 @@ from perf_recipes.checks import (
     launch,
     memory,
     pipeline,
+    placement,
     schedule,
     unused,
 )
@@ -24,24 +25,28 @@ from perf_recipes.checks.findings import Findings, Problem
 from perf_recipes.checks.fixes import with_fix
 from perf_recipes.checks.rules import UNFORCEABLE
 from perf_recipes.config import flops_per_token, parameter_count
+from perf_recipes.config.racks import Racks
 from perf_recipes.credentials import masked
 from perf_recipes.errors import ConfigError
 from perf_recipes.resolve import Resolution
 
-__all__ = ["Findings", "Problem", "check", "failure_summary", "summary"]
+__all__ = ["Findings", "Problem", "Racks", "check", "failure_summary", "summary"]
 
 
-def check(resolution: Resolution, *, running: bool = False, world_size: int | None = None) -> Findings:
+def check(
+    resolution: Resolution, *, running: bool = False, world_size: int | None = None, racks: Racks | None = None
+) -> Findings:
     """Find everything that would stop the run, or that its user should know.
 
     Args:
         resolution: What `perf_recipes.resolve` returned.
         running: Whether training is about to start here. Otherwise a missing data file may yet exist on the cluster.
         world_size: The ranks that were started, if any were.
+        racks: The cluster; by default the fewest racks that hold the job.
     """
 
     def find(resolved: Resolution) -> list[Problem]:
-        return _problems(resolved, running, world_size)
+        return _problems(resolved, running, world_size, racks or Racks())
 
     found = find(resolution)
     problems = [with_fix(problem, resolution, found, find) for problem in found]
@@ -53,7 +58,7 @@ def check(resolution: Resolution, *, running: bool = False, world_size: int | No
     )
 
 
-def _problems(resolution: Resolution, running: bool, world_size: int | None) -> list[Problem]:
+def _problems(resolution: Resolution, running: bool, world_size: int | None, racks: Racks) -> list[Problem]:
     cfg = resolution.config
     layout = [problem for topic in (grids, batch, pipeline, heads, experts) for problem in topic.problems(cfg)]
     # Sizes for each rank mean nothing while the model does not split.
@@ -65,6 +70,7 @@ def _problems(resolution: Resolution, running: bool, world_size: int | None) -> 
         *(problem for problem in alignment.problems(cfg) if problem.keys[0] not in uneven),
         *(memory.problems(resolution) if splits else ()),
         *hardware.problems(resolution),
+        *(placement.problems(cfg, racks) if splits and not running else ()),
         *schedule.problems(cfg),
         *environment.problems(cfg),
         *conflicts.problems(cfg),

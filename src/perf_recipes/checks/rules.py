@@ -28,7 +28,7 @@ IMPOSSIBLE = _names("""
 POLICY = _names("""
     input portable-backend whole-nodes hybrid-layout hybrid-depth causal-window routing-group-scores
     fused-routing-group-size token-budget-padding fsdp-layer-graphs memory static-memory
-    deepep-on-racks experts-leave-nvlink tp-leaves-nvlink tp-overlap-leaves-nvlink
+    deepep-on-racks experts-leave-nvlink tp-leaves-nvlink tp-overlap-leaves-nvlink racks
     typed-and-exported hybridep-ranks fsdp-connections graph-registration offload-environment hopper-connections
     attention-blocks sharded-adam
     quantized-needs-bf16 needs-quantization mxfp8-gather-buffer fsdp-registration fsdp-settings fsdp-meta-device

@@ -1,13 +1,13 @@
 """A cluster's NVLink domains and faulty nodes, from what `kubectl get nodes,deviceclasses -o json` prints."""
 
 import json
-import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from perf_recipes.config import GPUS, ConfigContainer
+from perf_recipes.config.racks import block_nodes, room_for
 from perf_recipes.errors import ConfigError
 from perf_recipes.fabric.references import SYSTEMS, gpu_named
 from perf_recipes.launch.kubernetes.parts import CLIQUE
@@ -168,10 +168,8 @@ def _placement(cfg: ConfigContainer, nodes: list[Node]) -> tuple[bool, str]:
     sound = [node for node in nodes if not node.faults and node.gpus >= each]
     usable = [node for node in sound if target.gpu is None or node.gpu in (target.gpu, None)]
     wants = f"{target.recipe or 'The config'} needs {needed} nodes of {each} x {target.gpu or 'GPU'}"
-    block = math.lcm(each, shape.group) // each if shape.links_nodes else 1
-    if block > 1:
-        sizes = Counter(node.clique for node in usable if node.clique).values()
-        room = sum(size // block * block for size in sizes)
+    if (block := block_nodes(cfg)) > 1:
+        room = room_for(block, Counter(node.clique for node in usable if node.clique).values())
         wants += f", in blocks of {block} that share a clique"
     else:
         room = len(usable)

@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from perf_recipes.config import GPUS, ConfigContainer, expert_tensor_parallel_size, flops_per_token
+from perf_recipes.config import GPUS, ConfigContainer, flops_per_token
+from perf_recipes.config.racks import Racks, nodes_of, nvlink_group
 from perf_recipes.errors import ConfigError
 
 _START_UP = 30 * 60  # pulling the image, compiling kernels and capturing graphs
@@ -30,6 +31,16 @@ class Shape:
         return self.rack_nodes > 1 and self.nodes > 1
 
     @property
+    def leaves_nvlink(self) -> bool:
+        """Whether some of its traffic needs the network."""
+        return self.nodes > self.rack_nodes
+
+    @property
+    def may_be_cut(self) -> bool:
+        """Whether the job spans racks, with groups that need NVLink between nodes."""
+        return self.links_nodes and self.leaves_nvlink and self.group > self.gpus_per_node
+
+    @property
     def segment(self) -> int | None:
         """The most nodes that fit a rack, divide the job and cut no group; `None` if there is no such number."""
         sizes = range(1, self.rack_nodes + 1) if self.links_nodes else ()
@@ -40,24 +51,15 @@ class Shape:
         return segment * self.gpus_per_node % self.group == 0
 
 
-def shape_of(cfg: ConfigContainer) -> Shape:
+def shape_of(cfg: ConfigContainer, racks: Racks | None = None) -> Shape:
     """Raises `ConfigError` unless the job is a whole number of nodes."""
-    target, model = cfg.target, cfg.model
-    per_node = min(target.gpus_per_node, target.num_gpus)
-    if target.num_gpus % per_node:
+    nodes, each = nodes_of(cfg)
+    if cfg.target.num_gpus % each:
         raise ConfigError(
-            f"{target.num_gpus} GPUs are not a whole number of nodes of {per_node}. Change -ng or -gn.",
+            f"{cfg.target.num_gpus} GPUs are not a whole number of nodes of {each}. Change -ng or -gn.",
             ["target.num_gpus", "target.gpus_per_node"],
         )
-    if target.gpu is None or target.proxy == "local":
-        return Shape(target.num_gpus // per_node, per_node, 1, 1)
-    gpu = GPUS[target.gpu]
-    rack_nodes = gpu.nvlink_domain // gpu.gpus_per_node
-    experts = model.expert_model_parallel_size * expert_tensor_parallel_size(cfg) if model.num_moe_experts else 1
-    whole, reach = math.lcm(experts, model.tensor_model_parallel_size), rack_nodes * per_node
-    # A group that is wider than a domain is cut into equal parts, as HybridEP cuts it.
-    group = max(size for size in range(1, reach + 1) if whole % size == 0)
-    return Shape(target.num_gpus // per_node, per_node, rack_nodes, group)
+    return Shape(nodes, each, (racks or Racks()).size(cfg), nvlink_group(cfg))
 
 
 def seconds_at_peak(cfg: ConfigContainer) -> float:

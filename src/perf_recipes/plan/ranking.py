@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from perf_recipes.checks import check
+from perf_recipes.checks import Racks, check
 from perf_recipes.config import GPUS, ConfigContainer
 from perf_recipes.config.values import show
 from perf_recipes.errors import ConfigError
@@ -62,22 +62,25 @@ class Candidate:
         return found
 
 
-def tune(resolution: Resolution, top: int = 5, calibration: Calibration | None = None) -> list[Candidate]:
+def tune(
+    resolution: Resolution, top: int = 5, calibration: Calibration | None = None, racks: Racks | None = None
+) -> list[Candidate]:
     """The fastest layouts that fit, best first, no two with the same sizes. Whatever the user typed is kept.
 
     Args:
         resolution: What `perf_recipes.resolve` returned. Its own layout need not suit its number of GPUs.
         top: How many to return at most.
         calibration: What `calibrate` made of your own runs.
+        racks: The cluster that each layout must be placed on; by default the fewest racks that hold the job.
 
     Raises:
         ConfigError: No layout passes `check` and fits. The message says what stood in the way.
     """
     if top < 1:
         raise ConfigError(f"--top must be 1 or more, not {top}.", ["--top"])
-    cfg, space, found = resolution.config, Space(resolution), list[Candidate]()
+    cfg, space, found = resolution.config, Space(resolution, racks), list[Candidate]()
     hardware = calibration.hardware_for(cfg) if calibration else hardware_of(cfg)
-    _refuse_what_no_layout_mends(resolution)
+    _refuse_what_no_layout_mends(resolution, racks)
     refusals, least = list[str](), list[float]()
     for batch, last_resort, share in product(space.batches(), (False, True), dict.fromkeys((_room(resolution), 1.0))):
         search = Search(space, batch, hardware, share)
@@ -85,7 +88,7 @@ def tune(resolution: Resolution, top: int = 5, calibration: Calibration | None =
         for sizes, changes in search:
             again, changes = search.variants.resolve(changes)
             again.force = False
-            findings = check(again)
+            findings = check(again, racks=racks)
             refusals += [problem.message for problem in findings.errors[:1]]
             if (
                 findings.ok
@@ -98,7 +101,7 @@ def tune(resolution: Resolution, top: int = 5, calibration: Calibration | None =
         if found:
             return _with_reasons(sorted(found, key=lambda one: one.plan.step_s), resolution.original)
         least += filter(None, [search.least_gib])
-    raise _nothing_found(resolution, refusals, min(least, default=None))
+    raise _nothing_found(space, refusals, min(least, default=None))
 
 
 def _leaves_nvlink(resolution: Resolution, sizes: Sizes) -> bool:
@@ -116,9 +119,9 @@ def _room(resolution: Resolution) -> float:
     return min(max(1.001 * memory.peak_reserved_gib / (memory.capacity_gib or math.inf), _COMFORTABLE), 1.0)
 
 
-def _refuse_what_no_layout_mends(resolution: Resolution) -> None:
+def _refuse_what_no_layout_mends(resolution: Resolution, racks: Racks | None) -> None:
     open_keys = {key for key in _SIZES.values() if not resolution.is_typed(key)}
-    for problem in check(resolution).errors:
+    for problem in check(resolution, racks=racks).errors:
         if not (open_keys & set(problem.keys) or problem.rule in _LAYOUT_RULES or is_about_memory(problem)):
             raise ConfigError(problem.message, problem.keys)
 
@@ -129,13 +132,15 @@ def _overrides(resolution: Resolution, changes: Changes) -> tuple[str, ...]:
     return tuple(f"{key}={show(value)}" for key, value in (count | changes).items())
 
 
-def _nothing_found(resolution: Resolution, refusals: list[str], least_gib: float | None) -> ConfigError:
-    target = resolution.config.target
+def _nothing_found(space: Space, refusals: list[str], least_gib: float | None) -> ConfigError:
+    resolution, target = space.resolution, space.cfg.target
     held = [resolution.typed[key] for key in (*_SIZES.values(), BATCH) if resolution.is_typed(key)]
     where = f"{target.num_gpus} x {target.gpu}" + (f" with {', '.join(held)}" if held else "")
     if refusals:
         return ConfigError(f"No layout passes check on {where}. Of the fastest, it says: {refusals[0]}")
     fewer = ", or hold fewer sizes fixed" * bool(held)
+    if (size := space.racks.size(space.cfg)) > 1 and (total := space.racks.total(space.cfg)) > size:
+        where += f" among {total} nodes in racks of {size} (--cluster-nodes)"
     if least_gib:
         message = f"No layout fits on {where}: the leanest needs at least {least_gib:,.0f} GiB on a GPU."
         return ConfigError(f"{message} Use more GPUs (-ng) or a shorter sequence (-sl){fewer}.", ["target.num_gpus"])

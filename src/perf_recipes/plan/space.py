@@ -7,6 +7,7 @@ from typing import NamedTuple
 from perf_recipes.config import GPUS, parse_layout
 from perf_recipes.config.layers import decoder_symbols
 from perf_recipes.config.layout import LAYOUT_KEY
+from perf_recipes.config.racks import Racks, block_nodes, nodes_of
 from perf_recipes.resolve import Resolution
 from perf_recipes.resolve.shape import EP, PATTERN, PP, TP, UNEVEN_SPLITS, VP
 
@@ -37,8 +38,8 @@ class Sizes(NamedTuple):
 class Space:
     """The choices for one command line."""
 
-    def __init__(self, resolution: Resolution) -> None:
-        self.resolution, self.cfg = resolution, resolution.config
+    def __init__(self, resolution: Resolution, racks: Racks | None = None) -> None:
+        self.resolution, self.cfg, self.racks = resolution, resolution.config, racks or Racks()
         pattern = (self.cfg.model.hybrid_layer_pattern or "").partition("/")[0]
         self.typed_stages: int | None = None
         if resolution.is_typed(LAYOUT_KEY) and self.cfg.get(LAYOUT_KEY):
@@ -58,7 +59,7 @@ class Space:
         return list(dict.fromkeys([scaled, cfg.train.global_batch_size, -(-scaled // gpus) * gpus]))
 
     def sizes(self, batch: int) -> Iterator[Sizes]:
-        """Those that tile the GPUs and the batch."""
+        """Those that tile the GPUs and the batch, and that the racks can hold."""
         cfg, model, gpus = self.cfg, self.cfg.model, self.cfg.target.num_gpus
         reach = min(_WIDEST_TP, GPUS[cfg.target.gpu].nvlink_domain if cfg.target.gpu else gpus)
         choices = (
@@ -71,8 +72,13 @@ class Space:
         for tp, cp, ep, micro, pp in product(*choices):
             replicas, rest = divmod(gpus, tp * cp * pp)
             experts_tile = gpus % ((model.expert_tensor_parallel_size or tp) * ep * pp) == 0
-            if not rest and experts_tile and batch % (micro * replicas) == 0:
+            if not rest and experts_tile and batch % (micro * replicas) == 0 and self._is_placed(tp, ep):
                 yield Sizes(tp, cp, ep, micro, pp)
+
+    def _is_placed(self, tp: int, ep: int) -> bool:
+        """A typed expert size is for `check` to judge."""
+        room = self.racks.room(self.cfg, block_nodes(self.cfg, (tp, ep)))
+        return room >= nodes_of(self.cfg)[0] or self.resolution.is_typed(EP)
 
     def chunks(self, ranks: int, microbatches: int) -> list[int]:
         """The chunks that a rank may hold. Interleaving takes microbatches in groups, one for each rank."""
