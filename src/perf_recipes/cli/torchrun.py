@@ -5,6 +5,7 @@ Plain torchrun kills its ranks 30 s after a SIGTERM, reports every other status 
 
 import contextlib
 import logging
+import os
 import signal
 import sys
 
@@ -12,6 +13,7 @@ import psutil
 
 from perf_recipes.cli.orphans import end_with_launcher
 from perf_recipes.cli.status import BAD_INPUT, FAILED, STOPPED
+from perf_recipes.runtime import machine
 from perf_recipes.runtime.loading import collector_paused
 
 
@@ -26,6 +28,15 @@ def _pass_on(number: int, frame: object) -> None:
 
 def main() -> int:
     end_with_launcher()
+    wanted = os.environ.get(machine.EXPECTED_GPUS, "")
+    if wanted.isdecimal() and (seen := machine.visible_gpus()) < int(wanted):  # before waiting for the other nodes
+        print(
+            f"error: On node {machine.node_name()} the job sees {seen or 'no'} GPU{'s' * (seen > 1)}, and needs "
+            f"{wanted}. Check nvidia-smi there, and that the job is given GPUs: by Slurm's gres, or by a pod's "
+            "--runtime-class.",
+            file=sys.stderr,
+        )
+        return FAILED
     for number in (signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, _pass_on)
     with collector_paused():

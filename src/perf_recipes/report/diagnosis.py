@@ -58,6 +58,7 @@ def diagnose(run: Run, timing: Timing | None, rates: Rates) -> Iterator[Finding]
         yield Finding("slow_rank", "Slow rank" + warning.partition("slow rank")[2])
     if warning := history.remarks.get("overflow"):
         yield Finding("overflow", "Steps lost time to a token budget that was too small:" + warning.split(":", 2)[2])
+    yield from _sockets(run)
     behind = collections.Counter(rank for rank, share in history.slowest if share < _BEHIND)
     for rank, count in behind.most_common(1):
         if count >= max(2, len(history.slowest) / 2):
@@ -69,6 +70,19 @@ def diagnose(run: Run, timing: Timing | None, rates: Rates) -> Iterator[Finding]
         if history.data_wait_s and (share := statistics.median(history.data_wait_s) / timing.median_s) > _DATA_WAIT:
             yield Finding("data", f"Waiting on data: the batch-generator timer is {share:.0%} of a step.")
     yield from _settings(run)
+
+
+def _sockets(run: Run) -> Iterator[Finding]:
+    """NCCL names a network even for a job on one node, which does not use it."""
+    remarks, cfg = run.history.remarks, run.config
+    one_node = len(set(run.hosts)) == 1 if run.hosts else cfg and cfg.target.num_gpus <= cfg.target.gpus_per_node
+    if "socket_channel" in remarks or ("sockets" in remarks and not one_node):
+        where = remarks.get("sockets", "").partition("Socket")[2]
+        yield Finding(
+            "sockets",
+            f"NCCL chose TCP sockets{where if where.startswith(' on ') else ''}, so traffic that leaves NVLink has no "
+            "RDMA, and is many times slower. Give the job its network cards, as `launch --cloud` does.",
+        )
 
 
 def _earlier_settings(run: Run) -> Iterator[Finding]:

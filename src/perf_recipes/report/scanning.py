@@ -47,6 +47,8 @@ _REMARKS = {
     "overflow": "warning: Paged stash: ",
     "portable": "portable backend on ",
     "proxy": "proxy does not represent",
+    "sockets": "Using network Socket",
+    "socket_channel": "via NET/Socket",
     "nccl_tests": "Avg bus bandwidth",
 }
 OTHER_FORMATS = {

@@ -9,9 +9,15 @@ import importlib.metadata
 import importlib.util
 import os
 import re
+import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+
+NODE = "PERF_RECIPES_NODE"
+"""The variable in which a pod is told its node's name."""
+EXPECTED_GPUS = "PERF_RECIPES_GPUS"
+"""The variable in which a launcher says how many GPUs each node was promised."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +75,11 @@ def visible_gpus() -> int:
     names = [name.strip() for name in listed.split(",")]
     usable = next((place for place, name in enumerate(names) if not name or name.startswith("-")), len(names))
     return min(count.value, usable)  # CUDA stops at the first entry that names no device
+
+
+def node_name() -> str:
+    """As the scheduler knows it. A pod's host name is its own."""
+    return os.environ.get(NODE) or os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 def installed(module: str) -> bool:

@@ -1,6 +1,7 @@
 """A config against the machine that is about to run it, before torch loads."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -23,12 +24,14 @@ _STATE_BYTES = 16  # for each parameter, at the least: weight, gradient, FP32 co
 
 
 def choose_backend(resolution: Resolution) -> Resolution:
-    """Before `derive`: unless the user chose, take the portable backend where there is no GPU, else NVIDIA's."""
+    """Before `derive`: unless the user chose, take NVIDIA's backend, or on a lone machine with no GPU the portable."""
     resolution.absorb_assignments()
-    target = resolution.config.target
+    target, ranks = resolution.config.target, Ranks.from_environment()
     if target.backend is None and target.proxy != "local":
         if machine.visible_gpus():
             resolution.adapt(_BACKEND, "nvidia", "this machine has a CUDA GPU")
+        elif ranks.world_size > ranks.local_world_size:
+            resolution.adapt(_BACKEND, "nvidia", "the job has several nodes")
         else:
             resolution.adapt(_BACKEND, "portable", "this machine has no CUDA GPU, so the run is on its CPU")
     resolution.mark()
@@ -66,7 +69,8 @@ def _machine_problems(cfg: ConfigContainer, ranks: Ranks) -> Iterator[Problem]:
     elif machine.release(found := machine.version_of("megatron-core") or "")[:2] != machine.release(MEGATRON)[:2]:
         yield Problem((), f"Training needs Megatron-Core {MEGATRON} (found {found or 'none'}). Overlay it: {OVERLAY}")
     if cfg.target.backend != "portable":
-        yield from missing(cfg, Software.here())
+        where = f"On node {machine.node_name()}: " * (ranks.world_size > ranks.local_world_size)
+        yield from (replace(one, message=where + one.message) for one in missing(cfg, Software.here()))
     if ranks.world_size != cfg.target.num_gpus:
         return  # already reported, and what follows would only repeat it
     if device_kind(cfg, ranks) == "cpu":

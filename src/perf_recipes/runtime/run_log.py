@@ -13,7 +13,7 @@ import math
 import os
 import statistics
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -124,8 +124,18 @@ class RunLog:
         """Each rank's host name, which is known once the ranks have met."""
         self._hosts = hosts
         self.event(_hosts_line(hosts))
+        self._add_to_environment("hosts", hosts)
+
+    def network(self, nodes: Mapping[str, Sequence[str]]) -> None:
+        """The nodes by the network that NCCL chose there. The line has NCCL's own words, which `report` looks for."""
+        for name, names in nodes.items():
+            more = f" and {len(names) - 8} more" * (len(names) > 8)
+            self.event(f"NCCL: Using network {name} on {', '.join(names[:8])}{more}")
+        self._add_to_environment("nccl_network", nodes)
+
+    def _add_to_environment(self, key: str, value: object) -> None:
         if self._environment:
-            self._environment["hosts"] = hosts
+            self._environment[key] = value
             if self._described:
                 self._store_description()
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.errors import RunStopped, TrainingError
-from perf_recipes.runtime import distributed, peak_memory
+from perf_recipes.runtime import distributed, peak_memory, transport
 from perf_recipes.runtime.backends.base import Backend
 from perf_recipes.runtime.checkpoints import resume, store
 from perf_recipes.runtime.checkpoints.saver import Saver, connect_writers
@@ -28,6 +28,8 @@ def supervise(cfg: ConfigContainer, backend: Backend, stops: Stops, log: RunLog)
     with distributed.joined(cfg, backend.ranks, backend.device), guarded(cfg, stops, log) as watchdog:
         log.folder = distributed.from_first_rank(lambda: log.folder)  # a default name holds each rank's own time
         log.hosts(watchdog.hosts)
+        if backend.device.type == "cuda" and len(set(watchdog.hosts)) > 1:
+            log.network(transport.by_node(backend.ranks, backend.device))
         if backend.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(backend.device)  # the process may have done other work before
         writers = connect_writers(cfg) if expects_to_save(cfg) else None
