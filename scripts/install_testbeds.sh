@@ -1,19 +1,19 @@
 #!/usr/bin/env bash
-# Installs what the test beds need: Slurm from Debian (as root), and kube-apiserver, etcd and kubectl from conda-forge
-# (with micromamba, mamba or conda) into the virtual environment named by the argument.
+# Installs what the test beds need: Slurm and Open MPI from Debian (as root), and kube-apiserver, etcd and kubectl from
+# conda-forge (with micromamba, mamba or conda) into the virtual environment named by the argument.
 set -euo pipefail
 kubernetes="$(realpath "${1:-.venv}")/testbeds/kubernetes"
 PATH=$PATH:/usr/sbin:/sbin
 
 install_slurm() {
-  hash slurmctld slurmd sbatch munged ip openssl 2>/dev/null && return
+  hash slurmctld slurmd sbatch munged ip openssl mpirun 2>/dev/null && return
   if [ "$(id -u)" != 0 ] || ! hash apt-get 2>/dev/null; then
     echo "The Slurm test bed needs root on Debian or Ubuntu." >&2
     return 1
   fi
   apt-get update -qq
   DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
-    slurmctld slurmd slurm-client munge iproute2 openssl >/dev/null
+    slurmctld slurmd slurm-client munge iproute2 openssl openmpi-bin >/dev/null
 }
 
 install_kubernetes() {

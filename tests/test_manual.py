@@ -1,6 +1,6 @@
 """The manual's commands and Python run as written, in a folder that holds the files that they name.
 
-`--submit` is left off, since tests/launch submits to real schedulers. Training and rehearsing are done in full by
+`--submit --wait` is left off, since tests/launch submits to real schedulers. Training and rehearsing are done whole by
 `make test-sweeps`; by default their commands are resolved and checked.
 """
 
@@ -58,7 +58,7 @@ def piped_in(words, folder):
 
 @cases([command for command in COMMANDS if not is_heavy(command.words)])
 def test_a_command_succeeds_or_prints_what_is_shown(command, folder, monkeypatch, capsys):
-    words = [PLACEHOLDERS.get(word, word) for word in command.words if word != "--submit"]
+    words = [PLACEHOLDERS.get(word, word) for word in command.words if word not in ("--submit", "--wait")]
     monkeypatch.setattr(sys, "stdin", piped_in(words, folder))
     status = run_script.main(words[1:]) if words[0] == "run_script" else cli.main(words)
     out, err = capsys.readouterr()

@@ -44,10 +44,11 @@ def test_the_rack_guides_settings_are_all_there(manifest):
         launcher, worker = (role(job, name)["template"]["spec"] for name in ("Launcher", "Worker"))
         command, container = " ".join(launcher["containers"][0]["command"]), worker["containers"][0]
         return {
-            "shape": (job["spec"]["slotsPerWorker"], role(job, "Worker")["replicas"], job["spec"]["runPolicy"]),
+            "shape": (job["spec"]["slotsPerWorker"], role(job, "Worker")["replicas"]),
+            "clean": job["spec"]["runPolicy"]["cleanPodPolicy"],
             "command": re.sub(r" -x \S+", "", command),
+            # The guide's UCX values never reach its ranks. test_mpi.py runs ours.
             "passed": set(re.findall(r"-x ((?!UCX)\S+)", command)),
-            "ucx": [entry for entry in container["env"] if entry["name"].startswith("UCX")],
             "pod": (worker["runtimeClassName"], worker["volumes"], worker["resourceClaims"][0]["name"]),
             "container": [container[key] for key in ("image", "securityContext", "volumeMounts")],
             "resources": str(container["resources"]).replace("'", ""),
@@ -85,6 +86,33 @@ def test_a_real_api_server_accepts_them(manifest, kubernetes):  # noqa: F811
         done = kubernetes.dry_run("---\n".join(texts))
         assert done.returncode == 0, done.stderr
     assert "unknown field" in kubernetes.dry_run(jobs[0].replace("slotsPerWorker", "slots")).stderr
+
+
+def test_a_failing_fabric_is_not_tried_again(manifest):
+    *_, job = yaml.safe_load_all(manifest())
+    assert job["spec"]["runPolicy"]["backoffLimit"] == 0
+    assert {role(job, name)["restartPolicy"] for name in ("Launcher", "Worker")} == {"Never"}
+
+
+def test_the_launcher_waits_until_every_worker_has_a_name(manifest, tmp_path):
+    *_, job = yaml.safe_load_all(manifest("--nodes", 3, "--name", "j"))
+    command = role(job, "Launcher")["template"]["spec"]["initContainers"][0]["command"]
+    program(tmp_path, "sleep", "touch slept")
+    env = program(tmp_path, "getent", "echo $2 >> asked; [[ $2 != *-1.j || -e slept ]]")
+    subprocess.run([word.replace("$$", "$") for word in command], env=env, cwd=tmp_path, check=True)
+    assert (tmp_path / "asked").read_text().split() == [f"j-worker-{index}.j" for index in (0, 1, 1, 2)]
+
+
+def test_the_image_is_imported_once_for_all_pairs_and_jobs(manifest, tmp_path):
+    program(tmp_path, "scontrol", "seq -f n%g 4")
+    saving = 'for word; do case $word in --container-save=*) echo a > "${word#*=}";; esac; done'
+    env = program(tmp_path, "srun", f'printf "%s\\n" "$@" | grep container-image >> images; {saving}')
+    env |= {"SLURM_JOB_NAME": "j", "SLURM_JOB_ID": "1"}
+    for _ in range(2):
+        subprocess.run(["bash", "-c", manifest("slurm", "--pairs", "--nodes", 4)], env=env, cwd=tmp_path, check=True)
+    first, *others = (tmp_path / "images").read_text().splitlines()
+    (file,) = tmp_path.glob(".perf-recipes/*-aarch64.sqsh")
+    assert (first.startswith("--container-image=ghcr.io#"), others) == (True, [f"--container-image={file}"] * 12)
 
 
 def test_values_reach_mpirun_as_typed(manifest, tmp_path):
@@ -128,6 +156,7 @@ def test_real_slurm_starts_a_task_for_each_gpu(manifest, slurm):  # noqa: F811
         (["--name", "x" * 60], "shorter --name"),
         (["slurm", "-E", "a b=1"], "variable's name"),
         (["--node", "a1"], "needs 18"),
+        (["-E", "UCX_TLS=self,sm,cuda_copy"], "no transport between nodes"),
     ],
 )
 def test_bad_input(capsys, words, message):

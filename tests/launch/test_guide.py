@@ -28,7 +28,7 @@ def test_its_pods_run_the_guides_command_from_the_branch(recorder):
     assert (branch, url) == ("--branch=llmb-r0.2.0", "https://git.example/mine.git")
     assert f"{folder}/scripts/performance/run_script.py" in recorder.seen("words")
     in_the_pod = resolve(recorder.words[:-1], environ=recorder.variables).config
-    assert in_the_pod == resolve(shlex.split(RECIPE), environ={}).config
+    assert in_the_pod == resolve([*shlex.split(RECIPE), "--backend", "nvidia"], environ={}).config
 
 
 @pytest.mark.skipif(GUIDE is None, reason="the guide is not beside the repository")

@@ -1,4 +1,5 @@
 import base64
+import platform
 import re
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from perf_recipes.config import GPUS
 from perf_recipes.launch import Site, launch, load_site
 from perf_recipes.launch.placement import shape_of
 
+OTHER_ARCH = "aarch64" if platform.machine() == "x86_64" else "x86_64"
 # `srun --help` with pyxis, as its README has it, and the form of each value.
 PYXIS = {
     "--container-image": r"([^@#/]+@)?([^#/]+#)?[\w./-]+(:[\w.-]+)?",
@@ -36,7 +38,7 @@ def test_the_container_options_are_those_that_pyxis_documents(recorder):
     options = dict(word.partition("=")[::2] for word in recorder.seen("options"))
     for name, value in options.items():
         assert "container" not in name or re.fullmatch(PYXIS[name], value), name
-    assert options["--container-image"] == "nvcr.io#nvidia/nemo:26.06"
+    assert options["--container-image"] == "nvcr.io#nvidia/nemo:26.10.00"
     here, package = recorder.folder, f"{ROOT.resolve()}/src/perf_recipes:/perf-recipes/perf_recipes:ro"
     assert options["--container-mounts"].split(",") == [f"{here}:{here}", "/data:/mnt/data:ro", f"{out}:{out}", package]
     assert (options["--container-env"], options["--mpi"], out.is_dir()) == ("HF_TOKEN", "pmix", True)
@@ -89,6 +91,14 @@ def test_the_timeout_grows_with_the_run():
     spec = by_kind(written(f"workloadrun {DEEPSEEK} -ms 5000"))["WorkloadRun"]["spec"]
     tokens_per_s = 256 * 6288 / 4  # a quarter of what NVIDIA publishes for this system in MXFP8
     assert int(spec["orchestration"]["timeoutPerJob"][:-1]) * 3600 > 5000 * 2048 * 4096 / tokens_per_s
+
+
+def test_a_workloadrun_that_saves_gets_time_to_and_is_tried_again():
+    line = f"workloadrun {LLAMA} --save_interval 10 --mount a:/a --log-dir /a -t 2h --save-time 5m"
+    (override,) = by_kind(written(line))["WorkloadRun"]["spec"]["overrides"]
+    assert override["orchestration"]["execution"] == {"timeoutPerJob": "2h", "retryFailedGroups": 3}
+    assert pod_template(by_kind(override["dependencies"]))["spec"]["terminationGracePeriodSeconds"] == 300
+    assert "retry" not in written(f"workloadrun {LLAMA}")
 
 
 def test_a_trainjob_asks_for_nvlink_only_where_it_joins_nodes():
@@ -205,6 +215,16 @@ def test_a_bad_site_file_is_named(tmp_path, text, words):
         (f"trainjob {LLAMA} env_vars.WANDB_API_KEY=SECRETVALUE", "looks like a secret"),
         (f"trainjob {LLAMA} --secret HF_TOKEN=SECRETVALUE", "NAME=SECRET:KEY"),
         (f"trainjob {LLAMA} --clone https://me:SECRETVALUE@git.example/a", "has credentials"),
+        (f"slurm {LLAMA} --wait", "Add --submit"),
+        (f"slurm {LLAMA} --submit --dryrun", "Keep one"),
+        (f"slurm {LLAMA} --cloud ibm", "Choose from aws"),
+        (f"slurm {LLAMA} --arch mips", "x86_64 or aarch64"),
+        (f"slurm {LLAMA} --rack-nodes 0", "1 or more"),
+        (f"slurm {LLAMA} -lgc fast", "whole number"),
+        (f"slurm {LLAMA} -vb maybe", "true or false"),
+        (f"slurm {LLAMA} --hf_token SECRETVALUE", "no place for a secret"),
+        (f"trainjob {LLAMA} -vb true", "is for slurm"),
+        (f"trainjob {LLAMA} --runtime-class NVIDIA", "No RuntimeClass"),
         (f"trainjob {LLAMA} --save_interval 10", "lost with its pods"),
         (f"trainjob {LLAMA} --name My_Run", "lower-case"),
         (f"trainjob {LLAMA} --name {'a' * 50}", "has room for 48"),
@@ -237,7 +257,12 @@ def test_bad_input_gets_a_sentence_and_no_job(line, words):
     [
         (f"slurm {DEEPSEEK} --segment 8", "--segment 16 keeps them whole"),
         (f"slurm {DEEPSEEK} -ms 5000 --time 10", "too short"),
-        (f"slurm {DEEPSEEK} model.moe_flex_dispatcher_backend=ncclep", "nemo:26.08, whose library versions"),
+        (f"slurm {LLAMA} -i mine/image:1", "not checked until the job starts"),
+        (f"slurm {LLAMA} --no-container --arch {OTHER_ARCH}", "Name theirs with --python"),
+        (f"slurm {LLAMA} --nsys_trace cuda", "nothing without -en"),
+        (f"workloadrun {LLAMA}", "deletes the pods"),
+        (f"workloadrun {DEEPSEEK}", "cut groups of 64 ranks"),
+        (f"trainjob {LLAMA} --stage /stage", "is on no --mount"),
         (f"trainjob {LLAMA} --data indexed --dataset_paths /data/web", "on no --mount"),
         (f"trainjob {DEEPSEEK}", "spans racks"),
         (f"workloadrun {LLAMA} --mount a:/a --out /a/b", "the same folder"),
@@ -246,7 +271,7 @@ def test_bad_input_gets_a_sentence_and_no_job(line, words):
 def test_warnings(line, words):
     status, _, errors = command(line)
     assert (status, words in errors) == (0, True), errors
-    assert launch(line.split()[0], [LLAMA], Site()).warnings == []
+    assert launch(line.split()[0], [LLAMA], Site(mounts=["/runs"], log_dir="/runs")).warnings == []
 
 
 def test_a_recipe_that_needs_its_neighbours_is_refused(tmp_path):

@@ -1,20 +1,29 @@
 """Generated jobs on a real Slurm and a real kube-apiserver. They are in one file so that each bed starts once."""
 
 import copy
+import json
 import os
+import re
+import signal
 import socket
 import subprocess
 import sys
+import sysconfig
+import time
+import venv
 from pathlib import Path
 
 import pytest
 from comparison.sets import DOCUMENTED
+from support import training_logs
 from support.commands import metrics
 from support.launches import LOCAL, by_kind, pod_template, script_and_variables, written
 from support.testbeds import kubernetes, kubernetes_bed, slurm  # noqa: F401
 from support.testbeds.kubernetes_bed import objects
 from support.testbeds.processes import wait_for
 
+from perf_recipes.cli import main
+from perf_recipes.launch.clouds import CLOUDS
 from perf_recipes.launch.kubernetes.lint import manifest_problems
 from perf_recipes.launch.kubernetes.text import to_yaml
 
@@ -111,7 +120,9 @@ def test_a_cancelled_job_that_saves_is_not_requeued(slurm, tmp_path):
 def test_a_refusal_by_sbatch_is_passed_on_with_a_remedy(slurm, tmp_path):
     done = slurm.run(*LAUNCH, "slurm", RACK, "--no-container", "-p", "absent", "--submit", cwd=tmp_path)
     assert (done.returncode, done.stdout) == (1, "")
-    assert "Give --segment 0" in done.stderr or "invalid partition" in done.stderr  # a newer Slurm knows --segment
+    assert "invalid partition" in done.stderr
+    done = slurm.run(*LAUNCH, "slurm", RACK, "--no-container", "--gres=fpga:1", "--submit", cwd=tmp_path)
+    assert (done.returncode, "give --no-gres" in done.stderr) == (1, True), done.stderr
     assert (
         slurm.run("sbatch", "--test-only", input=written(f"slurm {RACK} --segment 0 -a any -p batch")).returncode == 0
     )
@@ -120,6 +131,62 @@ def test_a_refusal_by_sbatch_is_passed_on_with_a_remedy(slurm, tmp_path):
 def test_submitting_a_container_job_warns_where_there_is_no_pyxis(slurm, tmp_path):
     done = slurm.run(*LAUNCH, "slurm", RACK, "--segment=0", "--sbatch=hold", "--submit", cwd=tmp_path)
     assert (done.returncode, "Submitted batch job" in done.stdout, "give --no-container" in done.stdout) == (0, 1, 1)
+
+
+def test_a_segment_is_asked_only_of_a_slurm_that_has_them(slurm, tmp_path):
+    version = tuple(map(int, re.findall(r"\d+", slurm.run("sbatch", "--version").stdout)[:2]))
+    script = slurm.run(*LAUNCH, "slurm", RACK, cwd=tmp_path).stdout
+    assert ("--segment" in script) == (version >= (24, 5))
+    assert slurm.run("sbatch", "--test-only", input=script).returncode == 0 or version >= (24, 5)
+
+
+@pytest.fixture(scope="module")
+def bare_python(tmp_path_factory):
+    """As in a stock image: torch and the like, but no pip, and none of what is staged."""
+    venv.create(folder := tmp_path_factory.mktemp("bare"), symlinks=True)
+    own = Path(sysconfig.get_path("purelib"))
+    absent = re.compile("perf_recipes|megatron|hydra|omegaconf|antlr4|filetype|backports|^pip")
+    for path in own.iterdir():
+        if not absent.search(path.name):
+            (folder / own.relative_to(sys.prefix) / path.name).symlink_to(path)
+    for module in ("perf_recipes", "megatron", "hydra", "pip"):
+        assert subprocess.run([folder / "bin/python", "-I", "-c", f"import {module}"], capture_output=True).returncode
+    return folder / "bin/python"
+
+
+def test_a_job_is_staged_followed_left_found_again_and_reported(slurm, bare_python, tmp_path):
+    (tmp_path / "text.txt").write_text("The nodes have no route out. " * 500)
+    line = f"{PROXY} -gn 1 --name proxy --log_dir logs/100% --data text --dataset_paths text.txt --no-container"
+    command = [*slurm.prefix, *LAUNCH, "slurm", *line.split(), "--python", bare_python, "--submit", "--wait"]
+    env = slurm.env | {"TMPDIR": str(tmp_path / "not-on-the-nodes"), "PYTHONPATH": ""}
+    with subprocess.Popen(command, env=env, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as waiting:
+        said = "".join(iter(lambda: "" if "RUNNING" in (line := waiting.stdout.readline()) else line, ""))
+        waiting.send_signal(signal.SIGINT)
+        said += waiting.stdout.read()
+    assert (waiting.returncode, "warning" in said) == (130, False), said
+    again = re.search("Come back with `perf-recipes (wait .*?)`", said)[1]
+    done = slurm.run(*LAUNCH[:-1], *again.split(), cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    log, _, report = done.stdout.partition("ended as COMPLETED")
+    assert ("iteration        6/       6" in log, "PASSED" in report) == (True, True), done.stdout
+    number = re.search(r"batch job (\d+)", said)[1]
+    assert len(metrics(tmp_path / "logs/100%" / f"proxy-{number}")) == 6
+    assert slurm.job(number)["NodeList"] == "n[1-2]"
+
+
+def test_a_cluster_job_on_a_node_with_no_gpu_fails_at_once_and_names_it(slurm, tmp_path):
+    done = slurm.run(*LAUNCH, "slurm", RACK, "--no-container", "--submit", "--wait", cwd=tmp_path)
+    log, _, report = done.stdout.partition("ended as FAILED")
+    assert (done.returncode, "parameters" in log) == (1, False)
+    assert re.search(r"FAILED.*On node n[12] the job sees no GPU", " ".join(report.split())), done.stdout
+
+
+def test_ranks_started_by_hand_on_several_nodes_do_not_take_the_cpu(slurm, tmp_path):
+    script = Path(__file__).parents[2] / "scripts/performance/run_script.py"
+    small = f"{RACK} -ng 2 -gn 1 --num_layers 1 --hidden_size 256 --vocab_size 512 -sl 32 -ms 1".split()
+    done = slurm.run("srun", "-N2", "-n2", sys.executable, script, *small, cwd=tmp_path)
+    assert done.returncode == 2
+    assert {*re.findall(r"On node (n\d): The NVIDIA backend needs a CUDA GPU", done.stderr)} == {"n1", "n2"}
 
 
 @pytest.fixture(scope="module")
@@ -212,6 +279,69 @@ def test_submit_creates_the_job_with_its_package_or_nothing(cluster):
     assert again.returncode == 1
     assert "give another --name" in again.stderr
     assert cluster.kubectl("get", "configmap", "first", "-n", "team").returncode == 1
+
+
+@pytest.mark.parametrize("cloud", CLOUDS)
+def test_the_server_accepts_each_clouds_manifests_and_pods(cluster, cloud, capsys):
+    cluster.install("mpijob-v0.8.0")
+    texts = []
+    for gpu in ("h100", "b200", "gb200", "gb300"):
+        line = f"-mr llama3_8b -g {gpu} -ng 160 --cloud {cloud} --mount configmap/topology:/etc/nccl"
+        run = written(f"workloadrun {line} --runtime-class nvidia")
+        job = written(f"trainjob {line} --queue q --topology racks")
+        assert main(["fabric", "manifest", "-g", gpu, "--nodes", "20", "--cloud", cloud, "--runtime-class", ""]) == 0
+        worker = by_kind(sweep := capsys.readouterr().out)["MPIJob"]["spec"]["mpiReplicaSpecs"]["Worker"]["template"]
+        pod = {"apiVersion": "v1", "kind": "Pod", **worker, "metadata": {**worker["metadata"], "name": "a"}}
+        (patch,) = by_kind(run)["WorkloadRun"]["spec"]["overrides"][0]["dependencies"]
+        texts += [run, run.replace("nvcre.", "cre."), job, as_a_pod(job), sweep, to_yaml([pod, patch])]
+    assert len(accepted(cluster, texts)) >= 40
+
+
+@pytest.mark.parametrize(("launcher", "ending", "status"), [("trainjob", "Complete", 0), ("workloadrun", "Failed", 1)])
+def test_waiting_keeps_the_logs_of_pods_that_are_then_deleted(cluster, tmp_path, launcher, ending, status):
+    """The bed has no controller or kubelet, so this test makes the pods, and a wrapper of kubectl gives their logs."""
+    log = training_logs.Log(batch=128, world=8).start(setup=1).steps(1, 50, 3.0, tflops=2249).write(tmp_path, "plain")
+    lines = [f"2026-03-01T12:00:00.{n:09}Z {line}\n" for n, line in enumerate(log.read_text().splitlines())]
+    (tmp_path / "served").write_text("".join(lines[:20]))
+    (tmp_path / "kubectl").write_text(
+        f'#!/bin/bash\n[[ " $* " != *" logs "* ]] || exec cat {tmp_path}/served\n'
+        f'exec {kubernetes_bed.PROGRAMS}/kubectl "$@"'
+    )
+    (tmp_path / "kubectl").chmod(0o755)
+    name, env = f"awaited-{launcher}", cluster.env | {"PATH": f"{tmp_path}:{cluster.env['PATH']}"}
+    command = [*LAUNCH, launcher, RACK, "--name", name, "--submit", "--wait"]
+
+    def set_status(kind, status):
+        patch = json.dumps({"status": status})
+        assert not cluster.kubectl("patch", kind, name, "--subresource=status", "--type=merge", "-p", patch).returncode
+
+    def kept():
+        return "".join(path.read_text() for path in tmp_path.glob("runs/*.job/logs/*/*.log"))
+
+    with (
+        (tmp_path / "said").open("w") as said,
+        subprocess.Popen(command, env=env, cwd=tmp_path, stdout=said, stderr=said) as waiting,
+    ):
+        try:
+            wait_for(lambda: "no pods yet" in (tmp_path / "said").read_text(), (tmp_path / "said").read_text)
+            (pod,) = by_kind(as_a_pod(written(f"trainjob {RACK} --name {name}"))).values()
+            pod["metadata"] = {"name": name, "labels": {"jobset.sigs.k8s.io/jobset-name": "any"}}
+            assert cluster.kubectl("create", "-f", "-", input=json.dumps(pod)).returncode == 0
+            set_status("pod", {"phase": "Running"})
+            wait_for(lambda: kept() == "".join(lines[:20]), kept)
+            (tmp_path / "served").write_text("".join(lines[10:]))  # The stream broke, and the log was rotated.
+            wait_for(lambda: kept() == "".join(lines), kept)
+            cluster.kubectl("delete", "pod", name, "--force")
+            now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+            condition = {"type": ending, "status": "True", "reason": "Why", "message": "So.", "lastTransitionTime": now}
+            kind = {"trainjob": "trainjob", "workloadrun": "workloadruns.nvcre.nvidia.com"}[launcher]
+            set_status(kind, {"conditions": [condition]})
+            waiting.wait(60)
+        finally:
+            waiting.kill()
+    said = (tmp_path / "said").read_text()
+    assert (waiting.returncode, f"ended as {ending}: So." in said, "PASSED" in said) == (status, True, True), said
+    assert ("FAILED all the same" in said) == bool(status)
 
 
 def test_trainjobs_fit_the_older_trainer_and_driver_too(cluster, trainjobs):

@@ -75,6 +75,10 @@ class Recorder:
             (folder / name).chmod(0o755)
         self.env = {"SEEN": str(folder), "TMPDIR": str(folder), "FAILING": ""}
 
+    def program(self, name, script):
+        (self.folder / name).write_text(f"#!/bin/bash\n{script}\n")
+        (self.folder / name).chmod(0o755)
+
     def run(self, script, env=None):
         for name in ("calls", "words", "errors.py"):
             (self.folder / name).unlink(missing_ok=True)

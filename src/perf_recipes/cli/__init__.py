@@ -20,6 +20,7 @@ _COMMANDS = {
     "rehearse": "run a recipe at full size without a GPU, to see what it would do on its cluster",
     "fabric": "validate a cluster's NVLink and network: its nodes, nccl-tests jobs, and their logs",
     "launch": "write a recipe's job for Slurm or Kubernetes, and submit it",
+    "wait": "go back to following a job that `launch --submit --wait` submitted, and report on it",
     "report": "judge training runs from their folders or logs: speed, goodput, and what went wrong",
     "export": "write a checkpoint's model in Hugging Face's format",
     "completion": "print the shell code for tab completion",

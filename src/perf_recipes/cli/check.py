@@ -5,21 +5,26 @@ import json
 import sys
 
 from perf_recipes.checks import Findings, check, summary
+from perf_recipes.cli import cluster
 from perf_recipes.cli.status import BAD_INPUT
-from perf_recipes.resolve import add_flags, resolve
+from perf_recipes.launch.site import racks_of, site_from
+from perf_recipes.resolve import add_flags
 from perf_recipes.resolve.explain import explain
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Those of `run_script.py`."""
+    """Those of `run_script.py`, and what the site says of its image and its racks."""
     add_flags(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    cluster.add_arguments(parser, "image", *cluster.RACKS)
 
 
 def main(args: argparse.Namespace) -> int:
     """The verdict and what was adapted go to standard output, and the problems to errors."""
-    resolution = resolve(args)
-    findings, target = check(resolution), resolution.config.target
+    site = site_from(args)
+    resolution, of_image = cluster.on_image(args, site)
+    own, target = check(resolution, racks=racks_of(site)), resolution.config.target
+    findings = Findings([*own.errors, *of_image.errors], [*own.warnings, *of_image.warnings])
     if args.json:
         print(json.dumps(summary(resolution, findings), indent=2))
     else:

@@ -1,6 +1,7 @@
 """`perf-recipes fabric`: look at a cluster's nodes, test its fabric, and judge the results."""
 
 import argparse
+import dataclasses
 import json
 import re
 import sys
@@ -16,17 +17,19 @@ from perf_recipes.errors import ConfigError
 from perf_recipes.fabric import display, nodes
 from perf_recipes.fabric.references import SYSTEMS
 from perf_recipes.fabric.runs import COLLECTIVES
+from perf_recipes.fabric.sweep import IMAGE, job_warnings
 from perf_recipes.fabric.traffic import BENCHED, Traffic, recipe_traffic, sweep_sizes
-from perf_recipes.launch.site import SETTINGS, add_site_flags, flag_of, site_from, typed_settings
+from perf_recipes.launch import sbatch, staging
+from perf_recipes.launch.site import SETTINGS, Site, add_site_flags, flag_of, site_from, typed_settings
 from perf_recipes.launch.submit import hand_over
 from perf_recipes.resolve import add_flags, parse_args, resolve
 
 _PLACEMENT = ("name", "namespace", "pull_secrets", "scheduler", "queue", "node_selector", "nodes", "tolerations")
-_JOB = ("name", "time", "image", "mounts", "env")
+_JOB = ("name", "time", "image", "mounts", "env", "cloud", "rack_nodes", "source")
 _SITE = {
     "imex": _PLACEMENT,
-    "mpijob": (*_JOB, *_PLACEMENT, "requests", "limits"),
-    "slurm": (*_JOB, "account", "partition", "segment", "sbatch", "srun", "no_container", "no_gres"),
+    "mpijob": (*_JOB, *_PLACEMENT, "requests", "limits", "annotations", "topology"),
+    "slurm": (*_JOB, "account", "partition", "segment", "sbatch", "srun", "no_container", "no_gres", "stage", "arch"),
 }
 _SWEEP = ("gpu", "nodes", "gpus_per_node", "collectives", "min_bytes", "max_bytes", "factor", "iters", "tests_dir")
 _OWN = {"imex": (), "mpijob": (*_SWEEP, "runtime_class"), "slurm": (*_SWEEP, "pairs")}
@@ -53,7 +56,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-gn", "--gpus-per-node", "--gpus_per_node", type=_count, metavar="N", help="default: the system's")
     _add_sweep(sub, COLLECTIVES, "all_reduce", "2G", "32G", 100)
     add("--tests-dir", metavar="DIR", help="where nccl-tests' programs are (default: /opt/nccl-tests/build)")
-    add("--runtime-class", metavar="NAME", help="the workers' RuntimeClass, or '' for none (default: nvidia)")
+    add(
+        "--runtime-class",
+        metavar="NAME",
+        help="the workers' RuntimeClass, or '' for none (default: nvidia, but none on a cloud)",
+    )
     add("--pairs", action="store_true", default=None, help="test every pair of nodes, with a log for each [slurm]")
     add("--submit", action="store_true", help="hand it to kubectl or sbatch")
     add_site_flags(sub, [name for name in SETTINGS if any(name in names for names in _SITE.values())])
@@ -135,12 +142,26 @@ def _manifest(args: argparse.Namespace) -> int:
     if args.kind == "imex":
         text = fabric.imex_manifest(site)
     elif args.kind == "mpijob":
+        site = dataclasses.replace(site, runtime_class=given.get("runtime_class", site.runtime_class))
         text = fabric.mpijob_manifest(sweep, site, **given)
     else:
         text = fabric.slurm_script(sweep, site, **given)
+    warnings = [] if args.kind == "imex" else job_warnings(sweep, site, kubernetes=args.kind == "mpijob")
+    if args.submit and args.kind == "slurm":
+        warnings += _stage(site, sweep)
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
     command = ["sbatch"] if args.kind == "slurm" else ["kubectl", "create", "-f", "-"]
     print(hand_over(command, text) if args.submit else text, end="")
     return 0
+
+
+def _stage(site: Site, sweep: fabric.Sweep) -> list[str]:
+    if site.log_dir:
+        Path(site.log_dir).mkdir(parents=True, exist_ok=True)
+    image = None if site.no_container else sbatch.registry_name(site.image or IMAGE)
+    plan = staging.Staging(site.stage or staging.DEFAULT_FOLDER, staging.arch_of(site, sweep.gpu), image)
+    return [f"{failure}. The job will try for itself." for failure in staging.stage(plan)[1]]
 
 
 def _bench(args: argparse.Namespace) -> int:

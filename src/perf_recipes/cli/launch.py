@@ -1,11 +1,14 @@
 """`perf-recipes launch`: a recipe as a Slurm script or Kubernetes manifests."""
 
 import argparse
+import dataclasses
+import re
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
-from perf_recipes.errors import ConfigError
-from perf_recipes.launch import launch, package_manifest, submit_job
+from perf_recipes.errors import ConfigError, TrainingError
+from perf_recipes.launch import Launch, bridge_flags, launch, package_manifest, submit_job
 from perf_recipes.launch.site import (
     SETTINGS,
     SLURM,
@@ -16,27 +19,37 @@ from perf_recipes.launch.site import (
     site_from,
     typed_settings,
 )
+from perf_recipes.launch.staging import stage
+from perf_recipes.launch.submitted import Submitted
 from perf_recipes.resolve import add_flags, parse_args
 from perf_recipes.resolve.explain import explain
-from perf_recipes.resolve.flags import Parser
+from perf_recipes.resolve.flags import Parser, is_override
 
-_PACKAGE = "package"
-_LAUNCHERS = (SLURM, WORKLOADRUN, TRAINJOB, _PACKAGE)
+_PACKAGE, _STAGE = "package", "stage"
+_LAUNCHERS = (SLURM, WORKLOADRUN, TRAINJOB, _STAGE, _PACKAGE)
+_OPTION_VALUED = ("--sbatch", "--srun", "--nsys", *bridge_flags.OPTION_VALUED)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Those of `run_script.py`, and the site's."""
     parser.usage = f"%(prog)s {'|'.join(_LAUNCHERS[:-1])} RECIPE [flags] [overrides]\n       %(prog)s package [-n NS]"
     parser.conflict_handler = "resolve"  # -a and -p mean something here
-    parser.add_argument("launcher", choices=_LAUNCHERS, help="package is the ConfigMap that carries this package")
+    parser.add_argument(
+        "launcher",
+        choices=_LAUNCHERS,
+        help="stage only stages a job's software, and package is the ConfigMap that carries this package",
+    )
     parser.add_argument("--out", metavar="DIR", help="the run folder, as the job sees it")
+    parser.add_argument("--save_config_filepath", metavar="FILE", help="where the job also writes its config")
     add_flags(parser)
     _add_own(parser)
 
 
 def _add_own(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--submit", action="store_true", help="hand the job to sbatch or kubectl, and do not print it")
+    parser.add_argument("--wait", action="store_true", help="with --submit, follow the job and end with its report")
     add_site_flags(parser)
+    bridge_flags.add_bridge_flags(parser)
 
 
 def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
@@ -44,15 +57,20 @@ def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Nam
     if {"-h", "--help"} & {*words}:
         parser.parse_args(["--help"])
     if not words or words[0] not in _LAUNCHERS:
-        raise ConfigError(f"Name a launcher first: perf-recipes launch {'|'.join(_LAUNCHERS[:-1])} RECIPE.")
+        raise ConfigError(f"Name a launcher first: perf-recipes launch {'|'.join(_LAUNCHERS[:3])} RECIPE.")
     _add_own(own := Parser(add_help=False, allow_abbrev=False))
     takes_value = {flag: action.nargs != 0 for action in own._actions for flag in action.option_strings}
-    ours, theirs, rest = [], [], iter(words[1:])
-    for word in rest:
-        if word.partition("=")[0] not in takes_value:
+    ours, theirs, rest = [], [], list(reversed(words[1:]))
+    while rest:
+        if (word := rest.pop()).partition("=")[0] not in takes_value:
             theirs.append(word)
-        elif takes_value.get(word) and (value := next(rest, None)) is not None:
-            if value.startswith("-") and word not in ("--sbatch", "--srun"):
+        elif word in bridge_flags.COMMANDS:
+            command = []
+            while rest and not rest[-1].startswith("-") and not is_override(rest[-1]):
+                command.append(rest.pop())
+            ours += [f"{word}={' '.join(command)}"] * bool(command)
+        elif takes_value.get(word) and rest:
+            if re.match(r"-\D", value := rest.pop()) and word not in _OPTION_VALUED:
                 raise ConfigError(f"{word} needs a value, and {value} looks like a flag. Write {word}=VALUE.", [word])
             ours.append(f"{word}={value}")
         else:
@@ -63,32 +81,59 @@ def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Nam
 
 def main(args: argparse.Namespace) -> int:
     """The job goes to standard output, and everything else to errors."""
+    notes = bridge_flags.take_bridge_flags(args, slurm=args.launcher in (SLURM, _STAGE))
     site = site_from(args)
     _refuse_unused(args)
     if args.launcher == _PACKAGE:
         print(package_manifest(site), end="")
         return 0
-    job = launch(args.launcher, args.job_words, site)
-    for line in [*explain(job.resolution), *(f"warning: {warning}" for warning in job.warnings)]:
-        print(line, file=sys.stderr, flush=True)
+    job = launch(SLURM if args.launcher == _STAGE else args.launcher, args.job_words, site)
+    _tell(*explain(job.resolution), *notes, *(f"warning: {warning}" for warning in job.warnings))
+    if args.launcher == _STAGE:
+        return _stage(job)
     if args.submit:
-        print(submit_job(job, site), end="")
+        print(answer := submit_job(job, site), end="", flush=True)
+        if args.wait or args.detach is False:
+            from perf_recipes.cli.wait import follow
+
+            return follow(Submitted.record(job, site, answer))
         return 0
     if job.needs_package:
-        print("The job needs this package on the cluster: see the top of its manifest.", file=sys.stderr, flush=True)
+        _tell("The job needs this package on the cluster: see the top of its manifest.")
+    if job.staging:
+        _tell("--submit stages the job's software first. Before sbatch, `launch stage` with these flags does that.")
+    if job.staging and site.log_dir and not Path(site.log_dir).is_dir():
+        _tell(f"warning: Make the folder {site.log_dir} before sbatch, or Slurm fails the job with no log.")
     sys.stdout.buffer.write(job.text.encode())
     sys.stdout.flush()
     return 0
 
 
+def _stage(job: Launch) -> int:
+    assert job.staging is not None
+    if failures := stage(dataclasses.replace(job.staging, package=None, clone=()))[1]:
+        raise TrainingError("\n".join(f"{failure}." for failure in failures))
+    print(f"Staged in {job.staging.folder}.")
+    return 0
+
+
+def _tell(*lines: str) -> None:
+    for line in lines:
+        print(line, file=sys.stderr, flush=True)
+
+
 def _refuse_unused(args: argparse.Namespace) -> None:
     """A site file may serve several launchers, but a flag was typed for this one."""
     typed = typed_settings(args)
+    if args.wait and not args.submit:
+        raise ConfigError("--wait follows a job that is submitted. Add --submit.", ["--wait"])
+    if args.submit and (args.dryrun or args.launcher == _STAGE):
+        raise ConfigError(f"--submit queues the job, and {'--dryrun' if args.dryrun else 'stage'} does not. Keep one.")
     if args.launcher == _PACKAGE:
         if args.job_words or args.submit or typed.keys() - {"namespace"}:
             raise ConfigError("launch package takes only -n and --site. Pipe it to `kubectl apply --server-side -f -`.")
         return
-    for name in typed:
+    for name in typed if args.launcher != _STAGE else ():
         # The command of NVIDIA's WorkloadRun guide has -a and -p.
         if args.launcher not in (launchers := SETTINGS[name]["launchers"]) and name not in ("account", "partition"):
             message = f"{flag_of(name)} is for {' and '.join(launchers)}, not {args.launcher}. Leave it out."

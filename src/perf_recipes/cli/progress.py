@@ -12,9 +12,9 @@ from typing import Any
 _TAIL_BYTES = 4096
 
 
-def follow(output: Iterable[str], metrics: Path, steps: int) -> None:
+def follow(output: Iterable[str], metrics: Path | None, steps: int) -> None:
     """Print `output` until it ends. The bar reads `metrics`, so it moves on steps that log no line too."""
-    if not sys.stdout.isatty():
+    if metrics is None or not sys.stdout.isatty():
         for line in output:
             print(line, end="", flush=True)
         return
@@ -28,7 +28,7 @@ def follow(output: Iterable[str], metrics: Path, steps: int) -> None:
 
         def advance() -> None:
             while not ended.wait(0.25):
-                if row := _last_row(metrics, began):
+                if metrics and (row := _last_row(metrics, began)):
                     loss = "not finite" if row["loss"] is None else f"{row['loss']:.3f}"
                     progress.update(task, completed=row["step"], description=f"loss {loss}")
 

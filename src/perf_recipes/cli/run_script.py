@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 from perf_recipes.checks import check, summary
 from perf_recipes.cli.orphans import end_with_launcher
 from perf_recipes.cli.status import BAD_INPUT, exit_status
-from perf_recipes.config import to_yaml
+from perf_recipes.config import save_config, to_yaml
 from perf_recipes.errors import ConfigError
 from perf_recipes.resolve import Resolution, add_flags, apply_flags, apply_overrides, derive, parse_args, select_recipe
 from perf_recipes.resolve.explain import explain
 from perf_recipes.resolve.flags import Parser
+from perf_recipes.resolve.launcher_flags import accept_launcher_flags, launcher_note
 from perf_recipes.runtime import choose_backend, train
 from perf_recipes.runtime.ranks import Ranks
 
@@ -32,6 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", metavar="DIR", help="the run folder (default: a new one under runs/)")
     add("-d", "--dryrun", action="store_true", help="resolve and check, print the config, and stop; needs no torch")
     add("--json", action="store_true", help="with --dryrun, print one JSON object")
+    add("--save_config_filepath", metavar="FILE", help="also write the resolved config here")
+    accept_launcher_flags(parser)
 
 
 def main(argv: Sequence[str] | None = None, hook: Hook = set_what_was_typed) -> int:
@@ -47,13 +50,23 @@ def _run(words: list[str], hook: Hook) -> int:
     if args.dryrun or args.json:
         return dry_run(args, hook)
     end_with_launcher()
-    train(resolve_for_run(args, Ranks.from_environment().world_size, hook), args.out)
+    ranks = Ranks.from_environment()
+    resolution = resolve_for_run(args, ranks.world_size, hook)
+    if args.save_config_filepath and ranks.is_first:
+        save_config(resolution.config, args.save_config_filepath)
+    train(resolution, args.out)
     return 0
 
 
 def resolve_for_run(args: argparse.Namespace, world_size: int | None, hook: Hook = set_what_was_typed) -> Resolution:
     """Resolve for this machine, whose GPUs decide the backend."""
-    return derive(choose_backend(hook(select_recipe(args), args)), world_size=world_size)
+    return derive(choose_backend(_as_typed(args, hook)), world_size=world_size)
+
+
+def _as_typed(args: argparse.Namespace, hook: Hook) -> Resolution:
+    resolution = select_recipe(args)
+    resolution.notes += launcher_note(args)
+    return hook(resolution, args)
 
 
 def dry_run(args: argparse.Namespace, hook: Hook = set_what_was_typed) -> int:
@@ -61,9 +74,11 @@ def dry_run(args: argparse.Namespace, hook: Hook = set_what_was_typed) -> int:
     if not args.dryrun:
         raise ConfigError("--json goes with --dryrun. A run's figures are in its folder's metrics.jsonl.", ["--json"])
     ranks = Ranks.from_environment()
-    resolution = derive(hook(select_recipe(args), args), world_size=ranks.world_size if ranks.rendezvous else None)
+    resolution = derive(_as_typed(args, hook), world_size=ranks.world_size if ranks.rendezvous else None)
     findings = check(resolution)
     if ranks.is_first:
+        if args.save_config_filepath and findings.ok:
+            save_config(resolution.config, args.save_config_filepath)
         if args.json:
             print(json.dumps(summary(resolution, findings), indent=2))
         else:

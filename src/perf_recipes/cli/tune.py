@@ -4,7 +4,9 @@ import argparse
 import json
 import sys
 
+from perf_recipes.cli.cluster import RACKS
 from perf_recipes.errors import ConfigError
+from perf_recipes.launch.site import add_site_flags, racks_of, site_from
 from perf_recipes.plan import calibrate, measure, to_text, tune
 from perf_recipes.resolve import add_flags, resolve
 from perf_recipes.runtime.run_folder import default_folder
@@ -19,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", metavar="DIR", help="where those runs go (default: a new folder under runs/)")
     add("--calibrate", action="append", metavar="RUN_DIR", help="fit the step times to your own run; repeatable")
     add("--json", action="store_true", help="print one JSON list, best first")
+    add_site_flags(parser, RACKS)
 
 
 def main(args: argparse.Namespace) -> int:
@@ -29,7 +32,7 @@ def main(args: argparse.Namespace) -> int:
         raise ConfigError("--out is where the runs of --measure go. Add --measure K, or leave it out.", ["--out"])
     resolution = resolve(args)
     top = args.measure or (5 if args.top is None else args.top)
-    found = tune(resolution, top, calibrate(args.calibrate) if args.calibrate else None)
+    found = tune(resolution, top, calibrate(args.calibrate) if args.calibrate else None, racks_of(site_from(args)))
     if args.measure:
         folder = args.out or f"{default_folder(resolution.config)}-tune"
         found = measure(found, folder, lambda line: print(line, file=sys.stderr, flush=True))

@@ -3,15 +3,22 @@
 import shlex
 
 from perf_recipes.errors import ConfigError
-from perf_recipes.fabric.sweep import IMAGE, Sweep, environment
-from perf_recipes.launch import durations
+from perf_recipes.fabric.sweep import IMAGE, Sweep, at_site, environment, network_for, nodes_in_rack, rank_command
+from perf_recipes.launch import clouds, durations
 from perf_recipes.launch.kubernetes import parts
 from perf_recipes.launch.kubernetes.lint import check_manifests
+from perf_recipes.launch.kubernetes.network import claim_templates, equipped
 from perf_recipes.launch.kubernetes.text import Manifest, literal, to_yaml
 from perf_recipes.launch.mounts import parse_mounts
 from perf_recipes.launch.site import Site
 
-_UCX = {"UCX_RNDV_SCHEME": "get_zcopy", "UCX_TLS": "self,sm,cuda_copy"}
+_WAIT = """\
+# A worker's name resolves once it runs, and its sshd starts a moment later.
+for worker in $(seq 0 {last}); do
+  until getent hosts {name}-worker-$worker.{name} >/dev/null; do [ $SECONDS -lt 3600 ] || exit 1; sleep 2; done
+done
+sleep 5
+"""
 _CHANNELS = "/dev/nvidia-caps-imex-channels"
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
@@ -42,24 +49,37 @@ def imex_manifest(site: Site | None = None) -> str:
 
 
 def mpijob_manifest(sweep: Sweep, site: Site | None = None, *, runtime_class: str | None = "nvidia") -> str:
-    """An MPIJob that runs nccl-tests, after its ComputeDomain on systems whose NVLink spans nodes."""
-    site, (nodes, gpus) = site or Site(), sweep.shape
+    """An MPIJob that runs nccl-tests, after its ComputeDomain on systems whose NVLink spans nodes.
+
+    The default `runtime_class` gives way to the site's, and to none on a cloud, whose nodes need none.
+    """
+    sweep = at_site(sweep, site := site or Site())
+    network, (nodes, gpus), rack = network_for(sweep, site, kubernetes=True), sweep.shape, nodes_in_rack(sweep, site)
+    site = clouds.with_network(site, network)
+    if runtime_class == "nvidia":
+        runtime_class = site.runtime_class or ("nvidia" if clouds.cloud_of(site) in (None, "infiniband") else None)
     if site.nodes and len(set(site.nodes)) < nodes:
         raise ConfigError(f"--node names {len(set(site.nodes))} nodes, and the job needs {nodes}. Lower --nodes.")
     name = site.name or f"nccl-tests-{sweep.gpu}"
-    domain = parts.compute_domain(name, site) if sweep.rack_nodes > 1 else None
+    domain = parts.compute_domain(name, site) if rack > 1 else None
     # A pod's own variables do not reach ranks that start over ssh, so mpirun passes them on.
-    values = _UCX | environment(site.env)
+    values = environment(sweep, site, network)
+    if site.annotations and clouds.has_cards(site):  # UCX would try the further interfaces, which may not route.
+        values = {"UCX_NET_DEVICES": "eth0"} | values
     container = {
         "image": site.image or IMAGE,
         "imagePullPolicy": "IfNotPresent",
         "securityContext": {"capabilities": {"add": ["IPC_LOCK"]}},
         "env": parts.variables(values),
     }
+    waiting = ["bash", "-c", literal(_WAIT.format(last=nodes - 1, name=name))]
+    commands = [rank_command(sweep, collective, site, network) for collective in sweep.collectives]
     launcher = {
         **parts.placement(site),
-        "initContainers": [{"name": "wait-for-dns", "image": container["image"], "command": ["sleep", "5"]}],
-        "containers": [{"name": "launcher", **container, "command": list(map(literal, _mpirun(sweep, values)))}],
+        "initContainers": [{"name": "wait-for-dns", "image": container["image"], "command": waiting}],
+        "containers": [
+            {"name": "launcher", **container, "command": list(map(literal, _mpirun(sweep, values, commands)))}
+        ],
     }
     volumes, mounts = parts.volumes(parse_mounts(site.mounts))
     volumes.append({"name": "dshm", "emptyDir": {"medium": "Memory", "sizeLimit": "64Gi"}})
@@ -68,7 +88,7 @@ def mpijob_manifest(sweep: Sweep, site: Site | None = None, *, runtime_class: st
     if domain:
         volumes.append({"name": "nvidia-caps", "hostPath": {"path": "/dev/nvidia-caps", "type": "Directory"}})
         mounts.append({"name": "nvidia-caps", "mountPath": "/dev/nvidia-caps"})
-        affinity = parts.clique_affinity(own, required=nodes <= sweep.rack_nodes)
+        affinity = parts.clique_affinity(own, required=nodes <= rack)
     resources = parts.resources(site, gpus, claim=bool(domain))
     worker = {
         **parts.placement(site, affinity),
@@ -82,30 +102,37 @@ def mpijob_manifest(sweep: Sweep, site: Site | None = None, *, runtime_class: st
     spec = {
         "slotsPerWorker": gpus,
         "launcherCreationPolicy": None if parts.scheduler(site) else "WaitForWorkersReady",  # A gang starts whole.
-        "runPolicy": {"cleanPodPolicy": "Running", "activeDeadlineSeconds": deadline},
-        "mpiReplicaSpecs": {"Launcher": _role(1, queue, launcher), "Worker": _role(nodes, own | queue, worker)},
+        "runPolicy": {"cleanPodPolicy": "Running", "activeDeadlineSeconds": deadline, "backoffLimit": 0},
+        "mpiReplicaSpecs": {
+            "Launcher": _role(1, queue, {}, launcher),
+            "Worker": _role(nodes, own | queue, site.annotations, equipped(worker, name, network)),
+        },
     }
-    job = {"apiVersion": "kubeflow.org/v2beta1", "kind": "MPIJob", "metadata": parts.metadata(name, site, queue)}
+    topology = parts.topology_annotations(site, required=nodes <= rack) if domain else {}
+    metadata = parts.metadata(name, site, queue, topology)
+    job = {"apiVersion": "kubeflow.org/v2beta1", "kind": "MPIJob", "metadata": metadata}
     logs = f"kubectl logs{f' -n {site.namespace}' if site.namespace else ''} -f job/{name}-launcher"
     comment = f"nccl-tests on {nodes} nodes of {gpus} x {sweep.gpu}. Once it runs:\n  {logs} | "
     comment += f"perf-recipes fabric check --gpu {sweep.gpu} -"
-    return _text([*([domain] if domain else []), job | {"spec": spec}], comment)
+    return _text([*([domain] if domain else []), *claim_templates(name, site, network), job | {"spec": spec}], comment)
 
 
-def _mpirun(sweep: Sweep, values: dict[str, str]) -> list[str]:
+def _mpirun(sweep: Sweep, values: dict[str, str], programs: list[list[str]]) -> list[str]:
     nodes, gpus = sweep.shape
     words = ["mpirun", "--allow-run-as-root", "--tag-output", "-np", str(nodes * gpus), "-N", str(gpus)]
     words += ["-bind-to", "none", "-map-by", "slot", "-mca", "coll_hcoll_enable", "0"]
     inherited = [name for name in ("PATH", "LD_LIBRARY_PATH") if name not in values]
     for entry in (*inherited, *(f"{name}={value}" for name, value in values.items())):
         words += ["-x", entry]
-    commands = [words + sweep.command(collective) for collective in sweep.collectives]
+    commands = [words + program for program in programs]
     return commands[0] if len(commands) == 1 else ["sh", "-ec", "\n".join(map(shlex.join, commands)) + "\n"]
 
 
-def _role(replicas: int, labels: dict[str, str], pod: Manifest) -> Manifest:
-    template = {"metadata": {"labels": labels} if labels else None, "spec": pod}
-    return {"replicas": replicas, "restartPolicy": "OnFailure", "template": template}
+def _role(replicas: int, labels: dict[str, str], annotations: dict[str, str], pod: Manifest) -> Manifest:
+    """Nothing is tried again: the log is the last try's, so a fault that comes and goes would pass."""
+    metadata = {"labels": labels or None, "annotations": annotations or None}
+    template = {"metadata": metadata if labels or annotations else None, "spec": pod}
+    return {"replicas": replicas, "restartPolicy": "Never", "template": template}
 
 
 def _text(documents: list[Manifest], comment: str) -> str:

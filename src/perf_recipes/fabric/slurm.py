@@ -1,13 +1,16 @@
 """The nccl-tests sweep as a Slurm script."""
 
 from perf_recipes.errors import ConfigError
-from perf_recipes.fabric.sweep import IMAGE, Sweep, environment
+from perf_recipes.fabric.sweep import IMAGE, Sweep, at_site, environment, network_for, nodes_in_rack, rank_command
 from perf_recipes.launch import durations
 from perf_recipes.launch.mounts import parse_mounts
-from perf_recipes.launch.sbatch import container_options, header, long_option
+from perf_recipes.launch.sbatch import container_options, header, image_lines, long_option
 from perf_recipes.launch.shell import quote, wrapped
 from perf_recipes.launch.site import Site
+from perf_recipes.launch.staging import arch_of
 
+# As in CoreWeave's own scripts for its image: PMIx's shared store fails in a container, and HCOLL is not under test.
+_MPI = {"PMIX_MCA_gds": "^ds12", "OMPI_MCA_coll_hcoll_enable": "0"}
 _PAIRS = """\
 # Every pair of nodes, as a round-robin: in each round a node has one partner, and the pairs run side by side.
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
@@ -33,11 +36,12 @@ exit "${status:-0}"
 
 def slurm_script(sweep: Sweep, site: Site | None = None, *, pairs: bool = False) -> str:
     """One task for each GPU, on all nodes together or, with `pairs`, on every two of them."""
-    site, (nodes, gpus) = site or Site(), sweep.shape
+    sweep = at_site(sweep, site := site or Site())
+    network, (nodes, gpus) = network_for(sweep, site, kubernetes=False), sweep.shape
     if pairs and nodes < 3:
         raise ConfigError("--pairs needs three nodes to tell which is at fault. Raise --nodes.", ["--pairs"])
     usual = 600 * len(sweep.collectives) * (nodes if pairs else 3)
-    blocks = [size for size in range(2, sweep.rack_nodes + 1) if nodes % size == 0]
+    blocks = [size for size in range(2, nodes_in_rack(sweep, site) + 1) if nodes % size == 0]
     lines = header(
         site,
         name=site.name or f"nccl-tests-{sweep.gpu}",
@@ -47,15 +51,16 @@ def slurm_script(sweep: Sweep, site: Site | None = None, *, pairs: bool = False)
         seconds=durations.seconds(site.time, "--time") if site.time else usual,
         segment=max(blocks, default=None),
     )
-    values = environment(site.env)
+    values = _MPI | environment(sweep, site, network)
     options = {"mpi": "pmix", "kill-on-bad-exit": "1"} | dict(long_option(text, "--srun") for text in site.srun)
-    srun = ["srun", *(f"--{key}" if value is None else f"--{key}={value}" for key, value in options.items())]
+    srun = ["srun", *(quote(f"--{key}" if value is None else f"--{key}={value}") for key, value in options.items())]
     if not site.no_container:
-        srun += container_options(site.image or IMAGE, parse_mounts(site.mounts), values)
+        lines += ["", *image_lines(site.image or IMAGE, site, arch_of(site, sweep.gpu))]
+        srun += [*container_options(parse_mounts([*network.mounts, *site.mounts]), values), "--no-container-remap-root"]
     lines += ["", *(f"export {name}={quote(value)}" for name, value in values.items())]
     lines += ["", "sweep() {", "  local status=0"]
     for collective in sweep.collectives:
-        words = [*map(quote, srun), '"$@"', *map(quote, sweep.command(collective))]
+        words = [*srun, '"$@"', *map(quote, rank_command(sweep, collective, site, network))]
         lines.append(f"  {wrapped(words, '    ')} || status=$?")
     lines += ['  return "$status"', "}", ""]
     whole = f"# Judge the log with: perf-recipes fabric check --gpu {sweep.gpu} LOG\nsweep\n"

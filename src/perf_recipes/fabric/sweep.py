@@ -1,8 +1,8 @@
 """An nccl-tests sweep as a job, whichever scheduler runs it."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from perf_recipes.config import GPUS
 from perf_recipes.config.gpus import GpuName
@@ -10,6 +10,9 @@ from perf_recipes.credentials import holds_secret
 from perf_recipes.errors import ConfigError
 from perf_recipes.fabric.runs import COLLECTIVES
 from perf_recipes.fabric.traffic import sweep_sizes
+from perf_recipes.launch import clouds
+from perf_recipes.launch.node_script import site_lines
+from perf_recipes.launch.site import Site, racks_of
 
 IMAGE = "ghcr.io/coreweave/nccl-tests:12.9.1-devel-ubuntu22.04-nccl2.28.3-1-8b67957"
 _VARIABLES = {
@@ -19,7 +22,9 @@ _VARIABLES = {
     "NCCL_IB_QPS_PER_CONNECTION": "2",
     "NCCL_IB_MERGE_VFS": "0",
     "SHARP_COLL_ENABLE_PCI_RELAXED_ORDERING": "1",
+    "UCX_TLS": "tcp",  # MPI only brings the ranks together, and NCCL moves the data.
 }
+_WITHIN_A_NODE = {"self", "sm", "shm", "mm", "posix", "sysv", "cma", "knem", "xpmem", "cuda", "cuda_copy", "cuda_ipc"}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -63,14 +68,52 @@ class Sweep:
         return [program, *sizes, "-t", "1", "-g", "1", "-c", "1", "-n", str(self.iters)]
 
 
-def environment(own: Mapping[str, str]) -> dict[str, str]:
-    """NCCL's settings, under the site's own."""
+def nodes_in_rack(sweep: Sweep, site: Site) -> int:
+    """The nodes of one NVLink domain at a site, whose racks may be smaller than the system's."""
+    return (racks_of(site).rack_nodes or sweep.rack_nodes) if sweep.rack_nodes > 1 else 1
+
+
+def at_site(sweep: Sweep, site: Site) -> Sweep:
+    """With the site's rack for the default size."""
+    return replace(sweep, nodes=sweep.nodes or nodes_in_rack(sweep, site))
+
+
+def network_for(sweep: Sweep, site: Site, *, kubernetes: bool) -> clouds.Network:
+    """What the site's cloud gives the job."""
+    return clouds.network_of(site, sweep.gpu, sweep.shape[0], kubernetes=kubernetes)
+
+
+def job_warnings(sweep: Sweep, site: Site, *, kubernetes: bool) -> list[str]:
+    """Why the job may measure TCP, and not the fabric."""
+    if (sweep := at_site(sweep, site)).shape[0] <= nodes_in_rack(sweep, site):
+        return []
+    network = network_for(sweep, site, kubernetes=kubernetes)
+    found = list(clouds.network_warnings(clouds.with_network(site, network), network, sweep.gpu, kubernetes=kubernetes))
+    if "FI_PROVIDER" in network.variables and not (site.image or site.no_container):
+        found.append("The default image has no EFA plugin for NCCL. Give --image with AWS's build of nccl-tests.")
+    return found
+
+
+def rank_command(sweep: Sweep, collective: str, site: Site, network: clouds.Network) -> list[str]:
+    """`Sweep.command`, after the shell code of the site and its cloud if they have any."""
+    if not (lines := site_lines(site, network)):
+        return sweep.command(collective)
+    return ["bash", "-c", "; ".join([*lines, 'exec "$@"']), "rank", *sweep.command(collective)]
+
+
+def environment(sweep: Sweep, site: Site, network: clouds.Network) -> dict[str, str]:
+    """NCCL's and MPI's settings, under the cloud's and the site's own."""
+    own = site.env
+    transports = own.get("UCX_TLS", "tcp")
+    if sweep.shape[0] > 1 and set(transports.split(",")) <= _WITHIN_A_NODE:
+        message = f"UCX_TLS={transports} has no transport between nodes, so MPI could not start. Add tcp to it."
+        raise ConfigError(message, ["--env"])
     for name, value in own.items():
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             raise ConfigError(f"--env {name!r} is not a variable's name. Use letters, digits and _.", ["--env"])
         if holds_secret(name, value):
             raise ConfigError(f"{name} looks like a secret, which nccl-tests has no use for. Leave it out.", ["--env"])
-    return _VARIABLES | dict(own)
+    return _VARIABLES | network.variables | own
 
 
 def _bytes(size: int) -> str:

@@ -6,10 +6,13 @@ from collections.abc import Iterator
 from perf_recipes.checks import Problem
 from perf_recipes.config import GPUS, ConfigContainer
 from perf_recipes.credentials import holds_secret
+from perf_recipes.launch.clouds import Network
 from perf_recipes.launch.site import Site
 
 NAME = r"[A-Za-z_][A-Za-z0-9_]*"
-_OURS = re.compile(r"PET_\w*|RANK|LOCAL_RANK|WORLD_SIZE|python|work")
+_OURS = re.compile(
+    r"PET_(NNODES|NPROC_PER_NODE|NODE_RANK|MASTER_ADDR|MASTER_PORT)|RANK|LOCAL_RANK|WORLD_SIZE|python|work|libraries"
+)
 # UCX's memory hooks and signal handlers clash with CUDA's and torch's in NeMo images.
 _CONTAINER = {
     "TOKENIZERS_PARALLELISM": "False",
@@ -18,14 +21,16 @@ _CONTAINER = {
     "UCX_MEM_MALLOC_HOOKS": "n",
     "UCX_ERROR_SIGNALS": "",
 }
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "TRANSFORMERS_OFFLINE": "1"}
 # On these systems a GPU reaches its network card through the CPU.
 _RACK = {"NCCL_NET_GDR_LEVEL": "PHB", "NCCL_NET_GDR_C2C": "1"}
 
 
-def job_variables(cfg: ConfigContainer, site: Site, *, container: bool) -> dict[str, str]:
+def job_variables(cfg: ConfigContainer, site: Site, network: Network, *, container: bool) -> dict[str, str]:
     """The recipe's are written out, since a rank would otherwise defer to an image's or a controller's own values."""
     gpu = GPUS[cfg.target.gpu] if cfg.target.gpu and cfg.target.proxy != "local" else None
     defaults = (_RACK if gpu and gpu.nvlink_domain > gpu.gpus_per_node else {}) | (_CONTAINER if container else {})
+    defaults |= network.variables | (_OFFLINE if site.offline else {})
     return defaults | {name: str(value) for name, value in cfg.env_vars.items()} | site.env
 
 

@@ -13,12 +13,12 @@ from perf_recipes import catalog
 from perf_recipes.checks import Findings, Problem, check
 from perf_recipes.config import ConfigContainer, to_yaml
 from perf_recipes.errors import ConfigError
-from perf_recipes.launch import durations, environment
-from perf_recipes.launch.images import choose_image
+from perf_recipes.launch import clouds, durations, environment
+from perf_recipes.launch.images import choose_image, resolve_on_image
 from perf_recipes.launch.mounts import Mount, holder, parse_mounts
 from perf_recipes.launch.placement import Shape, seconds_at_peak, shape_of
-from perf_recipes.launch.site import Site
-from perf_recipes.resolve import Resolution, add_flags, parse_args, resolve
+from perf_recipes.launch.site import Site, racks_of, whole_number
+from perf_recipes.resolve import Resolution, add_flags, parse_args
 from perf_recipes.resolve.flags import Parser
 from perf_recipes.runtime.faults.stops import is_worth_saving
 
@@ -40,6 +40,7 @@ class Job:
 
     Attributes:
         words: The command line of a rank, less `--out` and a recipe that is a file.
+        site: With what its cloud adds.
         image: `None` on Slurm without a container.
         problems: Launchers add their own, and then call `conclude`.
     """
@@ -54,6 +55,7 @@ class Job:
     image: str | None
     variables: dict[str, str]
     mounts: list[Mount]
+    network: clouds.Network
     problems: list[Problem] = field(default_factory=list)
 
     @property
@@ -68,6 +70,12 @@ class Job:
     @property
     def save_seconds(self) -> int:
         return durations.seconds(self.site.save_time or "10m", "--save-time")
+
+    @property
+    def restarts(self) -> int:
+        """How often Kubernetes starts it again after a failure."""
+        usual = 3 if self.cfg.checkpoint.save_interval else 0
+        return whole_number(self.site.restarts, "--restarts") if self.site.restarts else usual
 
     @property
     def summary(self) -> str:
@@ -109,32 +117,58 @@ class Job:
         return list(dict.fromkeys(problem.message for problem in self.problems))
 
 
-def prepare(words: Sequence[str], site: Site, *, container: bool = True) -> Job:
+def prepare(words: Sequence[str], site: Site, *, container: bool = True, kubernetes: bool = True) -> Job:
     """Resolve and check `run_script.py`'s command line as the cluster will: this shell's variables play no part."""
-    args = _parse(words)
-    resolution = resolve(args, environ=site.env)
-    cfg, findings = resolution.config, check(resolution)
+    args, racks = _parse(words), racks_of(site)
+    resolution, left_out = resolve_on_image(args, site.image if container else None, site.env)
+    cfg, findings = resolution.config, check(resolution, racks=racks)
     findings.raise_errors()
-    image, lacks = choose_image(cfg, site.image) if container else (None, [])
-    variables = environment.job_variables(cfg, site, container=container)
     recipe_file = _recipe_file(args.recipe)
     rest = _without([word for word in words if word != "--"], "--out")
     if recipe_file:
         rest = shorter if (shorter := _without(rest, "--recipe")) != rest else _less(rest, args.recipe)
-    name, shape = site.name or _default_name(cfg), shape_of(cfg)
-    job = Job(resolution, site, name, rest, recipe_file, args.out, shape, image, variables, parse_mounts(site.mounts))
-    job.problems.extend([*findings.warnings, *environment.problems(variables, site)])
+    rest += [word for problem in left_out for word in problem.fix]
+    if cfg.target.backend is None:  # A node whose GPUs are gone would otherwise choose its CPU.
+        resolution.set_typed("target.backend", "nvidia", "--backend")
+        rest += ["--backend", "nvidia"]
+    image, lacks = choose_image(cfg, site.image) if container else (None, [])
+    name, shape = site.name or _default_name(cfg), shape_of(cfg, racks)
+    network = clouds.network_of(site, cfg.target.gpu, shape.nodes, kubernetes=kubernetes)
+    variables = environment.job_variables(cfg, site, network, container=container)
+    site = clouds.with_network(site, network)
+    mounts = parse_mounts(site.mounts)
+    job = Job(resolution, site, name, rest, recipe_file, args.out, shape, image, variables, mounts, network)
+    job.problems.extend([*findings.warnings, *left_out, *environment.problems(variables, site)])
     for problem in lacks:
         (job.warn if problem.is_warning else job.refuse)("--image", problem.message)
+    _check_network(job, kubernetes)
+    if site.nsys and not cfg.profiling.use_nsys_profiler:
+        job.warn("--nsys", "The options for nsys do nothing without -en.")
     if site.branch and not site.clone:
         raise ConfigError("--branch names a branch of nothing. Give --clone URL too.", ["--branch"])
     return job
+
+
+def _check_network(job: Job, kubernetes: bool) -> None:
+    model, shape = job.cfg.model, job.shape
+    if job.cfg.target.proxy == "local" or not shape.leaves_nvlink:
+        return
+    for message in clouds.network_warnings(job.site, job.network, job.cfg.target.gpu, kubernetes=kubernetes):
+        job.warn("--cloud", message)
+    deep_ep = model.moe_token_dispatcher_type == "flex" and model.moe_flex_dispatcher_backend != "ncclep"
+    if deep_ep and not job.network.verbs and model.expert_model_parallel_size > shape.rack_nodes * shape.gpus_per_node:
+        job.warn(
+            "--cloud",
+            f"Expert groups leave NVLink, where DeepEP and HybridEP need InfiniBand or RoCE, and {job.cfg.target.gpu} "
+            f"on {job.site.cloud} has neither. Lower -ep, or add model.moe_flex_dispatcher_backend=null.",
+        )
 
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:
     parser = Parser(add_help=False)
     add_flags(parser)
     parser.add_argument("--out")
+    parser.add_argument("--save_config_filepath")
     return parse_args(parser, words)
 
 

@@ -1,16 +1,20 @@
 """Making a job, and submitting it. A launcher is imported when it is named."""
 
+import json
 import os
 import shutil
 from collections.abc import Sequence
+from pathlib import Path
 
 from perf_recipes.errors import ConfigError, TrainingError
 from perf_recipes.launch.result import Launch
 from perf_recipes.launch.site import SLURM, TRAINJOB, WORKLOADRUN, Site
-from perf_recipes.launch.submit import hand_over
+from perf_recipes.launch.staging import stage
+from perf_recipes.launch.submit import answer_of, hand_over
 
 _REMEDIES = {
     "--segment": "This Slurm has no --segment, or no block topology. Give --segment 0.",
+    "topology configuration": "If this Slurm has no block topology, give --segment 0.",
     "Invalid generic resource": "If this Slurm does not count GPUs, give --no-gres.",
     'no matches for kind "WorkloadRun"': "Install the Cluster Readiness Engine, or try the other --api-group.",
     'no matches for kind "Train': "Install Kubeflow Trainer 2.",
@@ -51,21 +55,47 @@ def package_manifest(site: Site | None = None) -> str:
 def submit_job(job: Launch, site: Site | None = None) -> str:
     """Hand the job to `sbatch` or `kubectl`, and return their answer. A refusal raises `TrainingError`.
 
-    Manifests are tried on the server first, so that a job that it refuses leaves nothing behind.
+    A Slurm job's software is staged first. Manifests are tried on the server first, so that a job that it
+    refuses leaves nothing behind.
     """
     site = site or Site()
     try:
         if job.launcher == SLURM:
             if absent := [name for text in site.secrets if not os.environ.get(name := text.partition("=")[0])]:
                 raise ConfigError(f"--secret {absent[0]} is not exported in this shell. Export it.", ["--secret"])
-            return hand_over(["sbatch"], job.text) + ("" if site.no_container or _has_pyxis() else _NO_PYXIS)
+            return _submit_script(job, site)
         hand_over(["kubectl", "create", "--dry-run=server", "-f", "-"], job.text)
         apply = ["kubectl", "apply", "--server-side", "-f", "-"]
         applied = hand_over(apply, package_manifest(site)) if job.needs_package else ""
-        return applied + hand_over(["kubectl", "create", "-f", "-"], job.text)
+        return applied + hand_over(["kubectl", "create", "-f", "-"], job.text) + _unoffered(job)
     except TrainingError as error:
         remedies = [remedy for sign, remedy in _REMEDIES.items() if sign in str(error)]
         raise TrainingError("\n".join([str(error), *remedies])) from None
+
+
+def _submit_script(job: Launch, site: Site) -> str:
+    """What cannot be staged refuses nothing: the nodes may have a route out that this host lacks."""
+    variables, failures = stage(job.staging) if job.staging and shutil.which("sbatch") else ({}, [])
+    if site.log_dir and shutil.which("sbatch"):
+        Path(site.log_dir).mkdir(parents=True, exist_ok=True)
+    said = "".join(
+        f"warning: {failure}. The job will try for itself, which needs a route out.\n" for failure in failures
+    )
+    said += "" if site.no_container or _has_pyxis() else _NO_PYXIS
+    return said + hand_over(["sbatch"], job.text, variables)
+
+
+def _unoffered(job: Launch) -> str:
+    """A pod that asks for a network card which no node has is pending for ever. Not everyone may list nodes."""
+    try:
+        nodes = json.loads(answer_of(["kubectl", "get", "nodes", "-o", "json"]))["items"]
+    except (TrainingError, ValueError):
+        return ""
+    offered = {name for node in nodes for name in node.get("status", {}).get("allocatable", {})}
+    absent = [name for name in job.resources if nodes and name not in offered]
+    return "".join(
+        f"warning: No node offers {name}, so the pods will wait. Check --cloud and --limit.\n" for name in absent
+    )
 
 
 def _has_pyxis() -> bool:

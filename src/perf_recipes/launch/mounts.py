@@ -10,7 +10,9 @@ from perf_recipes.errors import ConfigError
 
 @dataclass(frozen=True, slots=True)
 class Mount:
-    """`source` is a path on the node or, if it does not begin with a slash, a Kubernetes volume claim."""
+    """`source` is a path on the node or, if it does not begin with a slash, a Kubernetes volume claim or
+    `configmap/NAME`.
+    """
 
     source: str
     target: str

@@ -9,11 +9,16 @@ from perf_recipes.launch.kubernetes import parts
 from perf_recipes.launch.kubernetes.lint import manifest_problems
 from perf_recipes.launch.kubernetes.text import Manifest, literal, to_yaml
 from perf_recipes.launch.mounts import holder
-from perf_recipes.launch.node_script import clone_command, node_script
+from perf_recipes.launch.node_script import node_script
 from perf_recipes.launch.result import Launch
+from perf_recipes.launch.shell import quote
+from perf_recipes.launch.software import Sources, clone_command
+from perf_recipes.runtime.machine import NODE
 
 CONFIG, SCRIPT = "/config", "train.sh"
 COMMAND = ["/bin/bash", f"{CONFIG}/{SCRIPT}"]
+JOB = "PERF_RECIPES_JOB"
+"""A variable with the job's name, by which its pods are known whatever a controller calls them."""
 _PACKAGE, _WORKSPACE = "/perf-recipes", "/mnt/workspace"
 _CREATE = "perf-recipes launch package{} | kubectl apply --server-side -f -"
 # --hf-model and --pretrained_checkpoint read the Hub, whatever the image's own default.
@@ -36,7 +41,8 @@ def contents(job: Job) -> Contents:
     site = job.site
     _check_storage(job)
     volumes, mounts = parts.volumes(job.mounts)
-    env, init_containers = parts.variables(_ONLINE | job.variables, site.secrets), []
+    env, init_containers = parts.variables(_ONLINE | job.variables | {JOB: job.name}, site.secrets), []
+    env.append({"name": NODE, "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}})
     if site.package is None:  # Optional, so that a pod without it fails with a sentence and does not wait for ever.
         volumes.append({"name": "perf-recipes", "configMap": {"name": package.config_map_name(), "optional": True}})
         mounts.append({"name": "perf-recipes", "mountPath": _PACKAGE})
@@ -53,14 +59,15 @@ def contents(job: Job) -> Contents:
             }
         )
     archive = f"{_PACKAGE}/{package.ARCHIVE}"
-    script = node_script(
-        job,
-        python="python",
+    sources = Sources(
         this_copy=f'[ ! -f {archive} ] || tar -xzmf {archive} --no-same-owner -C "$work/lib"',
         if_absent=f"Run: {_create(job)}" if site.package is None else "Check launch's --package.",
-        out='"$work/run"',
+        stage=quote(site.stage) if site.stage else None,
         clone=f"{_WORKSPACE}/clone",
     )
+    # The address starts with the name of the TrainJob, and a WorkloadRun has one for each group of nodes.
+    out = f'{quote(site.log_dir)}/"${{PET_MASTER_ADDR%%-node-*}}"' if site.log_dir else '"$work/run"'
+    script = node_script(job, python="python", sources=sources, out=out)
     return Contents(f"#!/bin/bash\nset -euo pipefail\n{script}", env, volumes, mounts, init_containers)
 
 
@@ -71,8 +78,11 @@ def finish(launcher: str, job: Job, documents: list[Manifest], notes: list[str])
     if ours:
         notes = [*notes, "Its pods take perf-recipes from a ConfigMap. --submit creates that, and so does:"]
         notes.append(f"  {_create(job)}")
+    if job.site.package != "installed" and not job.site.stage:
+        notes = [*notes, "They fetch Megatron-Core with pip. With no internet, give --stage or --package installed."]
     text = to_yaml(documents, "\n".join([job.summary, *notes]))
-    return Launch(launcher, job.name, text, warnings, job.resolution, needs_package=ours)
+    devices = tuple(name for name, count in job.site.limits.items() if "/" in name and count != "0")
+    return Launch(launcher, job.name, text, warnings, job.resolution, needs_package=ours, resources=devices)
 
 
 def _create(job: Job) -> str:
@@ -84,7 +94,10 @@ def _check_storage(job: Job) -> None:
     source = job.site.package or ""
     if source not in ("", "installed") and "://" not in source and not holder(source, job.mounts):
         job.warn("--package", f"--package {source!r} is on no --mount, so the job finds it only if the image has it.")
-    folder = job.cfg.checkpoint.save or job.out
+    if job.site.stage and not holder(job.site.stage, job.mounts):
+        job.warn("--stage", f"--stage {job.site.stage!r} is on no --mount, so the pods find it only in their image.")
+    flag, out = ("--out", job.out) if job.out else ("--log-dir", job.site.log_dir)
+    folder = job.cfg.checkpoint.save or out
     mount = holder(folder, job.mounts) if folder else None
     if job.cfg.checkpoint.save_interval and (mount is None or mount.read_only):
         job.refuse(
@@ -92,7 +105,7 @@ def _check_storage(job: Job) -> None:
             "The run saves checkpoints, and they would be lost with its pods. Put them on a volume that every node "
             "can write: --mount CLAIM:/runs --out /runs/NAME.",
         )
-    if job.out and (mount := holder(job.out, job.mounts)) and mount.read_only:
-        job.refuse("--out", f"--out {job.out!r} is on a read-only mount. Choose another folder.")
-    elif job.out and mount is None and not job.cfg.checkpoint.save_interval:
-        job.warn("--out", f"--out {job.out!r} is on no --mount, so the run folder will be lost with its pod.")
+    if out and (mount := holder(out, job.mounts)) and mount.read_only:
+        job.refuse(flag, f"{flag} {out!r} is on a read-only mount. Choose another folder.")
+    elif out and mount is None and not job.cfg.checkpoint.save_interval:
+        job.warn(flag, f"{flag} {out!r} is on no --mount, so the run folder will be lost with its pod.")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from perf_recipes.launch.staging import Staging
 from perf_recipes.resolve import Resolution
 
 
@@ -16,6 +17,9 @@ class Launch:
         warnings: What its user should know.
         resolution: The config that its ranks will resolve.
         needs_package: Whether it mounts the ConfigMap of `package_manifest`, which `submit_job` creates.
+        staging: What `submit_job` puts on a Slurm cluster's shared folder first.
+        out: The run folder of a Slurm job, with `%j` for its number and `%%` for a percent sign.
+        resources: The devices that its pods ask for, beside GPUs.
     """
 
     launcher: str
@@ -24,3 +28,6 @@ class Launch:
     warnings: list[str]
     resolution: Resolution
     needs_package: bool = False
+    staging: Staging | None = None
+    out: str | None = None
+    resources: tuple[str, ...] = ()

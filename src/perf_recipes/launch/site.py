@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from perf_recipes.config.racks import Racks
 from perf_recipes.errors import ConfigError
 from perf_recipes.thresholds import parse_thresholds
 
@@ -48,7 +49,7 @@ class Site:
     branch: str | None = _setting("--branch", "BRANCH", "the branch or tag to clone")
     python: str | None = _setting("--python", "PATH", "the job's Python (default: the image's, or else this one)")
     save_time: str | None = _setting(
-        "--save-time", "TIME", "what a step and a save may take when the job must end (default: 10m)", (SLURM, TRAINJOB)
+        "--save-time", "TIME", "what a step and a save may take when the job must end (default: 10m)"
     )
 
     account: str | None = _setting("-a --account", "ACCOUNT", "the account to charge", (SLURM,))
@@ -74,8 +75,24 @@ class Site:
     )
     thresholds: dict[str, str] = _setting("--threshold", "TEST", "such as 'avgTFLOPsPerGPU>=500'", (WORKLOADRUN,), dict)
     labels: dict[str, str] = _setting("--label", "KEY=VALUE", "for the TrainJob and its pods", (TRAINJOB,), dict)
-    annotations: dict[str, str] = _setting("--annotation", "KEY=VALUE", "for its pods", (TRAINJOB,), dict)
-    restarts: str | None = _setting("--restarts", "N", "after a failure (default: 3 if it saves, else 0)", (TRAINJOB,))
+    annotations: dict[str, str] = _setting("--annotation", "KEY=VALUE", "for its pods", _KUBERNETES, dict)
+    restarts: str | None = _setting("--restarts", "N", "after a failure (default: 3 if it saves, else 0)", _KUBERNETES)
+
+    cloud: str | None = _setting("--cloud --csp", "NAME", "aws, gcp, azure, oci or infiniband: sets up its network")
+    cluster_nodes: str | None = _setting("--cluster-nodes", "N", "its GPU nodes (default: the fewest racks' worth)")
+    rack_nodes: str | None = _setting("--rack-nodes", "N", "the nodes of one NVLink domain (default: a full rack)")
+    arch: str | None = _setting("--arch", "ARCH", "the nodes' x86_64 or aarch64 (default: that of the GPU's system)")
+    source: str | None = _setting("--source", "FILE", "a shell file that each node sources, as the job sees it")
+    setup: list[str] = _setting("--setup", "COMMAND", "a shell command that each node runs first", kind=list)
+    stage: str | None = _setting("--stage", "DIR", "the shared folder of the job's software (Slurm: .perf-recipes)")
+    log_dir: str | None = _setting("-l --log-dir --log_dir", "DIR", "where run folders and Slurm's logs go")
+    offline: bool = _setting("--offline", "", "take Hugging Face's files from its cache alone", kind=bool)
+    nsys: list[str] = _setting("--nsys", "OPTION", "with -en, an option of nsys, such as trace=cuda", kind=list)
+    vboost: bool = _setting("--vboost", "", "give the tensor cores more of the power; needs sudo", (SLURM,), bool)
+    gpu_clock: str | None = _setting("-lgc --gpu-clock --lock_gpu_freq", "MHZ", "lock it; needs sudo", (SLURM,))
+    memory_clock: str | None = _setting("-lmc --memory-clock --peak_mem_clk", "MHZ", "lock it; needs sudo", (SLURM,))
+    runtime_class: str | None = _setting("--runtime-class", "NAME", "the pods' RuntimeClass", _KUBERNETES)
+    topology: str | None = _setting("--topology", "NAME", "KAI Scheduler's Topology of the racks", (TRAINJOB,))
 
 
 SETTINGS: dict[str, Mapping[str, Any]] = {setting.name: setting.metadata for setting in dataclasses.fields(Site)}
@@ -132,6 +149,15 @@ def load_site(path: str | os.PathLike[str]) -> Site:
         if value not in ("", "null", "~"):
             values[name] = _of_kind(name, value, f"{path}: {key}")
     return Site(**values)
+
+
+def racks_of(site: Site) -> Racks:
+    """What the site says of its size."""
+    given = {"--cluster-nodes": site.cluster_nodes, "--rack-nodes": site.rack_nodes}
+    counts = {flag: None if text is None else whole_number(text, flag) for flag, text in given.items()}
+    if empty := [flag for flag, count in counts.items() if count == 0]:
+        raise ConfigError(f"{empty[0]} must be 1 or more.", empty)
+    return Racks(*counts.values())
 
 
 def whole_number(text: str, flag: str) -> int:

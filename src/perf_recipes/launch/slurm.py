@@ -1,13 +1,15 @@
 """A Slurm script: one task on each node runs torchrun, in a pyxis container or on the node itself."""
 
 import os
+import platform
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from perf_recipes.errors import ConfigError
-from perf_recipes.launch import package, sbatch
+from perf_recipes.launch import package, sbatch, software, staging
+from perf_recipes.launch.clocks import clock_lines
 from perf_recipes.launch.environment import NAME
 from perf_recipes.launch.job import Job, prepare
 from perf_recipes.launch.mounts import Mount, holder
@@ -15,11 +17,12 @@ from perf_recipes.launch.node_script import node_script
 from perf_recipes.launch.placement import sufficient_seconds
 from perf_recipes.launch.result import Launch
 from perf_recipes.launch.shell import here_document, quote, wrapped
-from perf_recipes.launch.site import SLURM, Site, whole_number
+from perf_recipes.launch.site import SLURM, Site
 
 _USUAL_LIMIT = 4 * 3600  # for a run that requeues itself, and so need not fit in one job
 _LONGEST_NOTICE = 65535
 _PACKAGE = "/perf-recipes/perf_recipes"
+_COPY = "PERF_RECIPES_COPY"
 
 _RENDEZVOUS = """\
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
@@ -49,13 +52,18 @@ fi"""
 
 def slurm_script(words: Sequence[str], site: Site) -> Launch:
     """A script for `sbatch`. Relative paths are from the folder in which it is submitted."""
-    job = prepare(words, site, container=not site.no_container)
+    job = prepare(words, site, container=not site.no_container, kubernetes=False)
     header, secrets = _header(job), _secrets(site)
     srun = ["srun", "--kill-on-bad-exit=1", "--cpu-bind=none", "--export=ALL"]
     before = [f': "${{{name}:?export it before sbatch}}"' for name in secrets]
+    plan = _staging(job)
+    if plan.this_copy:
+        copy = f"{sbatch.stage_folder(site)}/{package.config_map_name()}/perf_recipes"
+        before += [f"export {_COPY}={copy}", f'[ -d "${_COPY}" ] || {_COPY}={quote(str(package.FOLDER))}']
     if job.image:
-        made, options = _container(job, job.image, secrets)
-        before, srun = before + made, srun + options
+        made, options = _container(job, secrets)
+        before, srun = [*before, *made, *sbatch.image_lines(job.image, site, plan.arch)], srun + options
+    before += clock_lines(site)
     for key, value in (sbatch.long_option(text, "--srun") for text in site.srun):
         srun.append(quote(f"--{key}" if value is None else f"--{key}={value}"))
     parts = [
@@ -68,7 +76,34 @@ def slurm_script(words: Sequence[str], site: Site) -> Launch:
     ]
     ending = ["trap 'kill -USR1 $step' USR1", _WAIT, _REQUEUE] if job.resumes else [_WAIT]
     text = "\n\n".join(parts) + "\n" + "\n".join([*ending, 'exit "$status"\n'])
-    return Launch(SLURM, job.name, text, job.conclude(), job.resolution)
+    out = job.out.replace("%", "%%") if job.out else _folder_stem(job).replace("%", "%%") + "-%j"
+    return Launch(SLURM, job.name, text, job.conclude(), job.resolution, staging=plan, out=out)
+
+
+def _staging(job: Job) -> staging.Staging:
+    site, target = job.site, job.cfg.target
+    arch = staging.arch_of(site, None if target.proxy == "local" else target.gpu)
+    if site.no_container and not site.python and arch != platform.machine():
+        job.warn(
+            "--python",
+            f"This Python is for {platform.machine()}, and {target.gpu} nodes are {arch}. Name theirs with --python, "
+            "or give --arch.",
+        )
+    return staging.Staging(
+        site.stage or staging.DEFAULT_FOLDER,
+        arch,
+        image=sbatch.registry_name(job.image) if job.image else None,
+        python=None if job.image else site.python or sys.executable,
+        libraries=site.package != "installed",
+        this_copy=site.package is None,
+        package=site.package if software.is_url(site.package or "") else None,
+        clone=software.clone_command(site) if site.clone else (),
+        git_variables=software.git_variables(site),
+    )
+
+
+def _folder_stem(job: Job) -> str:
+    return f"{(job.site.log_dir or 'runs').rstrip('/')}/{job.name}"
 
 
 def _header(job: Job) -> list[str]:
@@ -80,9 +115,11 @@ def _header(job: Job) -> list[str]:
         if notice >= min(seconds, _LONGEST_NOTICE):
             raise ConfigError(f"--save-time {site.save_time} leaves no time to train. Shorten it.", ["--save-time"])
         more |= {"requeue": None, "signal": f"B:USR1@{notice}"}
-    segment = shape.segment if site.segment is None else whole_number(site.segment, "--segment")
+    segment = sbatch.segment_of(site, shape.segment)
     if shape.links_nodes and not (segment and shape.keeps_groups(segment)) and shape.group > shape.gpus_per_node:
         fix = f" --segment {shape.segment} keeps them whole." if shape.segment else ""
+        if site.segment is None and shape.segment:
+            fix = f" Slurm 24.05's --segment is not used, so give --nodelist with {shape.segment} nodes of each rack."
         job.warn("--segment", f"Groups of {shape.group} ranks need NVLink, and may be cut between racks.{fix}")
     elif shape.links_nodes and segment and segment > shape.rack_nodes:
         job.refuse("--segment", f"--segment {segment} is more than the {shape.rack_nodes} nodes of a rack. Lower it.")
@@ -108,12 +145,12 @@ def _secrets(site: Site) -> list[str]:
     return [match[1] for match in found if match]
 
 
-def _container(job: Job, image: str, secrets: list[str]) -> tuple[list[str], list[str]]:
+def _container(job: Job, secrets: list[str]) -> tuple[list[str], list[str]]:
     """Commands that make the folders to be mounted, and options for `srun`."""
     here, mounts, made = Path.cwd(), list(job.mounts), []
     if sbatch.NOT_IN_MOUNTS.search(str(here)):
         job.warn("--mount", f"pyxis cannot mount {str(here)!r}. Submit from a folder with no space, comma or colon.")
-    for folder in filter(None, (job.out, job.cfg.checkpoint.save)):
+    for folder in filter(None, (job.out or job.site.log_dir, job.cfg.checkpoint.save, job.site.stage)):
         if not os.path.normpath(folder).startswith(("/", "..")):
             continue
         folder = os.path.normpath(here / folder)
@@ -122,19 +159,23 @@ def _container(job: Job, image: str, secrets: list[str]) -> tuple[list[str], lis
             place = str(plain) if plain.name else folder  # which is then refused
             mounts.append(Mount(place, place))
             made.append(f"mkdir -p {quote(str(plain))}")
-        elif mount.read_only:
+        elif mount.read_only and folder != job.site.stage:
             job.refuse("--mount", f"The run writes to {folder!r}, which is mounted read-only. Choose another folder.")
     if job.site.package is None and not _can_mount(package.FOLDER):
         raise ConfigError(f"pyxis cannot mount this copy, in {str(package.FOLDER)!r}. Give --package.", ["--package"])
-    if job.site.package is None:
-        mounts.append(Mount(str(package.FOLDER), _PACKAGE, read_only=True))
-    elif job.site.package.startswith("/") and not holder(job.site.package, mounts):
-        mounts.append(Mount(job.site.package, job.site.package, read_only=True))
+    for path in (job.site.package, job.site.source):
+        if path and path.startswith("/") and not holder(path, mounts) and (path != job.site.source or _exists(path)):
+            mounts.append(Mount(path, path, read_only=True))
     job.warn_of_unmounted_paths([*mounts, Mount(str(here), str(here))], relative_too=False)
-    options = [quote(option) for option in sbatch.container_options(image, [], secrets)]
     others = "," + quote(",".join(map(sbatch.mount_entry, mounts))) if mounts else ""
+    others += f',"${_COPY}":{_PACKAGE}:ro' if job.site.package is None else ""
     ours = [f'--container-mounts="$PWD:$PWD"{others}', '--container-workdir="$PWD"']
-    return made, options + ours
+    return made, sbatch.container_options([], secrets) + ours
+
+
+def _exists(path: str) -> bool:
+    """A file that is not here may be in the image."""
+    return os.path.isfile(path)  # noqa: PTH113  (Path's raises where a folder cannot be read)
 
 
 def _can_mount(path: Path) -> bool:
@@ -143,11 +184,12 @@ def _can_mount(path: Path) -> bool:
 
 def _node(job: Job) -> str:
     exports = [f"export {name}={quote(value)}" for name, value in job.variables.items()]
-    script = node_script(
-        job,
-        python="python" if job.image else sys.executable,
-        this_copy=f'ln -s {quote(_PACKAGE if job.image else str(package.FOLDER))} "$work/lib/perf_recipes"',
-        if_absent="Give launch a --package that the nodes can see.",
-        out=f'{quote(f"runs/{job.name}")}-"$SLURM_JOB_ID"',
+    sources = software.Sources(
+        this_copy=f'ln -s {_PACKAGE if job.image else f'"${_COPY}"'} "$work/lib/perf_recipes"',
+        if_absent="Submit from a folder that the nodes share, or give --stage or --package.",
+        stage=sbatch.stage_folder(job.site),
+        fills_stage=True,
     )
+    out = f'{quote(_folder_stem(job))}-"$SLURM_JOB_ID"'
+    script = node_script(job, python="python" if job.image else sys.executable, sources=sources, out=out)
     return "\n".join(["set -euo pipefail", "export PET_NODE_RANK=$SLURM_NODEID", *exports, "", script])

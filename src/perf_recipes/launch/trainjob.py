@@ -3,37 +3,36 @@
 from collections.abc import Sequence
 
 from perf_recipes.launch import pod
+from perf_recipes.launch.clouds import has_cards
 from perf_recipes.launch.job import Job, prepare
-from perf_recipes.launch.kubernetes import parts
+from perf_recipes.launch.kubernetes import network, parts
 from perf_recipes.launch.kubernetes.text import Manifest
 from perf_recipes.launch.result import Launch
-from perf_recipes.launch.site import TRAINJOB, Site, whole_number
+from perf_recipes.launch.site import TRAINJOB, Site
 
-_API = "trainer.kubeflow.org/v1alpha1"
+TRAINER = "trainer.kubeflow.org/v1alpha1"
 _KUEUE = "kueue.x-k8s.io"
 
 
 def trainjob(words: Sequence[str], site: Site) -> Launch:
     """The script's ConfigMap, a ComputeDomain where NVLink joins the nodes, a TrainingRuntime and the TrainJob."""
     job = prepare(words, site)
-    name, shape, contents = job.name, job.shape, pod.contents(job)
+    site, name, shape, contents = job.site, job.name, job.shape, pod.contents(job)
     if site.nodes and len(set(site.nodes)) < shape.nodes:
         job.refuse("--node", f"The job needs {shape.nodes} nodes, and --node names {len(set(site.nodes))}.")
     own = {"app.kubernetes.io/instance": name}
     labels = {**site.labels, **parts.queue_labels(site), **own}
     domain = parts.compute_domain(name, site) if shape.links_nodes else None
-    restarts = (
-        whole_number(site.restarts, "--restarts") if site.restarts else 3 if job.cfg.checkpoint.save_interval else 0
-    )
+    topology = parts.topology_annotations(site, required=not shape.leaves_nvlink) if domain else {}
     pods = {
         "metadata": {"labels": labels, "annotations": (_slices(job) | site.annotations) or None},
-        "spec": _pod(job, contents, domain, own),
+        "spec": network.equipped(_pod(job, contents, domain, own), name, job.network),
     }
     nodes = {
         "metadata": {"labels": {"trainer.kubeflow.org/trainjob-ancestor-step": "trainer"}},
         "spec": {"backoffLimit": 0, "activeDeadlineSeconds": job.limit(0) or None, "template": pods},
     }
-    job_set = {"failurePolicy": {"maxRestarts": restarts}, "replicatedJobs": [{"name": "node", "template": nodes}]}
+    job_set = {"failurePolicy": {"maxRestarts": job.restarts}, "replicatedJobs": [{"name": "node", "template": nodes}]}
     documents = [
         {
             "apiVersion": "v1",
@@ -42,16 +41,17 @@ def trainjob(words: Sequence[str], site: Site) -> Launch:
             "data": {pod.SCRIPT: contents.script},
         },
         *([domain | {"metadata": parts.metadata(name, site, own)}] if domain else []),
+        *network.claim_templates(name, site, job.network, own),
         {
-            "apiVersion": _API,
+            "apiVersion": TRAINER,
             "kind": "TrainingRuntime",
             "metadata": parts.metadata(name, site, {"trainer.kubeflow.org/framework": "torch", **own}),
             "spec": {"mlPolicy": {"numNodes": shape.nodes, "torch": {}}, "template": {"spec": job_set}},
         },
         {
-            "apiVersion": _API,
+            "apiVersion": TRAINER,
             "kind": "TrainJob",
-            "metadata": parts.metadata(name, site, labels),
+            "metadata": parts.metadata(name, site, labels, topology),
             "spec": {
                 "runtimeRef": {"apiGroup": "trainer.kubeflow.org", "kind": "TrainingRuntime", "name": name},
                 "trainer": {"numNodes": shape.nodes, "numProcPerNode": shape.gpus_per_node},
@@ -63,13 +63,14 @@ def trainjob(words: Sequence[str], site: Site) -> Launch:
 
 def _pod(job: Job, contents: pod.Contents, domain: Manifest | None, own: dict[str, str]) -> Manifest:
     shape = job.shape
-    affinity = parts.clique_affinity(own, required=shape.nodes <= shape.rack_nodes) if domain else None
+    affinity = parts.clique_affinity(own, required=not shape.leaves_nvlink) if domain else None
+    pins_memory = has_cards(job.site) or job.network.claim  # A network card does, and needs IPC_LOCK for it.
     container = {
         "name": "node",
         "image": job.image,
         "command": pod.COMMAND,
         "resources": parts.resources(job.site, shape.gpus_per_node, claim=domain is not None),
-        "securityContext": {"capabilities": {"add": ["IPC_LOCK"]}} if _uses_rdma(job.site) else None,
+        "securityContext": {"capabilities": {"add": ["IPC_LOCK"]}} if pins_memory else None,
         "volumeMounts": [
             {"name": "script", "mountPath": pod.CONFIG},
             {"name": "shared-memory", "mountPath": "/dev/shm"},
@@ -79,6 +80,7 @@ def _pod(job: Job, contents: pod.Contents, domain: Manifest | None, own: dict[st
     }
     return {
         **parts.placement(job.site, affinity),
+        "runtimeClassName": job.site.runtime_class,
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": job.save_seconds if job.resumes else None,
         "resourceClaims": parts.pod_claims(domain) if domain else None,
@@ -92,15 +94,10 @@ def _pod(job: Job, contents: pod.Contents, domain: Manifest | None, own: dict[st
     }
 
 
-def _uses_rdma(site: Site) -> bool:
-    """A network card pins memory, which a container may do only with IPC_LOCK."""
-    return any("/" in name and name != parts.GPU for name in site.limits)
-
-
 def _slices(job: Job) -> dict[str, str]:
     """Affinity cannot say that each run of ranks needs a rack, and Kueue's topology-aware scheduling can."""
     shape = job.shape
-    if shape.nodes <= shape.rack_nodes or not shape.links_nodes or shape.group <= shape.gpus_per_node:
+    if not shape.may_be_cut:
         return {}
     if shape.segment and f"{_KUEUE}/queue-name" in job.site.labels:
         topology, size = f"{_KUEUE}/podset-slice-required-topology", f"{_KUEUE}/podset-slice-size"

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from perf_recipes import thresholds
 from perf_recipes.errors import ConfigError
 from perf_recipes.launch import durations, pod
+from perf_recipes.launch.clouds import has_cards
 from perf_recipes.launch.job import Job, prepare
-from perf_recipes.launch.kubernetes import parts
+from perf_recipes.launch.kubernetes import network, parts
 from perf_recipes.launch.kubernetes.text import Manifest
 from perf_recipes.launch.placement import sufficient_seconds
 from perf_recipes.launch.result import Launch
 from perf_recipes.launch.site import WORKLOADRUN, Site
+from perf_recipes.launch.trainjob import TRAINER
 from perf_recipes.published_runs import compare
 
 _GROUPS = ("nvcre.nvidia.com", "cre.nvidia.com")
@@ -26,6 +28,8 @@ def workloadrun(words: Sequence[str], site: Site) -> Launch:
         job = prepare([*words, f"{_THROUGHPUT}=true"], site)  # the engine reads TFLOP/s from the log
     _check(job)
     shape, contents, scheduler = job.shape, pod.contents(job), parts.scheduler(site)
+    daemon_volumes, daemon = network.daemon() if job.network.daemon else ([], None)
+    timeout = durations.for_go(job.limit(sufficient_seconds(job.cfg)))
     spec = {
         "image": job.image,
         "imagePullSecrets": parts.pull_secrets(site),
@@ -34,16 +38,17 @@ def workloadrun(words: Sequence[str], site: Site) -> Launch:
         "enableMNNVL": shape.links_nodes or None,
         "target": _target(site),
         "gangScheduler": {"schedulerName": scheduler, "queue": site.queue} if scheduler else None,
-        "orchestration": {"timeoutPerJob": durations.for_go(job.limit(sufficient_seconds(job.cfg)))},
+        "orchestration": {"timeoutPerJob": timeout},
         "goodputMeasurement": {"logProfileRef": "megatron-bridge", "sampleInterval": "10s"},
         "thresholds": _thresholds(job) or None,
-        "resources": parts.resources(site, shape.gpus_per_node),
+        "resources": parts.resources(job.site, shape.gpus_per_node),
         "framework": {"exec": {"command": pod.COMMAND}},
         "config": {"inline": {pod.SCRIPT: contents.script}},
-        "initContainers": contents.init_containers,
-        "volumes": contents.volumes,
+        "initContainers": [*contents.init_containers, *filter(None, [daemon])],
+        "volumes": [*contents.volumes, *daemon_volumes],
         "volumeMounts": contents.volume_mounts,
         "env": contents.env,
+        "overrides": _overrides(job, timeout),
     }
     head = {"apiVersion": f"{group}/v1alpha1", "kind": "WorkloadRun", "metadata": parts.metadata(job.name, site)}
     notes = [
@@ -51,6 +56,28 @@ def workloadrun(words: Sequence[str], site: Site) -> Launch:
         "this job in each. --node and --node-selector limit the nodes that match.",
     ]
     return pod.finish(WORKLOADRUN, job, [{**head, "spec": spec}], notes)
+
+
+def _overrides(job: Job, timeout: str) -> list[Manifest]:
+    """The engine applies these after its own, whose topology key may not be an NVLink domain's, or may be absent."""
+    site = job.site
+    locking = {"capabilities": {"add": ["IPC_LOCK"]}} if has_cards(site) else None
+    tolerations = parts.placement(site)["tolerations"] if job.network.tolerations else []
+    pods: Manifest = {"runtimeClassName": site.runtime_class, "tolerations": tolerations}
+    pods["terminationGracePeriodSeconds"] = job.save_seconds if job.resumes else None
+    orchestration = {
+        "topology": {"topologyKey": parts.CLIQUE} if job.shape.links_nodes else None,
+        # It replaces the engine's own whole, so it repeats the time limit.
+        "execution": {"timeoutPerJob": timeout, "retryFailedGroups": job.restarts} if job.restarts else None,
+    }
+    override: Manifest = {"orchestration": orchestration} if any(orchestration.values()) else {}
+    if site.annotations or locking or any(pods.values()):
+        pods["containers"] = [{"name": "node", "securityContext": locking}]
+        template = {"metadata": {"annotations": site.annotations} if site.annotations else None, "spec": pods}
+        nodes = {"name": "node", "template": {"spec": {"template": template}}}
+        head = {"apiVersion": TRAINER, "kind": "TrainingRuntime", "metadata": {"name": f"{job.name}-runtime"}}
+        override["dependencies"] = [head | {"spec": {"template": {"spec": {"replicatedJobs": [nodes]}}}}]
+    return [{"when": {}, **override}] if override else []
 
 
 def _thresholds(job: Job) -> dict[str, str]:
@@ -95,6 +122,18 @@ def _check(job: Job) -> None:
         job.refuse("--node", f"The job needs {shape.nodes} nodes, and --node names {len(set(site.nodes))}.")
     if (job.out or cfg.checkpoint.save) and len(set(site.nodes)) != shape.nodes:
         job.warn("--out", f"Each group of {shape.nodes} nodes would write to the same folder. Name one with --node.")
+    if not (job.out or site.log_dir):
+        job.warn(
+            "--log-dir",
+            "The engine deletes the pods of a run that fails or misses a threshold, and their logs and run folder are "
+            "lost. Keep the folder with --mount CLAIM:/runs --log-dir /runs, or the logs with --submit --wait.",
+        )
+    if shape.may_be_cut:
+        job.warn(
+            "-ep",
+            f"The job spans racks, and the engine does not order ranks by rack, so it will cut groups of {shape.group} "
+            "ranks that need NVLink: expect a crash or a far slower run. Use `launch trainjob` with Kueue, or Slurm.",
+        )
     if shape.links_nodes and cfg.target.gpu not in ("gb200", "gb300"):
         job.warn(
             "-g",

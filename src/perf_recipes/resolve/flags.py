@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from perf_recipes.errors import ConfigError
+from perf_recipes.resolve import launcher_flags
 
 
-def _boolean(text: str) -> bool:
+def boolean(text: str) -> bool:
+    """A flag's value, in any of the spellings that Megatron-Bridge takes."""
     if text.lower() not in ("true", "t", "yes", "y", "1", "false", "f", "no", "n", "0"):
         raise argparse.ArgumentTypeError(f"must be true or false, not {text!r}")
     return text.lower()[0] in "ty1"
@@ -53,7 +55,7 @@ DATA_KINDS = {"mock": "mock", "text": "text", "indexed": "indexed", "rp2": "inde
 _METAVARS: dict[Callable[[str], object], str] = {
     _whole: "N",
     _whole_or_none: "N",
-    _boolean: "BOOL",
+    boolean: "BOOL",
     _names: "A,B",
     _wholes: "N,N",
 }
@@ -89,14 +91,14 @@ KEY_FLAGS = (
     Flag("--num_moe_experts", "model.num_moe_experts"),
     Flag("--vocab_size", "model.vocab_size"),
     Flag("--pipeline_model_parallel_layout", "model.pipeline_model_parallel_layout", _text_or_none),
-    Flag("--use_megatron_fsdp", "ddp.use_megatron_fsdp", _boolean),
-    Flag("--nccl_ub", "ddp.nccl_ub", _boolean),
+    Flag("--use_megatron_fsdp", "ddp.use_megatron_fsdp", boolean),
+    Flag("--nccl_ub", "ddp.nccl_ub", boolean),
     Flag("--cuda_graph_impl", "model.cuda_graph_impl", str),
     Flag("--cuda_graph_scope", "model.cuda_graph_modules", _names),
     Flag("-rl --recompute_num_layers", "model.recompute_num_layers"),
     Flag("--recompute_modules", "model.recompute_modules", _names),
     Flag("-ol --activation_offload_layers", "model.cpu_offloading_num_layers"),
-    Flag("--moe_a2a_overlap", "comm_overlap.overlap_moe_expert_parallel_comm", _boolean),
+    Flag("--moe_a2a_overlap", "comm_overlap.overlap_moe_expert_parallel_comm", boolean),
     Flag("--moe_flex_dispatcher_backend", "model.moe_flex_dispatcher_backend", _text_or_none),
     Flag("--index_mapping_dir", "dataset.path_to_cache", str),
     Flag("--tokenizer_type", "tokenizer.tokenizer_type", str),
@@ -115,30 +117,30 @@ KEY_FLAGS = (
     Flag("-wdj --wandb_experiment_name --wandb_exp_name", "logger.wandb_exp_name", str),
     Flag("-wde --wandb_entity_name", "logger.wandb_entity", str),
     Flag("-wds --wandb_save_dir", "logger.wandb_save_dir", str),
-    Flag("-pyp --pytorch_profiler", "profiling.use_pytorch_profiler", _boolean),
+    Flag("-pyp --pytorch_profiler", "profiling.use_pytorch_profiler", boolean),
     Flag("--profiling_start_step", "profiling.profile_step_start"),
     Flag("--profiling_stop_step", "profiling.profile_step_end"),
     Flag("--profiling_ranks", "profiling.profile_ranks", _wholes),
-    Flag("-mh --record_memory_history", "profiling.record_memory_history", _boolean),
+    Flag("-mh --record_memory_history", "profiling.record_memory_history", boolean),
 )
 
 # Flags of Megatron-Bridge's runner that nothing here acts on. A command that defines one of them itself takes it.
 _UNSUPPORTED = {
-    "it belongs to a job launcher; set it in your job script": (
-        "--detach -t --time_limit -i --container_image -l --log_dir -nh --nemo_home -cm --custom_mounts "
-        "--additional_slurm_params -vb --enable_vboost -ce --custom_env_vars -E --env -cs --custom_srun_args -cb "
-        "--custom_bash_cmds --gres --packager --enable_pct_binding --max_retries --preempt_time --offline -lgc "
-        "--lock_gpu_freq -lmc --peak_mem_clk --csp"
-    ),
+    "it belongs to a job launcher, such as `perf-recipes launch`": " ".join(
+        [*launcher_flags.WITH_VALUE, *launcher_flags.SWITCHES, *launcher_flags.OTHERS]
+    ).replace(",", " "),
+    "pods are set up by the flags of `perf-recipes launch trainjob --help`": " ".join(launcher_flags.OF_PODS),
+    "runs are compared by `perf-recipes report --baseline`": " ".join(launcher_flags.OF_GOLDEN_RUNS),
     "it is for fine-tuning data, and recipes are for pretraining": "--dataset_root --dataset_name --packed_sequence",
     "a command line is no place for a secret; export WANDB_API_KEY, and name a project with -wdp": "-wdk --wandb_key",
     "a command line is no place for a secret; export HF_TOKEN": "-hf --hf_token",
-    "it is an option of nsys; start the job under `nsys profile --capture-range=cudaProfilerApi`, with -en": (
-        "--profiling_gpu_metrics --export_nsys_sqlite --nsys_trace --nsys_extra_args"
+    "it is an option of nsys; give it to `launch` with -en, or start the job under `nsys profile`": " ".join(
+        launcher_flags.OF_NSYS
     ),
-    "the run folder's config.yaml holds the final config and environment": "--save_config_filepath --dump_env",
+    "it is for run_script.py, and `show` prints a config": "--save_config_filepath",
     "only the performance recipes are here, with their own optimizer": "--use_recipes --optimizer_type",
 }
+_MOST_NAMED = 50
 _OVERRIDE = re.compile(r"~\w+\.|\+{0,2}\w+\.[\w.]+=")
 
 
@@ -174,10 +176,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     for flag in KEY_FLAGS:
         metavar = _METAVARS.get(flag.parse, "VALUE")
         add(*flag.names.split(), type=flag.parse, default=argparse.SUPPRESS, metavar=metavar, help=flag.key)
-    add("-cps", "--checkpoint_save", type=_boolean, metavar="BOOL", help="save: by default, after the last step")
+    add("-cps", "--checkpoint_save", type=boolean, metavar="BOOL", help="save: by default, after the last step")
     add("-en", "--enable_nsys", action="store_true", help="profiling.use_nsys_profiler")
     add("--first_k_dense_replace", type=_whole, metavar="N", help="how many dense layers come before the MoE ones")
-    add("--use_tokendrop", type=_boolean, metavar="BOOL", help="capacity-limited routing, instead of forced balance")
+    add("--use_tokendrop", type=boolean, metavar="BOOL", help="capacity-limited routing, instead of forced balance")
     add("--deterministic", action="store_true", help="model.deterministic_mode, with the environment that it needs")
     add(
         "--data",
@@ -209,14 +211,21 @@ class Parser(argparse.ArgumentParser):
         raise ConfigError(f"{message[0].upper()}{message[1:]}. See --help.")
 
 
+def is_override(word: str) -> bool:
+    """Whether a word is a dotted override, wherever it stands."""
+    return bool(_OVERRIDE.match(word))
+
+
 def parse_args(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
     """Parse flags, with dotted overrides anywhere among them (`.overrides`), and a bare word as the recipe."""
     known = _option_strings(parser)
-    for word in argv:  # First, because argparse would read -pyp as -p yp.
-        if re.match(r"--?[A-Za-z]", word) and (flag := word.partition("=")[0]) not in known:
-            raise _unknown_flag(flag, known)
-    args, rest = parser.parse_known_args([word for word in argv if not _OVERRIDE.match(word)])
-    args.overrides = [word for word in argv if _OVERRIDE.match(word)]
+    # First, because argparse would read -pyp as -p yp.
+    flags = dict.fromkeys(word.partition("=")[0] for word in argv if re.match(r"--?[A-Za-z]", word))
+    if unknown := [flag for flag in flags if flag not in known]:
+        lines = [_complaint(flag, known) for flag in unknown[:_MOST_NAMED]]
+        raise ConfigError("\n".join(lines + ["More flags are unknown."] * (len(unknown) > _MOST_NAMED)), unknown)
+    args, rest = parser.parse_known_args([word for word in argv if not is_override(word)])
+    args.overrides = [word for word in argv if is_override(word)]
     for word in rest:
         if "=" in word:
             args.overrides.append(word)
@@ -239,10 +248,10 @@ def _option_strings(parser: argparse.ArgumentParser) -> set[str]:
     return strings
 
 
-def _unknown_flag(flag: str, known: set[str]) -> ConfigError:
+def _complaint(flag: str, known: set[str]) -> str:
     for reason, flags in _UNSUPPORTED.items():
         if flag in flags.split():
-            return ConfigError(f"{flag} is not supported: {reason}. Leave it out.", [flag])
+            return f"{flag} is not supported: {reason}. Leave it out."
     completions = sorted(name for name in known if name.startswith(flag))
     nearest = completions or difflib.get_close_matches(flag, known, n=1, cutoff=0.7)
-    return ConfigError(f"Unknown flag {flag}. " + (f"Did you mean {nearest[0]}?" if nearest else "See --help."), [flag])
+    return f"Unknown flag {flag}. " + (f"Did you mean {nearest[0]}?" if nearest else "See --help.")

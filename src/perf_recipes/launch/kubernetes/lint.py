@@ -34,13 +34,19 @@ def manifest_problems(documents: Sequence[Manifest]) -> list[str]:
         for document in documents
         if document["kind"] == "ComputeDomain"
     }
+    templates |= {
+        (document["metadata"].get("namespace"), document["metadata"]["name"])
+        for document in documents
+        if document["kind"] == "ResourceClaimTemplate"
+    }
     found: list[str] = []
     for document in documents:
         namespace = document["metadata"].get("namespace")
         found += _object(document)
+        patches = list(_mappings((document.get("spec") or {}).get("overrides")))
         for part in _mappings(document):
             found += [*_labels(part), *_references(part), *_amounts(part)]
-            if "containers" in part:
+            if "containers" in part and part not in patches:
                 found += _pod(part, part["containers"], {name for where, name in templates if where == namespace})
     return list(dict.fromkeys(found))
 
@@ -112,15 +118,18 @@ def _references(part: Manifest) -> Iterator[str]:
     names += [("node", node) for node in part.get("nodeNames") or ()]
     names += [("node", node) for term in part.get("matchFields") or () for node in term["values"]]
     names += [("volume claim", part.get("claimName")), ("scheduler", part.get("schedulerName"))]
+    names += [("RuntimeClass", part.get("runtimeClassName")), ("ConfigMap", (part.get("configMap") or {}).get("name"))]
     for noun, name in names:
         if name is not None and not re.fullmatch(rf"{_SUBDOMAIN}", name):
             yield f"No {noun} can be named {name!r}: a name has lower-case letters, digits, dashes and dots."
     if not re.fullmatch(r"[a-zA-Z0-9][\w.:/@-]*(?<!\.sqsh)", image := part.get("image", "none"), re.ASCII):
-        yield f"Kubernetes cannot pull the image {image!r}. Write it like nvcr.io/nvidia/nemo:26.06."
+        yield f"Kubernetes cannot pull the image {image!r}. Write it like nvcr.io/nvidia/nemo:26.10.00."
 
 
 def _amounts(part: Manifest) -> Iterator[str]:
     limits, requests = part.get("limits") or {}, part.get("requests") or {}
+    if isinstance(requests, list):  # those of a claim
+        return
     for name, text in [*limits.items(), *requests.items()]:
         if not re.fullmatch(rf"cpu|memory|ephemeral-storage|hugepages-\w+|{_SUBDOMAIN}/{_LABEL_VALUE}", name):
             yield f"There is no resource {name!r}. Give cpu, memory, ephemeral-storage, or one like rdma/ib."

@@ -17,9 +17,12 @@ CHANNEL = "compute-domain-channel"
 _EFFECTS = ("NoSchedule", "PreferNoSchedule", "NoExecute")
 
 
-def metadata(name: str, site: Site, labels: Mapping[str, str] | None = None) -> Manifest:
+def metadata(
+    name: str, site: Site, labels: Mapping[str, str] | None = None, annotations: Mapping[str, str] | None = None
+) -> Manifest:
     """With no namespace in the site, kubectl supplies its own."""
-    return {"name": name, "namespace": site.namespace, "labels": dict(labels) if labels else None}
+    more = {"labels": dict(labels or {}) or None, "annotations": dict(annotations or {}) or None}
+    return {"name": name, "namespace": site.namespace, **more}
 
 
 def compute_domain(name: str, site: Site) -> Manifest:
@@ -72,14 +75,16 @@ def variables(values: Mapping[str, str], secrets: Iterable[str] = ()) -> list[Ma
     return list((entries | referred).values())
 
 
-def volumes(mounts: Iterable[Mount]) -> tuple[list[Manifest], list[Manifest]]:
+def volumes(mounts: Iterable[Mount], prefix: str = "mount") -> tuple[list[Manifest], list[Manifest]]:
     """A pod's `volumes` and its container's `volumeMounts`."""
     sources: dict[str, Manifest] = {}
     mounted: list[Manifest] = []
     for mount in mounts:
         claim = {"persistentVolumeClaim": {"claimName": mount.source}}
         source = claim if mount.is_claim else {"hostPath": {"path": mount.source}}
-        volume = sources.setdefault(mount.source, {"name": f"mount-{len(sources)}", **source})
+        if mount.source.startswith("configmap/"):
+            source = {"configMap": {"name": mount.source.partition("/")[2]}}
+        volume = sources.setdefault(mount.source, {"name": f"{prefix}-{len(sources)}", **source})
         mounted.append({"name": volume["name"], "mountPath": mount.target, "readOnly": mount.read_only or None})
     return list(sources.values()), mounted
 
@@ -113,6 +118,12 @@ def queue_labels(site: Site) -> dict[str, str]:
     """The label by which the gang scheduler learns a workload's queue."""
     key = "runai/queue" if site.scheduler == "runai-scheduler" else "kai.scheduler/queue"
     return {key: site.queue} if site.queue else {}
+
+
+def topology_annotations(site: Site, *, required: bool) -> dict[str, str]:
+    """For a workload that KAI Scheduler is to keep in one NVLink domain, or in as few as it can."""
+    placed = f"kai.scheduler/topology-{'required' if required else 'preferred'}-placement"
+    return {"kai.scheduler/topology": site.topology, placed: CLIQUE} if site.topology else {}
 
 
 def placement(site: Site, affinity: Manifest | None = None) -> Manifest:

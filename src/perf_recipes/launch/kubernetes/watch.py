@@ -1,0 +1,146 @@
+"""Following a TrainJob or a WorkloadRun. Its pods' logs are copied as they grow, since a controller may delete them."""
+
+import json
+import queue
+import subprocess
+import threading
+import time
+from collections import Counter
+from collections.abc import Generator, Iterator
+from pathlib import Path
+
+from perf_recipes.errors import TrainingError
+from perf_recipes.launch.kubernetes.text import Manifest
+from perf_recipes.launch.pod import JOB
+from perf_recipes.launch.submit import answer_of
+from perf_recipes.launch.submitted import Ending, Submitted
+
+_JOB_SET = "jobset.sigs.k8s.io/jobset-name"
+_ENDINGS = {"Failed": False, "ValidationFailed": False, "Complete": True, "Succeeded": True}
+_PAUSE = 2
+
+
+def watch(job: Submitted, logs: Path) -> Generator[str, None, Ending]:
+    """The pods' lines, and one for each change of state. `logs` gets a folder for each group of pods."""
+    kubectl = ["kubectl", *([f"--namespace={job.namespace}"] if job.namespace else [])]
+    copiers, lines, said = dict[str, _Copier](), queue.SimpleQueue[str](), ""
+    try:
+        while True:
+            try:
+                found = json.loads(answer_of([*kubectl, "get", job.job, "--ignore-not-found", "-o", "json"]) or "null")
+                listed = json.loads(answer_of([*kubectl, "get", "pods", "-l", _JOB_SET, "-o", "json"]))["items"]
+            except TrainingError as error:
+                if "Forbidden" in str(error) or "doesn't have a resource type" in str(error):
+                    raise
+                ending, words = None, f"The cluster is out of reach: {str(error).strip()[-200:]}\n"
+            else:
+                pods = [pod for pod in listed if _is_of(pod, job.name)]
+                for pod in filter(_has_started, pods):
+                    if (uid := pod["metadata"]["uid"]) not in copiers:
+                        copiers[uid] = _Copier(kubectl, pod, logs, lines)
+                    copiers[uid].resume(running=pod["status"]["phase"] == "Running")
+                ending, words = _ending(job, found), f"{job.name}: {_states(pods)}.\n"
+            if ending:
+                break
+            yield from [said := words] if words != said else []
+            until = time.monotonic() + _PAUSE
+            while time.monotonic() < until:
+                yield from _drained(lines)
+                time.sleep(0.1)
+        until = time.monotonic() + 30  # Pods may outlive their job's end.
+        while time.monotonic() < until and any(copier.is_busy for copier in copiers.values()):
+            time.sleep(0.1)
+    finally:
+        for copier in copiers.values():
+            copier.stop()
+    yield from _drained(lines)
+    return ending
+
+
+def _drained(lines: queue.SimpleQueue[str]) -> Iterator[str]:
+    while not lines.empty():
+        yield lines.get()
+
+
+def _is_of(pod: Manifest, name: str) -> bool:
+    return any({"name": JOB, "value": name} in one.get("env", ()) for one in pod["spec"]["containers"])
+
+
+def _has_started(pod: Manifest) -> bool:
+    return pod.get("status", {}).get("phase") in ("Running", "Succeeded", "Failed")
+
+
+def _ending(job: Submitted, found: Manifest | None) -> Ending | None:
+    if found is None:
+        return Ending(None, f"{job.job} is gone")
+    holding = {one["type"]: one for one in found.get("status", {}).get("conditions", ()) if one["status"] == "True"}
+    if (kind := next((kind for kind in _ENDINGS if kind in holding), None)) is None:
+        return None
+    why = (holding[kind].get("message") or "").rstrip(".")
+    return Ending(_ENDINGS[kind], f"{job.name} ended as {kind}" + f": {why}" * bool(why))
+
+
+def _states(pods: list[Manifest]) -> str:
+    counts = Counter(map(_state, pods))
+    return ", ".join(f"{count} pod{'s' * (count > 1)} {state}" for state, count in counts.items()) or "no pods yet"
+
+
+def _state(pod: Manifest) -> str:
+    """With why it is pending, such as ImagePullBackOff."""
+    status = pod.get("status", {})
+    containers = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
+    reasons = [one.get("state", {}).get("waiting", {}).get("reason") for one in containers]
+    reasons += [one.get("message") for one in status.get("conditions", ()) if one.get("reason") == "Unschedulable"]
+    reason = next(filter(None, reasons), None)
+    return str(status.get("phase", "Pending")) + f" ({reason})" * bool(reason)
+
+
+class _Copier:
+    """One pod's log, to a file. A stream that breaks goes on from the last line that the file has."""
+
+    def __init__(self, kubectl: list[str], pod: Manifest, logs: Path, lines: queue.SimpleQueue[str]) -> None:
+        about = pod["metadata"]
+        self._command = [*kubectl, "logs", "--follow", "--timestamps", "--container=node", about["name"]]
+        self._path, self._lines = logs / about["labels"][_JOB_SET] / f"{about['name']}.log", lines
+        self._process: subprocess.Popen[bytes] | None = None
+        self._thread, self._is_whole = threading.Thread(), False
+
+    @property
+    def is_busy(self) -> bool:
+        return self._thread.is_alive()
+
+    def resume(self, *, running: bool) -> None:
+        if self.is_busy or (self._is_whole and self._process and self._process.returncode == 0):
+            return
+        self._is_whole = not running
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        last, count = b"", 0
+        with self._path.open("a+b") as file:
+            file.seek(0)
+            for line in file:
+                stamp = line.partition(b" ")[0]
+                last, count = stamp, count + 1 if stamp == last else 1
+        since = [f"--since-time={last.decode(errors='replace')}"] if last else []
+        self._process = subprocess.Popen(
+            [*self._command, *since], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        )
+        self._thread = threading.Thread(target=self._copy, args=(self._process, last, count), daemon=True)
+        self._thread.start()
+
+    def _copy(self, process: subprocess.Popen[bytes], last: bytes, count: int) -> None:
+        """The server goes back to a whole second. The file has `count` lines with the stamp `last`, and all before."""
+        assert process.stdout is not None
+        with process, self._path.open("ab", buffering=0) as file:
+            for line in process.stdout:
+                stamp, _, text = line.partition(b" ")
+                if count and stamp <= last:
+                    count -= stamp == last
+                else:
+                    count = 0
+                    file.write(line.removesuffix(b"\n") + b"\n")
+                    self._lines.put(text.decode(errors="replace").removesuffix("\n") + "\n")
+
+    def stop(self) -> None:
+        if self._process:
+            self._process.terminate()
+            self._thread.join()

@@ -1,0 +1,35 @@
+"""Nsight Systems around the ranks that are profiled."""
+
+from perf_recipes.launch.job import Job
+from perf_recipes.launch.sbatch import long_option
+from perf_recipes.launch.shell import here_document, quote, wrapped
+
+WRAPPER = '"$work/profiled.sh"'
+_DEFAULTS: dict[str, str | None] = {
+    "sample": "none",
+    "trace": "cuda,nvtx",
+    "capture-range": "cudaProfilerApi",
+    "capture-range-end": "stop",
+    "cuda-graph-trace": "node",
+    "force-overwrite": "true",
+}
+_METRICS = "gpu-metrics-devices"
+
+
+def wrapper(job: Job, out: str) -> str:
+    """Commands that write `WRAPPER`, which takes a rank's command line. `out` is the run folder, as a shell word."""
+    options = _DEFAULTS | dict(long_option(text, "--nsys") for text in job.site.nsys)
+    words = [] if "output" in options else ['--output="$PERF_RECIPES_PROFILES/rank$RANK"']
+    for key, value in options.items():
+        is_own_gpu = (key, value) == (_METRICS, "own")  # Two profilers cannot sample one GPU.
+        words.append(f'--{key}="$LOCAL_RANK"' if is_own_gpu else quote(f"--{key}" + f"={value}" * (value is not None)))
+    ranks = "|".join(map(str, job.cfg.profiling.profile_ranks)) or "none"
+    script = f"""\
+case $RANK in {ranks}) ;; *) exec "$@";; esac
+mkdir -p -- "$PERF_RECIPES_PROFILES"
+exec nsys profile {wrapped(words)} "$@"
+"""
+    return f"""\
+command -v nsys >/dev/null || {{ echo 'error: -en needs nsys, which the node lacks. Leave it out.' >&2; exit 2; }}
+export PERF_RECIPES_PROFILES={out}/profiles
+cat > {WRAPPER} {here_document(script, "END_OF_WRAPPER")}"""
