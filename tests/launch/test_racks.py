@@ -69,6 +69,11 @@ def test_tune_uses_more_racks_only_if_the_site_has_them(tmp_path, capsys):
     assert any("EP 16" in one["layout"] for one in json.loads(capsys.readouterr().out))
 
 
+def test_weight_shards_that_do_not_divide_full_racks_are_lowered(tmp_path):
+    layouts = offered("nemotron_3_ultra_pretrain_256gpu_gb300_fp8mx", 288)
+    assert {is_placed(tmp_path, cfg, [18] * 4) for cfg in layouts} == {True}
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("recipe", ON_RACKS, ids=lambda recipe: recipe.name)
 def test_every_layout_that_tune_offers_fits_full_racks(tmp_path, recipe):

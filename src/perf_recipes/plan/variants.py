@@ -1,10 +1,12 @@
 """The config under other sizes, with the inherited settings following them as `resolve` would have it."""
 
+import math
+
 from perf_recipes.config import ConfigContainer
 from perf_recipes.errors import ConfigError
 from perf_recipes.plan.space import BATCH, Changes, Sizes, Space
 from perf_recipes.resolve import Resolution
-from perf_recipes.resolve.shape import TP, VP
+from perf_recipes.resolve.shape import TP, VP, WEIGHT_SHARDS
 from perf_recipes.resolve.stages import derive_again
 
 _TP_OVERLAP = "comm_overlap.tp_comm_overlap"
@@ -25,7 +27,7 @@ class Variants:
 
     def config(self, sizes: Sizes, chunks: int, recompute: Changes) -> ConfigContainer:
         """Valid until the next call. The layers are not yet cut into these stages."""
-        changes = sizes.changes() | {VP: chunks if chunks > 1 else None}
+        changes = sizes.changes() | {VP: chunks if chunks > 1 else None} | self._shards(sizes)
         kind = sizes.tp > 1, sizes.ep > 1, sizes.pp > 1, chunks > 1, repr(recompute)
         if kind not in self._resolved:
             typed = changes | {BATCH: self.batch} | recompute | self.extras(sizes)
@@ -36,6 +38,18 @@ class Variants:
         return cfg
 
     def extras(self, sizes: Sizes) -> Changes:
+        """What must be typed beside the sizes."""
+        return self._overlap(sizes) | self._shards(sizes)
+
+    def _shards(self, sizes: Sizes) -> Changes:
+        """Where the recipe's weight shards do not divide the GPUs, as many of them as do."""
+        cfg = self.resolution.config
+        shards, gpus = cfg.get(WEIGHT_SHARDS), cfg.target.num_gpus
+        if not shards or gpus % shards == 0 or self.resolution.is_typed(WEIGHT_SHARDS):
+            return {}
+        return {WEIGHT_SHARDS: math.gcd(shards, gpus // (sizes.tp * sizes.cp * sizes.pp)) * sizes.tp}
+
+    def _overlap(self, sizes: Sizes) -> Changes:
         """A dense recipe without tensor parallelism has no view on hiding its traffic, which those with it do."""
         cfg, recipe = self.resolution.config, self.resolution.original
         is_plain = not (cfg.model.num_moe_experts or cfg.model.is_hybrid_model or cfg.mixed_precision.fp4)
