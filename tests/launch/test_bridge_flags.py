@@ -53,6 +53,10 @@ def test_a_list_of_nodes_keeps_its_commas(params):
     assert "--nodelist=a,b\n#SBATCH --qos=high\n" in written(f"slurm {LLAMA} --additional_slurm_params '{params}'")
 
 
+def test_a_segment_among_slurms_parameters_is_checked_and_detach_may_stand_alone():
+    assert "does not divide" in command(f"slurm --detach {LLAMA} --additional_slurm_params segment=3")[2]
+
+
 def test_run_script_and_check_accept_them_with_one_note(capsys, tmp_path):
     more = ["-vb", "true", "--nsys_trace", "cuda", "--timing_threshold", "0.1", "--kubeflow_labels_json", "{}"]
     saved = ["--save_config_filepath", f"{tmp_path}/saved.yaml"]

@@ -69,6 +69,8 @@ def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Nam
             while rest and not rest[-1].startswith("-") and not is_override(rest[-1]):
                 command.append(rest.pop())
             ours += [f"{word}={' '.join(command)}"] * bool(command)
+        elif word == "--detach" and not (rest and rest[-1].isalnum() and len(rest[-1]) < 6):
+            ours.append("--detach=true")  # In Megatron-Bridge's older launcher it is a switch.
         elif takes_value.get(word) and rest:
             if re.match(r"-\D", value := rest.pop()) and word not in _OPTION_VALUED:
                 raise ConfigError(f"{word} needs a value, and {value} looks like a flag. Write {word}=VALUE.", [word])

@@ -24,8 +24,9 @@ def _slurm_params(text: str) -> Settings:
     """Bridge splits at semicolons if there are any, and otherwise at commas. A list of nodes keeps its own."""
     pairs = _items(text, ";") if ";" in text else re.split(r",(?=[\w-]+=)", text)
     split = [pair.strip().partition("=") for pair in pairs]
-    switch = ("true", "")
-    return {"sbatch": [key.replace("_", "-") + f"={value}" * (value.lower() not in switch) for key, _, value in split]}
+    options = {key.replace("_", "-"): value for key, _, value in split}
+    own: Settings = {key: options.pop(key) for key in ("segment", "time") if key in options}
+    return own | {"sbatch": [key + f"={value}" * (value.lower() not in ("true", "")) for key, value in options.items()]}
 
 
 _FLAGS: dict[str, Callable[[str], Settings]] = {
