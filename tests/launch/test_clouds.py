@@ -45,6 +45,11 @@ def test_a_cloud_reaches_every_launcher_and_fabric_job(capsys, cloud, gpu):
     assert "no RDMA" not in command(f"trainjob {line}")[2]
 
 
+def test_jobs_on_one_node_are_let_onto_gkes_arm_nodes(capsys):
+    for text in (fabric(capsys, "imex --cloud gcp").out, written("trainjob -mr llama3_8b -g gb200 -ng 4 --cloud gcp")):
+        assert ("kubernetes.io/arch" in text, "rdma" in text) == (True, False)
+
+
 def test_the_sites_own_values_win():
     job = by_kind(written(f"trainjob {H100} --cloud aws --limit {EFA}=16 -E FI_PROVIDER=tcp"))
     assert pod_template(job)["spec"]["containers"][0]["resources"]["requests"][EFA] == "16"

@@ -223,6 +223,7 @@ def test_a_bad_site_file_is_named(tmp_path, text, words):
         (f"slurm {LLAMA} -lgc fast", "whole number"),
         (f"slurm {LLAMA} -vb maybe", "true or false"),
         (f"slurm {LLAMA} --hf_token SECRETVALUE", "no place for a secret"),
+        (f"slurm {LLAMA} -cb export HF_TOKEN=SECRETVALUE", "with --secret"),
         (f"trainjob {LLAMA} -vb true", "is for slurm"),
         (f"trainjob {LLAMA} --runtime-class NVIDIA", "No RuntimeClass"),
         (f"trainjob {LLAMA} --save_interval 10", "lost with its pods"),

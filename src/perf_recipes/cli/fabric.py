@@ -27,7 +27,7 @@ from perf_recipes.resolve import add_flags, parse_args, resolve
 _PLACEMENT = ("name", "namespace", "pull_secrets", "scheduler", "queue", "node_selector", "nodes", "tolerations")
 _JOB = ("name", "time", "image", "mounts", "env", "cloud", "rack_nodes", "source")
 _SITE = {
-    "imex": _PLACEMENT,
+    "imex": (*_PLACEMENT, "cloud"),
     "mpijob": (*_JOB, *_PLACEMENT, "requests", "limits", "annotations", "topology"),
     "slurm": (*_JOB, "account", "partition", "segment", "sbatch", "srun", "no_container", "no_gres", "stage", "arch"),
 }

@@ -26,6 +26,7 @@ _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 def imex_manifest(site: Site | None = None) -> str:
     """A ComputeDomain, and a pod that succeeds only if it is given an IMEX channel."""
     site = site or Site()
+    site = clouds.with_network(site, clouds.network_of(site, "gb200", 1, kubernetes=True))  # for its tolerations
     name = site.name or "imex-channel-injection"
     domain, placement = parts.compute_domain(name, site), parts.placement(site)
     placement["affinity"] = placement["affinity"] or {"nodeAffinity": {_REQUIRED: {"nodeSelectorTerms": [{}]}}}

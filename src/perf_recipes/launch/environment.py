@@ -43,6 +43,9 @@ def problems(variables: dict[str, str], site: Site) -> Iterator[Problem]:
             yield Problem(("--env",), f"The launcher sets {name} itself. Leave it out.")
         elif holds_secret(name, value):
             yield Problem(("--env",), f"{name} looks like a secret, which a job must not hold. Give it with --secret.")
+    for name, value in re.findall(rf"({NAME})=(\S*)", " ".join(site.setup)):
+        if not value.lstrip("\"'").startswith("$") and holds_secret(name, value):
+            yield Problem(("--setup",), f"--setup sets {name}, which looks like a secret. Give it with --secret.")
     for flag, url in (("--package", site.package), ("--clone", site.clone)):
         if holds_secret("", url):
             message = f"The URL of {flag} has credentials, which a job must not hold. Give --secret GIT_TOKEN instead."
