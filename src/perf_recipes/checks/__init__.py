@@ -21,7 +21,7 @@ from perf_recipes.checks import (
     schedule,
     unused,
 )
-from perf_recipes.checks.findings import Findings, Problem
+from perf_recipes.checks.findings import Findings, Problem, findings_of
 from perf_recipes.checks.fixes import with_fix
 from perf_recipes.checks.rules import UNFORCEABLE
 from perf_recipes.config import flops_per_token, parameter_count
@@ -52,10 +52,7 @@ def check(
     problems = [with_fix(problem, resolution, found, find) for problem in found]
     if resolution.force:
         problems = [_forced(problem) for problem in problems]
-    return Findings(
-        errors=[problem for problem in problems if not problem.is_warning],
-        warnings=[problem for problem in problems if problem.is_warning],
-    )
+    return findings_of(problems)
 
 
 def _problems(resolution: Resolution, running: bool, world_size: int | None, racks: Racks) -> list[Problem]:

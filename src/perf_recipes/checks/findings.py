@@ -1,7 +1,7 @@
 """What checks return, and the wording that they share."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -62,6 +62,14 @@ class Findings:
         if self.errors:
             keys = [key for problem in self.errors for key in problem.keys]
             raise ConfigError("\n".join(problem.message for problem in self.errors), keys)
+
+
+def findings_of(problems: Sequence[Problem]) -> Findings:
+    """The errors apart from the warnings, each in their order."""
+    return Findings(
+        errors=[problem for problem in problems if not problem.is_warning],
+        warnings=[problem for problem in problems if problem.is_warning],
+    )
 
 
 def error(rule: str, keys: tuple[str, ...], message: str, *proposals: dict[str, object]) -> Problem:

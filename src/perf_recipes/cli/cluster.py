@@ -4,6 +4,7 @@ import argparse
 from dataclasses import replace
 
 from perf_recipes.checks import Findings
+from perf_recipes.checks.findings import findings_of
 from perf_recipes.launch.images import image_problems, resolve_on_image
 from perf_recipes.launch.site import Site, add_site_flags
 from perf_recipes.resolve import Resolution
@@ -25,4 +26,4 @@ def on_image(args: argparse.Namespace, site: Site) -> tuple[Resolution, Findings
     resolution.notes += launcher_note(args)
     problems += image_problems(resolution.config, image) if image else []
     problems = [replace(one, is_warning=one.is_warning or resolution.force) for one in problems]
-    return resolution, Findings(*([one for one in problems if one.is_warning == kind] for kind in (False, True)))
+    return resolution, findings_of(problems)

@@ -28,7 +28,7 @@ def follow(output: Iterable[str], metrics: Path | None, steps: int) -> None:
 
         def advance() -> None:
             while not ended.wait(0.25):
-                if metrics and (row := _last_row(metrics, began)):
+                if row := _last_row(metrics, began):
                     loss = "not finite" if row["loss"] is None else f"{row['loss']:.3f}"
                     progress.update(task, completed=row["step"], description=f"loss {loss}")
 

@@ -36,6 +36,17 @@ GPUS: dict[GpuName, Gpu] = {
     "a100": Gpu("Ampere", (8, 0), memory_gib=79.2, bf16_tflops=312, gpus_per_node=8, nvlink_domain=8),
 }
 
+
+def is_rack(gpu: GpuName) -> bool:
+    """Whether its NVLink joins nodes."""
+    return rack_nodes(gpu) > 1
+
+
+def rack_nodes(gpu: GpuName) -> int:
+    """The nodes of one NVLink domain, as the system ships."""
+    return GPUS[gpu].nvlink_domain // GPUS[gpu].gpus_per_node
+
+
 QUANTIZED_TFLOPS: dict[GpuName, tuple[int, int | None]] = {
     "h100": (1978, None),
     "h200": (1978, None),

@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from perf_recipes.config.arithmetic import expert_tensor_parallel_size
 from perf_recipes.config.container import ConfigContainer
-from perf_recipes.config.gpus import GPUS
+from perf_recipes.config.gpus import rack_nodes
 
 
 def nodes_of(cfg: ConfigContainer) -> tuple[int, int]:
@@ -19,14 +18,14 @@ def full_rack(cfg: ConfigContainer) -> int:
     """The nodes of one NVLink domain, as the GPU's system ships; 1 where NVLink ends at the node."""
     if cfg.target.gpu is None or cfg.target.proxy == "local":
         return 1
-    return GPUS[cfg.target.gpu].nvlink_domain // GPUS[cfg.target.gpu].gpus_per_node
+    return rack_nodes(cfg.target.gpu)
 
 
 def nvlink_group(cfg: ConfigContainer, sizes: tuple[int, int] | None = None) -> int:
     """The neighbouring ranks that must share an NVLink domain. `sizes` stand in for its tensor and expert sizes."""
     model = cfg.model
     tensor, expert = sizes or (model.tensor_model_parallel_size, model.expert_model_parallel_size)
-    split = (model.expert_tensor_parallel_size or tensor) if sizes else expert_tensor_parallel_size(cfg)
+    split = model.expert_tensor_parallel_size or tensor
     whole, reach = math.lcm(expert * split if model.num_moe_experts else 1, tensor), full_rack(cfg) * nodes_of(cfg)[1]
     # A group that is wider than a domain is cut into equal parts, as HybridEP cuts it.
     return max(size for size in range(1, reach + 1) if whole % size == 0)

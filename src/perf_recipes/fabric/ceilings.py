@@ -5,7 +5,7 @@ The formulas follow from nccl-tests' definition of bus bandwidth (its doc/PERFOR
 
 from typing import Literal, NamedTuple
 
-from perf_recipes.config.gpus import GPUS, LINK_GBPS, GpuName
+from perf_recipes.config.gpus import GPUS, LINK_GBPS, GpuName, is_rack
 from perf_recipes.fabric.runs import Run
 
 Link = Literal["NVLink", "network"]
@@ -21,11 +21,6 @@ class Ceiling(NamedTuple):
     rate: float
     sound: float
     broken: float
-
-
-def is_rack(gpu: GpuName) -> bool:
-    """Whether its NVLink joins nodes."""
-    return GPUS[gpu].nvlink_domain > GPUS[gpu].gpus_per_node
 
 
 def shape(run: Run, gpu: GpuName) -> tuple[int, int] | None:

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from perf_recipes.config import GPUS, ConfigContainer
+from perf_recipes.config.gpus import is_rack
 from perf_recipes.config.racks import block_nodes, room_for
 from perf_recipes.errors import ConfigError
 from perf_recipes.fabric.references import SYSTEMS, gpu_named
@@ -18,7 +19,7 @@ from perf_recipes.logs.lines import Source
 COMMAND = "kubectl get nodes,deviceclasses -o json"
 DEVICE_CLASSES = ("compute-domain-daemon.nvidia.com", "compute-domain-default-channel.nvidia.com")
 _GPU = "nvidia.com/gpu"
-_RACKS = {name for name, gpu in GPUS.items() if gpu.nvlink_domain > gpu.gpus_per_node}
+_RACKS = set(filter(is_rack, GPUS))
 _GPU_SIGNS = ("nvidia.com/gpu.present", "feature.node.kubernetes.io/pci-10de.present")
 _INSTANCE = "node.kubernetes.io/instance-type"
 _RACK_NODES = 18

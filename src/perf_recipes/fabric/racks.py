@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from perf_recipes.config.gpus import LINK_GBPS
-from perf_recipes.fabric.ceilings import ceilings, is_rack
+from perf_recipes.config.gpus import LINK_GBPS, is_rack
+from perf_recipes.fabric.ceilings import ceilings
 from perf_recipes.fabric.judging import Judged
 
 SLOW = 0.8

@@ -4,7 +4,7 @@ from perf_recipes.errors import ConfigError
 from perf_recipes.fabric.sweep import IMAGE, Sweep, at_site, environment, network_for, nodes_in_rack, rank_command
 from perf_recipes.launch import durations
 from perf_recipes.launch.mounts import parse_mounts
-from perf_recipes.launch.sbatch import container_options, header, image_lines, long_option
+from perf_recipes.launch.sbatch import container_options, header, image_lines, long_option, option_word, segment_of
 from perf_recipes.launch.shell import quote, wrapped
 from perf_recipes.launch.site import Site
 from perf_recipes.launch.staging import arch_of
@@ -49,11 +49,11 @@ def slurm_script(sweep: Sweep, site: Site | None = None, *, pairs: bool = False)
         tasks_per_node=gpus,
         gpus_per_node=gpus,
         seconds=durations.seconds(site.time, "--time") if site.time else usual,
-        segment=max(blocks, default=None),
+        segment=segment_of(site, max(blocks, default=None)),
     )
     values = _MPI | environment(sweep, site, network)
     options = {"mpi": "pmix", "kill-on-bad-exit": "1"} | dict(long_option(text, "--srun") for text in site.srun)
-    srun = ["srun", *(quote(f"--{key}" if value is None else f"--{key}={value}") for key, value in options.items())]
+    srun = ["srun", *(option_word(key, value) for key, value in options.items())]
     if not site.no_container:
         lines += ["", *image_lines(site.image or IMAGE, site, arch_of(site, sweep.gpu))]
         srun += [*container_options(parse_mounts([*network.mounts, *site.mounts]), values), "--no-container-remap-root"]

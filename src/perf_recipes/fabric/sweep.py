@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from perf_recipes.config import GPUS
-from perf_recipes.config.gpus import GpuName
+from perf_recipes.config.gpus import GpuName, rack_nodes
 from perf_recipes.credentials import holds_secret
 from perf_recipes.errors import ConfigError
 from perf_recipes.fabric.runs import COLLECTIVES
@@ -54,7 +54,7 @@ class Sweep:
     @property
     def rack_nodes(self) -> int:
         """The nodes of one NVLink domain."""
-        return GPUS[self.gpu].nvlink_domain // GPUS[self.gpu].gpus_per_node
+        return rack_nodes(self.gpu)
 
     @property
     def shape(self) -> tuple[int, int]:

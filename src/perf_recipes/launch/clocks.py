@@ -1,7 +1,7 @@
 """The GPUs' boost and clocks, set on each node of a Slurm job and put back when it ends."""
 
 from perf_recipes.errors import ConfigError
-from perf_recipes.launch.shell import quote
+from perf_recipes.launch.shell import failing, quote
 from perf_recipes.launch.site import Site, whole_number
 
 _ON_EACH = "srun --ntasks-per-node=1 --overlap bash -c"
@@ -18,12 +18,12 @@ def clock_lines(site: Site) -> list[str]:
     if not changes:
         return []
     setting, resetting = ([f"sudo -n nvidia-smi {words}" for words in side] for side in (changes, changes.values()))
-    message = "error: The GPUs' boost or clocks could not be set. That needs sudo for nvidia-smi, with no password."
+    message = "The GPUs' boost or clocks could not be set. That needs sudo for nvidia-smi, with no password."
     return [
         f"reset_clocks() {{ {_ON_EACH} {quote('; '.join(resetting))}; }}",
         "trap reset_clocks EXIT",
         f"{_ON_EACH} {quote(' && '.join(setting))} ||",
-        f"  {{ echo {quote(message)} >&2; exit 2; }}",
+        f"  {failing(message)}",
     ]
 
 

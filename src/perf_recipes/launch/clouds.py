@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from perf_recipes.config import GPUS
-from perf_recipes.config.gpus import GpuName
+from perf_recipes.config.gpus import GpuName, is_rack
 from perf_recipes.errors import ConfigError
 from perf_recipes.launch.images import tag_of
 from perf_recipes.launch.kubernetes.parts import GPU
@@ -130,7 +130,7 @@ def _interfaces(networks: list[str], first: int) -> dict[str, str]:
 
 def _oci(gpu: GpuName, cards: str) -> Network:
     """A stock GB200 cluster has neither the resource nor the attachment. Each card is attached once."""
-    variables = _ROCE | ({} if GPUS[gpu].nvlink_domain > GPUS[gpu].gpus_per_node else {"NCCL_DMABUF_ENABLE": "0"})
+    variables = _ROCE | ({} if is_rack(gpu) else {"NCCL_DMABUF_ENABLE": "0"})
     if not (count := int(cards) if cards.isascii() and cards.isdecimal() and len(cards) < 3 else 0):
         return Network(variables)
     return Network(variables, {_MELLANOX: cards}, {_MULTUS: ",".join(["network-operator/sriov-net"] * count)})

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 
 from perf_recipes.checks import Problem
-from perf_recipes.config import GPUS, ConfigContainer
+from perf_recipes.config import ConfigContainer
+from perf_recipes.config.racks import full_rack
 from perf_recipes.credentials import holds_secret
 from perf_recipes.launch.clouds import Network
 from perf_recipes.launch.site import Site
@@ -28,8 +29,7 @@ _RACK = {"NCCL_NET_GDR_LEVEL": "PHB", "NCCL_NET_GDR_C2C": "1"}
 
 def job_variables(cfg: ConfigContainer, site: Site, network: Network, *, container: bool) -> dict[str, str]:
     """The recipe's are written out, since a rank would otherwise defer to an image's or a controller's own values."""
-    gpu = GPUS[cfg.target.gpu] if cfg.target.gpu and cfg.target.proxy != "local" else None
-    defaults = (_RACK if gpu and gpu.nvlink_domain > gpu.gpus_per_node else {}) | (_CONTAINER if container else {})
+    defaults = (_RACK if full_rack(cfg) > 1 else {}) | (_CONTAINER if container else {})
     defaults |= network.variables | (_OFFLINE if site.offline else {})
     return defaults | {name: str(value) for name, value in cfg.env_vars.items()} | site.env
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from perf_recipes.checks import Problem, needs
 from perf_recipes.config import GPUS, ConfigContainer
 from perf_recipes.resolve import Resolution, resolve
-from perf_recipes.runtime.backends.nvidia.requirements import Software, missing
+from perf_recipes.runtime.backends.nvidia.requirements import Software, missing, unmet
 from perf_recipes.runtime.machine import release
 
 NEMO = "nvcr.io/nvidia/nemo"
@@ -35,6 +35,18 @@ class Image:
     deep_ep: str | None
     nccl: str | None
     source: str
+
+    def stated(self) -> dict[str, str | None]:
+        """The versions that differ among images, beside Transformer Engine's, by library."""
+        return {needs.CUDNN_FRONTEND: self.frontend, needs.NCCL: self.nccl, needs.DEEP_EP_2: self.deep_ep}
+
+    def software(self) -> Software:
+        """With every library that it is not known to lack. `check` judges the GPU."""
+        software = Software.complete(self.engine, needs.BLACKWELL)
+        software.versions.update({name: version for name, version in self.stated().items() if version})
+        if self.deep_ep and release(self.deep_ep) < (2,):
+            del software.versions[needs.DEEP_EP_2]
+        return software
 
 
 _NOTES = "Megatron-Bridge: docs/releases, and uv.lock at the release's tag"
@@ -101,32 +113,33 @@ def resolve_on_image(
     """
     args, added = copy.copy(args), list[Problem]()
     resolution = resolve(args, environ=environ)
-    while image and args.recipe is None and (lack := _avoidable(resolution, image)):
-        message = f"{lack.message.partition(' To do without')[0]} So {' '.join(lack.fix)} is added, and the run is "
-        added.append(replace(lack, message=f"{message}not the tuned recipe. A newer image avoids it.", is_warning=True))
+    named = images_named(image) if image and args.recipe is None else []
+    while named and (lack := _avoidable(resolution, named[-1])):
+        added.append(lack)
         args.overrides = [*args.overrides, *lack.fix]
         resolution = resolve(args, environ=environ)
     return resolution, added
 
 
-def _avoidable(resolution: Resolution, image: str) -> Problem | None:
-    for problem in image_problems(resolution.config, image):
-        words = problem.message.partition("To do without it, add: ")[2].split()
-        is_open = all("=" in word and not resolution.is_typed(word.partition("=")[0]) for word in words)
-        if words and is_open and not problem.is_warning:
-            return replace(problem, fix=tuple(words))
+def _avoidable(resolution: Resolution, image: Image) -> Problem | None:
+    """The first feature that the image cannot run, and that overrides of keys that were not typed can leave out."""
+    if resolution.config.target.backend == "portable":
+        return None
+    for need, sentence in unmet(resolution.config, image.software()):
+        words = tuple(need.without.split())
+        if all("=" in word and not resolution.is_typed(word.partition("=")[0]) for word in words):
+            message = (
+                f"NeMo {image.tag}: {sentence} So {need.without} is added, and the run is not the tuned recipe. "
+                "A newer image avoids it."
+            )
+            return Problem((need.key,), message, is_warning=True, fix=words)
     return None
 
 
 def _lacks(cfg: ConfigContainer, image: Image) -> list[Problem]:
     if cfg.target.backend == "portable":
         return []
-    stated = {needs.CUDNN_FRONTEND: image.frontend, needs.NCCL: image.nccl, needs.DEEP_EP_2: image.deep_ep}
-    software = Software.complete(image.engine, needs.BLACKWELL)  # `check` has judged the GPU
-    software.versions.update({name: version for name, version in stated.items() if version})
-    if image.deep_ep and release(image.deep_ep) < (2,):
-        del software.versions[needs.DEEP_EP_2]
-    found = missing(cfg, software)
+    stated, found = image.stated(), missing(cfg, image.software())
     on_rubin = cfg.target.gpu is not None and GPUS[cfg.target.gpu].architecture == "Rubin"
     if on_rubin and release(image.cuda) < release(_RUBIN_CUDA):
         message = f"Rubin needs CUDA {_RUBIN_CUDA} or newer (found {image.cuda}). Give --image {NEMO}:{IMAGES[-1].tag}."

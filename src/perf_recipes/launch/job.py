@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from perf_recipes import catalog
-from perf_recipes.checks import Findings, Problem, check
+from perf_recipes.checks import Problem, check
+from perf_recipes.checks.findings import findings_of
 from perf_recipes.config import ConfigContainer, to_yaml
 from perf_recipes.errors import ConfigError
 from perf_recipes.launch import clouds, durations, environment
@@ -112,8 +113,7 @@ class Job:
 
     def conclude(self) -> list[str]:
         """Raise every error at once, or return the warnings."""
-        errors = [problem for problem in self.problems if not problem.is_warning]
-        Findings(errors, []).raise_errors()
+        findings_of(self.problems).raise_errors()
         return list(dict.fromkeys(problem.message for problem in self.problems))
 
 

@@ -87,6 +87,8 @@ def _submit_script(job: Launch, site: Site) -> str:
 
 def _unoffered(job: Launch) -> str:
     """A pod that asks for a network card which no node has is pending for ever. Not everyone may list nodes."""
+    if not job.resources:
+        return ""
     try:
         nodes = json.loads(answer_of(["kubectl", "get", "nodes", "-o", "json"]))["items"]
     except (TrainingError, ValueError):

@@ -6,7 +6,7 @@ from perf_recipes.config.container import ENV_PREFIX
 from perf_recipes.launch import nsys, software
 from perf_recipes.launch.clouds import Network
 from perf_recipes.launch.job import Job, RecipeFile
-from perf_recipes.launch.shell import here_document, quote, wrapped
+from perf_recipes.launch.shell import failing, here_document, quote, wrapped
 from perf_recipes.launch.site import Site
 from perf_recipes.runtime.machine import EXPECTED_GPUS
 
@@ -58,11 +58,11 @@ def site_lines(site: Site, network: Network) -> list[str]:
         lines.append(f'export LD_LIBRARY_PATH={network.libraries}"${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"')
     steps = []
     for path in filter(None, (network.source, site.source)):
-        message = quote(f"error: {path} is to be sourced, and is not on the node. Check --source, --cloud and --mount.")
+        message = f"{path} is to be sourced, and is not on the node. Check --source, --cloud and --mount."
         file = quote(path if "/" in path else f"./{path}")
-        steps += [f"[ -r {file} ] || {{ echo {message} >&2; exit 2; }}", f". {file}"]
+        steps += [f"[ -r {file} ] || {failing(message)}", f". {file}"]
     for command in site.setup:
-        steps.append(f"eval {quote(command)} || {{ echo 'error: A --setup command failed.' >&2; exit 2; }}")
+        steps.append(f"eval {quote(command)} || {failing('A --setup command failed.')}")
     if steps:
         lines += ["set +eu", *steps, "set -eu", *(f"export {name}={quote(value)}" for name, value in site.env.items())]
     return lines

@@ -1,8 +1,9 @@
 """Nsight Systems around the ranks that are profiled."""
 
 from perf_recipes.launch.job import Job
-from perf_recipes.launch.sbatch import long_option
-from perf_recipes.launch.shell import here_document, quote, wrapped
+from perf_recipes.launch.sbatch import long_option, option_word
+from perf_recipes.launch.shell import failing, here_document, wrapped
+from perf_recipes.runtime.watching.profilers import PROFILES
 
 WRAPPER = '"$work/profiled.sh"'
 _DEFAULTS: dict[str, str | None] = {
@@ -22,7 +23,7 @@ def wrapper(job: Job, out: str) -> str:
     words = [] if "output" in options else ['--output="$PERF_RECIPES_PROFILES/rank$RANK"']
     for key, value in options.items():
         is_own_gpu = (key, value) == (_METRICS, "own")  # Two profilers cannot sample one GPU.
-        words.append(f'--{key}="$LOCAL_RANK"' if is_own_gpu else quote(f"--{key}" + f"={value}" * (value is not None)))
+        words.append(f'--{key}="$LOCAL_RANK"' if is_own_gpu else option_word(key, value))
     ranks = "|".join(map(str, job.cfg.profiling.profile_ranks)) or "none"
     script = f"""\
 case $RANK in {ranks}) ;; *) exec "$@";; esac
@@ -30,6 +31,6 @@ mkdir -p -- "$PERF_RECIPES_PROFILES"
 exec nsys profile {wrapped(words)} "$@"
 """
     return f"""\
-command -v nsys >/dev/null || {{ echo 'error: -en needs nsys, which the node lacks. Leave it out.' >&2; exit 2; }}
-export PERF_RECIPES_PROFILES={out}/profiles
+command -v nsys >/dev/null || {failing("-en needs nsys, which the node lacks. Leave it out.")}
+export PERF_RECIPES_PROFILES={out}/{PROFILES}
 cat > {WRAPPER} {here_document(script, "END_OF_WRAPPER")}"""

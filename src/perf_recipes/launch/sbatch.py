@@ -26,23 +26,19 @@ def header(
     segment: int | None = None,
     more: Mapping[str, str | None] | None = None,
 ) -> list[str]:
-    """The first lines of a script for whole nodes. The site's `segment` and `sbatch` win over the arguments.
+    """The first lines of a script for whole nodes. The site's `sbatch` wins over the arguments.
 
     Slurm fails a job without a word if its log's folder is missing, so by default that is the folder of submission.
     """
     if not re.fullmatch(r"[^/%\\]+", name):
         raise ConfigError(f"--name {name!r} names the log file too, so it cannot hold /, % or \\.", ["--name"])
-    segment = segment_of(site, segment)
     if segment and nodes % segment:
         raise ConfigError(f"--segment {segment} does not divide the job's {nodes} nodes. Change it.", ["--segment"])
     shape = {"nodes": nodes, "ntasks-per-node": tasks_per_node, "time": durations.for_slurm(seconds)}
     wanted = {"job-name": name, "account": site.account, "partition": site.partition, **shape}
     wanted |= {"gpus-per-node": None if site.no_gres else gpus_per_node, "segment": segment}
     options: dict[str, str | None] = {key: str(value) for key, value in wanted.items() if value}
-    if "\\" in (site.log_dir or ""):
-        raise ConfigError("Slurm cannot write a log under a folder with a backslash. Change --log-dir.", ["--log-dir"])
-    log = (f"{site.log_dir.replace('%', '%%').rstrip('/')}/" if site.log_dir else "") + "%x-%j.log"
-    options |= {"exclusive": None, "mem": "0", "output": log, **(more or {})}
+    options |= {"exclusive": None, "mem": "0", "output": log_pattern(site), **(more or {})}
     added = dict(long_option(text, "--sbatch") for text in site.sbatch)
     if clash := added.keys() & {*shape, "ntasks"}:
         raise ConfigError(f"--sbatch cannot set {min(clash)}, which follows from the job. See --help.", ["--sbatch"])
@@ -50,6 +46,13 @@ def header(
         if added.keys() & rivals:
             options.pop(ours, None)
     return ["#!/bin/bash", *(_directive(key, value) for key, value in (options | added).items())]
+
+
+def log_pattern(site: Site) -> str:
+    """The job's log, with Slurm's `%x` for its name and `%j` for its number."""
+    if "\\" in (site.log_dir or ""):
+        raise ConfigError("Slurm cannot write a log under a folder with a backslash. Change --log-dir.", ["--log-dir"])
+    return (f"{site.log_dir.replace('%', '%%').rstrip('/')}/" if site.log_dir else "") + "%x-%j.log"
 
 
 def segment_of(site: Site, best: int | None) -> int | None:
@@ -80,6 +83,11 @@ def long_option(text: str, flag: str) -> tuple[str, str | None]:
     if not (found := re.fullmatch(r"(?:--)?([a-z][a-z0-9-]+)(?:=(.*))?", text, re.DOTALL)):
         raise ConfigError(f"{flag} {text!r} is not a long option. Write it like qos=high.", [flag])
     return found[1], found[2]
+
+
+def option_word(key: str, value: str | None) -> str:
+    """What `long_option` read, as a shell word."""
+    return quote(f"--{key}" if value is None else f"--{key}={value}")
 
 
 def container_options(mounts: Iterable[Mount], variables: Iterable[str] = ()) -> list[str]:

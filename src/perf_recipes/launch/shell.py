@@ -33,6 +33,11 @@ def wrapped(words: Iterable[str], indent: str = "  ") -> str:
     return f" \\\n{indent}".join(lines)
 
 
+def failing(message: str) -> str:
+    """What follows `||` to end a script with a sentence."""
+    return f"{{ echo {quote(f'error: {message}')} >&2; exit 2; }}"
+
+
 def here_document(text: str, label: str) -> str:
     """What follows a command to give it `text`, which ends with a line break, as its input."""
     while label in text:

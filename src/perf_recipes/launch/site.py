@@ -19,6 +19,8 @@ from perf_recipes.thresholds import parse_thresholds
 FORMAT_VERSION = 1
 SITE_VARIABLE = "PERF_RECIPES_SITE"
 SLURM, WORKLOADRUN, TRAINJOB = "slurm", "workloadrun", "trainjob"
+API_GROUPS = ("nvcre.nvidia.com", "cre.nvidia.com")
+"""Those of a WorkloadRun, the default first."""
 _KUBERNETES = (WORKLOADRUN, TRAINJOB)
 _ALL = (SLURM, *_KUBERNETES)
 

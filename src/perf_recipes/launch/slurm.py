@@ -64,8 +64,7 @@ def slurm_script(words: Sequence[str], site: Site) -> Launch:
         made, options = _container(job, secrets)
         before, srun = [*before, *made, *sbatch.image_lines(job.image, site, plan.arch)], srun + options
     before += clock_lines(site)
-    for key, value in (sbatch.long_option(text, "--srun") for text in site.srun):
-        srun.append(quote(f"--{key}" if value is None else f"--{key}={value}"))
+    srun += [sbatch.option_word(*sbatch.long_option(text, "--srun")) for text in site.srun]
     parts = [
         "\n".join([*header, "", f"# {job.summary}", "set -uo pipefail", *before]),
         f"{_RENDEZVOUS}\nexport PET_NNODES={job.shape.nodes} PET_NPROC_PER_NODE={job.shape.gpus_per_node}",
@@ -130,7 +129,7 @@ def _header(job: Job) -> list[str]:
         tasks_per_node=1,
         gpus_per_node=shape.gpus_per_node,
         seconds=seconds,
-        segment=shape.segment,
+        segment=segment,
         more=more,
     )
 
@@ -163,19 +162,16 @@ def _container(job: Job, secrets: list[str]) -> tuple[list[str], list[str]]:
             job.refuse("--mount", f"The run writes to {folder!r}, which is mounted read-only. Choose another folder.")
     if job.site.package is None and not _can_mount(package.FOLDER):
         raise ConfigError(f"pyxis cannot mount this copy, in {str(package.FOLDER)!r}. Give --package.", ["--package"])
-    for path in (job.site.package, job.site.source):
-        if path and path.startswith("/") and not holder(path, mounts) and (path != job.site.source or _exists(path)):
+    # A file to source that is not here may be in the image. Path.is_file raises where a folder cannot be read.
+    source = job.site.source if os.path.isfile(job.site.source or "") else None  # noqa: PTH113
+    for path in (job.site.package, source):
+        if path and path.startswith("/") and not holder(path, mounts):
             mounts.append(Mount(path, path, read_only=True))
     job.warn_of_unmounted_paths([*mounts, Mount(str(here), str(here))], relative_too=False)
     others = "," + quote(",".join(map(sbatch.mount_entry, mounts))) if mounts else ""
     others += f',"${_COPY}":{_PACKAGE}:ro' if job.site.package is None else ""
     ours = [f'--container-mounts="$PWD:$PWD"{others}', '--container-workdir="$PWD"']
     return made, sbatch.container_options([], secrets) + ours
-
-
-def _exists(path: str) -> bool:
-    """A file that is not here may be in the image."""
-    return os.path.isfile(path)  # noqa: PTH113  (Path's raises where a folder cannot be read)
 
 
 def _can_mount(path: Path) -> bool:

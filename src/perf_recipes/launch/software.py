@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from perf_recipes.errors import ConfigError
 from perf_recipes.launch import staging
 from perf_recipes.launch.job import Job
-from perf_recipes.launch.shell import quote, wrapped
+from perf_recipes.launch.shell import failing, quote, wrapped
 from perf_recipes.launch.site import Site
 from perf_recipes.runtime.preflight import MEGATRON
 
@@ -52,8 +52,8 @@ def gathering(job: Job, sources: Sources) -> list[str]:
             path += ':"$libraries"'
         lines += [f'export PYTHONPATH={path}"${{PYTHONPATH:+:$PYTHONPATH}}"', _package(site, sources)]
         lines += [] if sources.stage else _from_the_index(job)
-    message = quote(f"error: perf_recipes cannot be imported. {sources.if_absent}")
-    return [*lines, "\"$python\" -c 'import perf_recipes' ||", f"  {{ echo {message} >&2; exit 2; }}"]
+    message = f"perf_recipes cannot be imported. {sources.if_absent}"
+    return [*lines, "\"$python\" -c 'import perf_recipes' ||", f"  {failing(message)}"]
 
 
 def clone_command(site: Site) -> list[str]:
@@ -63,10 +63,11 @@ def clone_command(site: Site) -> list[str]:
     return ["git", *helper, "clone", "--quiet", "--depth=1", *branch, "--", str(site.clone)]
 
 
-def git_variables(site: Site) -> list[str]:
-    """Assignments under which the git that pip starts takes `GIT_TOKEN` for its password."""
+def git_variables(site: Site) -> dict[str, str]:
+    """Those under which the git that pip starts takes `GIT_TOKEN` for its password."""
     has_token = any(secret.partition("=")[0] == "GIT_TOKEN" for secret in site.secrets)
-    return ["GIT_CONFIG_COUNT=1", "GIT_CONFIG_KEY_0=credential.helper", f"GIT_CONFIG_VALUE_0={_HELPER}"] * has_token
+    variables = {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "credential.helper", "GIT_CONFIG_VALUE_0": _HELPER}
+    return variables if has_token else {}
 
 
 def is_url(source: str) -> bool:
@@ -78,7 +79,7 @@ def _package(site: Site, sources: Sources) -> str:
     if (source := site.package) is None:
         return sources.this_copy
     if is_url(source) or source.endswith((".whl", ".tar.gz")):
-        helper = "".join(f"{name}={quote(value)} " for name, value in (v.split("=", 1) for v in git_variables(site)))
+        helper = "".join(f"{name}={quote(value)} " for name, value in git_variables(site).items())
         pip = f"{helper}{_PIP} --no-deps -- {quote(source)}"
         return f'if [ -d {_FETCHED}/lib ]; then cp -r {_FETCHED}/lib/. "$work/lib"; else\n  {pip}\nfi'
     if source.startswith(("/", ".")):

@@ -3,18 +3,19 @@
 import contextlib
 import hashlib
 import importlib.metadata
+import os
 import platform
 import re
 import shutil
 import subprocess
 import sys
+import tempfile
 import uuid
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from perf_recipes.config import GPUS
-from perf_recipes.config.gpus import GpuName
+from perf_recipes.config.gpus import GpuName, is_rack
 from perf_recipes.errors import ConfigError, TrainingError
 from perf_recipes.launch import images, package
 from perf_recipes.launch.site import Site
@@ -52,7 +53,7 @@ class Staging:
         this_copy: Whether it takes this package from there.
         package: What pip is to install in its place.
         clone: A git command that lacks only its folder.
-        git_variables: Assignments that pip needs for a private repository.
+        git_variables: What pip needs for a private repository.
     """
 
     folder: str
@@ -63,7 +64,7 @@ class Staging:
     this_copy: bool = False
     package: str | None = None
     clone: Sequence[str] = ()
-    git_variables: Sequence[str] = ()
+    git_variables: Mapping[str, str] = field(default_factory=dict)
 
 
 def arch_of(site: Site, gpu: GpuName | None) -> str:
@@ -71,7 +72,7 @@ def arch_of(site: Site, gpu: GpuName | None) -> str:
     if (arch := {"amd64": "x86_64", "arm64": "aarch64"}.get(site.arch or "", site.arch)) is None:
         if gpu is None:
             return platform.machine()
-        return "aarch64" if GPUS[gpu].nvlink_domain > GPUS[gpu].gpus_per_node else "x86_64"
+        return "aarch64" if is_rack(gpu) else "x86_64"
     if arch not in ("x86_64", "aarch64"):
         raise ConfigError(f"--arch must be x86_64 or aarch64, not {arch!r}.", ["--arch"])
     return arch
@@ -115,16 +116,14 @@ def stage(plan: Staging) -> tuple[dict[str, str], list[str]]:
 @contextlib.contextmanager
 def _whole(path: Path) -> Iterator[Path]:
     """A place to make `path` in. It appears whole or not at all, so a job never sees half of it."""
-    (scratch := path.with_name(f".staging-{uuid.uuid4().hex}")).mkdir(parents=True)
-    try:
-        yield scratch / path.name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".staging-", ignore_cleanup_errors=True) as scratch:
+        yield (new := Path(scratch, path.name))
         try:
-            (scratch / path.name).rename(path)
+            new.rename(path)
         except OSError:
             if not path.exists():  # or another launch was quicker
                 raise
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _platform(plan: Staging) -> str:
@@ -167,11 +166,12 @@ def _fetch(plan: Staging, into: Path) -> None:
     if plan.clone:
         _run([*plan.clone, str(into / "clone")])
     if plan.package:
-        _run(["env", *plan.git_variables, *_PIP, f"--target={into / 'lib'}", "--", plan.package])
+        _run([*_PIP, f"--target={into / 'lib'}", "--", plan.package], plan.git_variables)
 
 
-def _run(command: Sequence[str]) -> None:
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", check=False)
+def _run(command: Sequence[str], variables: Mapping[str, str] | None = None) -> None:
+    env = {**os.environ, **(variables or {})}
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, env=env, capture_output=True, errors="replace")
     if done.returncode:
         last = (done.stderr.strip().splitlines() or [f"{command[0]} ended with status {done.returncode}"])[-1]
         raise TrainingError(last.removeprefix("ERROR: ").rstrip("."))

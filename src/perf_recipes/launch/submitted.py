@@ -10,7 +10,8 @@ from pathlib import Path
 from perf_recipes.config import ConfigContainer, load_config, save_config
 from perf_recipes.errors import ConfigError, TrainingError
 from perf_recipes.launch.result import Launch
-from perf_recipes.launch.site import SLURM, TRAINJOB, WORKLOADRUN, Site
+from perf_recipes.launch.sbatch import log_pattern
+from perf_recipes.launch.site import API_GROUPS, SLURM, TRAINJOB, WORKLOADRUN, Site
 from perf_recipes.launch.submit import answer_of
 
 FORMAT_VERSION = 1
@@ -53,7 +54,7 @@ class Submitted:
             one = Submitted(SLURM, job.name, found[1], None, log, out, {})
             folder = Path(site.log_dir or "runs", f"{job.name}-{found[1]}.job")
         else:
-            kind = f"workloadruns.{site.api_group or 'nvcre.nvidia.com'}"
+            kind = f"workloadruns.{site.api_group or API_GROUPS[0]}"
             kind = "trainjobs.trainer.kubeflow.org" if job.launcher == TRAINJOB else kind
             tests = site.thresholds if job.launcher == WORKLOADRUN else {}
             one = Submitted(job.launcher, job.name, f"{kind}/{job.name}", site.namespace, None, None, tests)
@@ -84,7 +85,7 @@ def _log_of(number: str, site: Site) -> str:
         found = re.search(r"^ *StdOut=(.+)", answer_of(["scontrol", "show", "job", number]), re.MULTILINE)
     except (TrainingError, ConfigError):
         found = None
-    return found[1] if found else f"{(site.log_dir or '.').replace('%', '%%')}/%x-%j.log"
+    return found[1] if found else log_pattern(site)
 
 
 def _filled(pattern: str, name: str, number: str) -> str:

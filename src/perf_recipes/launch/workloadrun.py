@@ -11,18 +11,17 @@ from perf_recipes.launch.kubernetes import network, parts
 from perf_recipes.launch.kubernetes.text import Manifest
 from perf_recipes.launch.placement import sufficient_seconds
 from perf_recipes.launch.result import Launch
-from perf_recipes.launch.site import WORKLOADRUN, Site
+from perf_recipes.launch.site import API_GROUPS, WORKLOADRUN, Site
 from perf_recipes.launch.trainjob import TRAINER
 from perf_recipes.published_runs import compare
 
-_GROUPS = ("nvcre.nvidia.com", "cre.nvidia.com")
 _THROUGHPUT = "logger.log_throughput"
 
 
 def workloadrun(words: Sequence[str], site: Site) -> Launch:
     """One manifest, which `nvcrectl workloadrun run` takes as well as `kubectl`."""
-    if (group := site.api_group or _GROUPS[0]) not in _GROUPS:
-        raise ConfigError(f"--api-group must be {' or '.join(_GROUPS)}, not {group!r}.", ["--api-group"])
+    if (group := site.api_group or API_GROUPS[0]) not in API_GROUPS:
+        raise ConfigError(f"--api-group must be {' or '.join(API_GROUPS)}, not {group!r}.", ["--api-group"])
     job = prepare(words, site)
     if not job.cfg.get(_THROUGHPUT) and not job.resolution.is_typed(_THROUGHPUT):
         job = prepare([*words, f"{_THROUGHPUT}=true"], site)  # the engine reads TFLOP/s from the log

@@ -69,10 +69,11 @@ class Space:
             self._open(MICRO, _MICRO_BATCHES),
             self._open(PP, _divisors(gpus, min(_DEEPEST_PP, model.num_layers))),
         )
+        placed = {(tp, ep) for tp in choices[0] for ep in choices[2] if self._is_placed(tp, ep)}
         for tp, cp, ep, micro, pp in product(*choices):
             replicas, rest = divmod(gpus, tp * cp * pp)
             experts_tile = gpus % ((model.expert_tensor_parallel_size or tp) * ep * pp) == 0
-            if not rest and experts_tile and batch % (micro * replicas) == 0 and self._is_placed(tp, ep):
+            if not rest and experts_tile and batch % (micro * replicas) == 0 and (tp, ep) in placed:
                 yield Sizes(tp, cp, ep, micro, pp)
 
     def _is_placed(self, tp: int, ep: int) -> bool:

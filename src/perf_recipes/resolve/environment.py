@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from perf_recipes.config import GPUS, ConfigContainer
 from perf_recipes.config.container import ENV_PREFIX
+from perf_recipes.config.gpus import is_rack
 from perf_recipes.credentials import MASK
 from perf_recipes.resolve.resolution import Resolution
 
@@ -105,7 +106,7 @@ def _dispatcher(cfg: ConfigContainer) -> Environment:
     gpu, ranks = GPUS[cfg.target.gpu], model.expert_model_parallel_size
     return {
         "NVLINK_DOMAIN_SIZE": gpu.nvlink_domain,
-        "USE_MNNVL": int(gpu.nvlink_domain > gpu.gpus_per_node),
+        "USE_MNNVL": int(is_rack(cfg.target.gpu)),
         # A group that spans domains is cut into equal parts: 128 ranks on racks of 72 are 64 in each.
         "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN": max(n for n in range(1, gpu.nvlink_domain + 1) if ranks % n == 0),
         "NUM_OF_TOKENS_PER_CHUNK_COMBINE_API": 128,

@@ -43,10 +43,9 @@ def manifest_problems(documents: Sequence[Manifest]) -> list[str]:
     for document in documents:
         namespace = document["metadata"].get("namespace")
         found += _object(document)
-        patches = list(_mappings((document.get("spec") or {}).get("overrides")))
         for part in _mappings(document):
             found += [*_labels(part), *_references(part), *_amounts(part)]
-            if "containers" in part and part not in patches:
+            if "containers" in part:
                 found += _pod(part, part["containers"], {name for where, name in templates if where == namespace})
     return list(dict.fromkeys(found))
 

@@ -60,11 +60,16 @@ def missing(cfg: ConfigContainer, software: Software) -> list[Problem]:
     if software.capability is None:
         message = "The NVIDIA backend needs a CUDA GPU, and none is visible. Use --backend portable or --proxy local."
         problems.append(Problem(("target.backend",), message))
+    for need, sentence in unmet(cfg, software):
+        problems.append(Problem((need.key,), f"{sentence} To do without it, add: {need.without}"))
+    return problems
+
+
+def unmet(cfg: ConfigContainer, software: Software) -> Iterator[tuple[needs.Need, str]]:
+    """Each feature that cannot run, and a sentence with all that it lacks."""
     for need in needs.needs(cfg):
         if lacks := list(_lacks(need, software)):
-            message = f"{need.feature} needs {' and '.join(lacks)}. To do without it, add: {need.without}"
-            problems.append(Problem((need.key,), message))
-    return problems
+            yield need, f"{need.feature} needs {' and '.join(lacks)}."
 
 
 def _lacks(need: needs.Need, software: Software) -> Iterator[str]:
