@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 
 .PHONY: setup demo test test-proxies test-sweeps test-gpu lint bench rehearse-all rehearse-catalogue differential faults
-.PHONY: test-layouts test-versions against-bridge fingerprints gpu-bench predictions fit surface testbeds testbed-slurm testbed-kubernetes
+.PHONY: test-layouts test-versions against-bridge fingerprints gpu-bench predictions fit golden surface testbeds testbed-slurm testbed-kubernetes
 
 setup: $(VENV)/.installed
 
@@ -95,6 +95,9 @@ predictions: setup
 
 fit: setup
 	$(BIN)/python benchmarks/fit_constants.py
+
+golden: setup
+	PYTHONPATH=tests $(BIN)/python -m support.golden > tests/golden.csv
 
 surface: setup
 	PYTHONPATH=tests $(BIN)/python -m support.surface > tests/public_surface.txt
