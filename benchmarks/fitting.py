@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from perf_recipes.plan.pricing import Prices, step_parts
+from perf_recipes.plan.pricing import CostModel, step_parts
 
 GPUS = ("a100", "h100", "b200", "b300", "gb200", "gb300")
 RELEASES = ("26.06", "26.04", "26.02", "25.11", "25.09")
@@ -78,7 +78,7 @@ def _prior():
 
 def predict(one, constants):
     """A row's step time."""
-    return sum(step_parts(one.workload, Prices(one.workload.hardware, constants, one.release)).values())
+    return sum(step_parts(one.workload, CostModel(one.workload.hardware, constants, one.release)).values())
 
 
 def usable(rows):

@@ -14,6 +14,7 @@ from perf_recipes.config import ConfigContainer, balanced_layout
 from perf_recipes.config.arithmetic import is_interleaved, pipeline_stages
 from perf_recipes.config.published import PROXY_CHANGES
 from perf_recipes.errors import ConfigError
+from perf_recipes.model.spec import ModelSpec
 from perf_recipes.plan.hardware import hardware_of
 from perf_recipes.plan.workload import Workload, workload_of
 from perf_recipes.tuning import RecipeName
@@ -118,7 +119,7 @@ def timed(rows):
     for index, row in enumerate(rows):
         try:
             cfg = config_as_run(row)
-            found.append(Timed(row, cfg, workload_of(cfg, hardware_of(cfg))))
+            found.append(Timed(row, cfg, workload_of(ModelSpec(cfg), hardware_of(cfg))))
         except ConfigError as error:
             skipped[row.get("id", f"row {index}")] = str(error)
     return found, skipped

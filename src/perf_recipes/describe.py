@@ -4,9 +4,9 @@ from typing import Any
 
 from perf_recipes import config
 from perf_recipes.config import ConfigContainer
-from perf_recipes.config.placement import stages
 from perf_recipes.credentials import masked
 from perf_recipes.memory import state_gib
+from perf_recipes.model.pipeline import stages
 from perf_recipes.tuning import precision_of
 
 __all__ = ["describe", "differences"]

@@ -11,6 +11,7 @@ from perf_recipes.config.arithmetic import is_interleaved
 from perf_recipes.config.gpus import GpuName
 from perf_recipes.config.model import Dispatcher, GraphModule, OffloadModule, RecomputeModule
 from perf_recipes.errors import ConfigError
+from perf_recipes.model.precision import matmul_format
 
 Precision = Literal["bf16", "fp8cs", "fp8mx", "fp8sc", "fp8ds", "nvfp4"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
@@ -18,7 +19,7 @@ Recipe = Callable[[], ConfigContainer]
 REUSING_ALLOCATOR = "expandable_segments:True,graph_capture_record_stream_reuse:True"
 """A `PYTORCH_CUDA_ALLOC_CONF` under which a graph's capture can reuse blocks that another stream has freed."""
 
-_NAME = re.compile(rf"(\w+)_pretrain_(\d+)gpu_({'|'.join(GPUS)})_({'|'.join(PRECISIONS)})(?:_(\w+))?")
+_NAME = re.compile(rf"(\w+)_pretrain_(\d+)gpu_([a-z0-9]+)_({'|'.join(PRECISIONS)})(?:_(\w+))?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,9 +37,9 @@ class RecipeName:
     def parse(cls, name: str) -> "RecipeName":
         """Split a recipe's name, with or without `_config`."""
         match = _NAME.fullmatch(name.removesuffix("_config"))
-        if match is None:
+        if match is None or match[3] not in GPUS:
             raise ConfigError(f"{name} must be named like llama3_8b_pretrain_8gpu_gb300_bf16_config to use @recipe.")
-        return cls(match[0], match[1], int(match[2]), cast(GpuName, match[3]), cast(Precision, match[4]), match[5])
+        return cls(match[0], match[1], int(match[2]), match[3], cast(Precision, match[4]), match[5])
 
 
 def recipe(function: Recipe) -> Recipe:
@@ -138,12 +139,7 @@ def bf16_moments(cfg: ConfigContainer) -> None:
 
 def precision_of(cfg: ConfigContainer) -> str:
     """The name of the config's matmul precision: one of `PRECISIONS`, or "fp32"."""
-    precision = cfg.mixed_precision
-    if precision.fp4:
-        return "nvfp4"
-    if precision.fp8:
-        return {"tensorwise": "fp8cs", "mxfp8": "fp8mx", "blockwise": "fp8sc", "delayed": "fp8ds"}[precision.fp8_recipe]
-    return "bf16" if precision.bf16 else "fp32"
+    return matmul_format(cfg).name
 
 
 def layer_graphs(cfg: ConfigContainer, *modules: GraphModule) -> None:

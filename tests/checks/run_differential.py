@@ -4,7 +4,7 @@ import argparse
 
 from support.differential import NOT_REHEARSED, cases, command_lines, disagreements, rehearse_cases
 
-from perf_recipes.checks.rules import IMPOSSIBLE
+from perf_recipes.rules import IMPOSSIBLE
 
 
 def main():

@@ -2,7 +2,7 @@
 
 from support import differential
 
-from perf_recipes.checks.rules import IMPOSSIBLE
+from perf_recipes.rules import IMPOSSIBLE
 
 
 def test_every_impossibility_rule_has_a_trigger_that_only_it_refuses():

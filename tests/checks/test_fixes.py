@@ -9,7 +9,7 @@ from support.mistakes import EXPORTED, MISTAKES
 
 from perf_recipes import checks
 from perf_recipes.checks import check
-from perf_recipes.checks.rules import IMPOSSIBLE, POLICY
+from perf_recipes.rules import IMPOSSIBLE, POLICY
 
 # The remedy is a choice that only the user can make, or is in the shell.
 WITHOUT_FIX = {"hybrid-pattern", "per-layer-list", "whole-nodes", "data-source", *EXPORTED}
@@ -19,7 +19,7 @@ NEED_FILES = {"data-size", "data-repeats"}  # test_indexed.py has their cases.
 def test_every_rule_has_one_kind_and_a_case():
     assert not IMPOSSIBLE & POLICY
     assert (IMPOSSIBLE | POLICY) - set(MISTAKES) == {"input", "world-size", "layout-syntax", *NEED_FILES}
-    source = "".join(path.read_text() for path in Path(checks.__file__).parents[1].glob("[cr][he][es]*/**/*.py"))
+    source = "".join(path.read_text() for path in Path(checks.__file__).parents[1].rglob("*.py"))
     used = set(
         re.findall(r'(?:error|warning|Conflict|(?:needs|without|must_divide))\(\s*(?:cfg,\s*)?"([a-z0-9-]+)",', source)
     )

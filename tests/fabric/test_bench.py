@@ -6,7 +6,8 @@ from support.runs import on_ranks
 from perf_recipes.cli import main
 from perf_recipes.deepseek.gb200.deepseek_v3 import deepseek_v3_pretrain_256gpu_gb200_bf16_config as deepseek
 from perf_recipes.fabric import check_logs
-from perf_recipes.fabric.traffic import rank_groups, recipe_traffic
+from perf_recipes.fabric.traffic import recipe_traffic
+from perf_recipes.model.parallel import rank_groups
 
 SMALL = ["--min-bytes", "4K", "--max-bytes", "1M", "--factor", "256"]
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 from megatron.core.pipeline_parallel import schedules
 
 from perf_recipes import ConfigContainer
-from perf_recipes.memory import chunks_in_flight
-from perf_recipes.memory.schedule import fullest_moments
+from perf_recipes.memory.estimate import in_flight
+from perf_recipes.model.pipeline import Schedule
 
 
 def pipeline(ranks, chunks, microbatches, group=None):
@@ -16,6 +16,10 @@ def pipeline(ranks, chunks, microbatches, group=None):
     cfg.model.update(pipeline_model_parallel_size=ranks, virtual_pipeline_model_parallel_size=chunks)
     cfg.set("model.microbatch_group_size_per_vp_stage", group)
     return cfg
+
+
+def chunks_in_flight(cfg, rank):
+    return max(sum(point.microbatches) for point in in_flight(Schedule.of(cfg), rank))
 
 
 def replayed_peak(ranks, rank, chunks, microbatches, group, sizes):
@@ -41,8 +45,8 @@ def test_the_peak_of_uneven_chunks_is_that_of_megatron_cores_schedule():
         microbatches, sizes = group * rng.randint(1, 9), [rng.randint(0, 9) for _ in range(chunks)]
         cfg = pipeline(ranks, chunks, microbatches, group)
         ours = max(
-            sum(count * size for count, size in zip(moment.in_flight, sizes, strict=True))
-            for moment in fullest_moments(cfg, rank)
+            sum(count * size for count, size in zip(point.microbatches, sizes, strict=True))
+            for point in in_flight(Schedule.of(cfg), rank)
         )
         assert ours == replayed_peak(ranks, rank, chunks, microbatches, group, sizes)
         assert chunks_in_flight(cfg, rank) == replayed_peak(ranks, rank, chunks, microbatches, group, [1] * chunks)

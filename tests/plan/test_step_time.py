@@ -6,9 +6,11 @@ import pytest
 
 from perf_recipes.catalog import list_recipes, load_recipe
 from perf_recipes.config import flops_per_token
+from perf_recipes.model.pipeline import Schedule
+from perf_recipes.model.spec import ModelSpec
+from perf_recipes.model.work import Collective, Work
 from perf_recipes.plan import plan
 from perf_recipes.plan.hardware import hardware_of
-from perf_recipes.plan.links import Links
 from perf_recipes.plan.pricing import pipeline_seconds
 from perf_recipes.plan.timeline import timeline
 from perf_recipes.plan.workload import workload_of
@@ -25,7 +27,7 @@ def planned(words):
 
 
 def length(stages, ranks, microbatches):
-    return max(end for _, end in timeline(stages, ranks, microbatches).values())
+    return max(end for _, end in timeline(stages, Schedule(ranks, len(stages) // ranks, microbatches, ranks)).values())
 
 
 @pytest.mark.parametrize("recipe", {one.model: one.name for one in list_recipes(gpu="gb300")}.values())
@@ -34,15 +36,15 @@ def test_the_work_of_all_ranks_is_the_models_flops(recipe):
     cfg.model.update(recompute_granularity=None, recompute_modules=None)
     cfg.train.micro_batch_size *= 32  # Experts then have so many rows that their padding does not show.
     cfg.train.global_batch_size *= 32
-    workload, flops = workload_of(cfg, hardware := hardware_of(cfg)), 0
-    for piece, work in workload.pieces.items():
-        runs = sum(stage[piece] for stage in workload.stages) * workload.microbatches / workload.ranks
+    workload, flops = workload_of(ModelSpec(cfg), hardware := hardware_of(cfg)), 0
+    for block, work in workload.blocks.items():
+        runs = sum(stage[block] for stage in workload.stages) * workload.microbatches / workload.ranks
         for name, seconds in work.items():
             kind, _, precision = name.partition(".")
             if kind in ("matmul", "grouped", "fused"):
-                flops += runs * seconds * hardware.peak(precision)
+                flops += runs * seconds * hardware.gpu.tflops(precision) * 1e12
             elif kind == "attention":
-                flops += runs * seconds * hardware.bf16 * 6 / 7  # without what its backward pass redoes
+                flops += runs * seconds * hardware.gpu.bf16_tflops * 1e12 * 6 / 7  # less what backward redoes
     tokens = cfg.train.global_batch_size * cfg.model.seq_length / cfg.target.num_gpus
     assert flops / tokens == pytest.approx(flops_per_token(cfg), rel=0.04)
 
@@ -71,7 +73,8 @@ def test_a_recipes_own_config_needs_no_resolving():
 
 def test_a_ring_moves_what_nccl_tests_call_bus_bytes():
     cfg = load_recipe(LLAMA)
-    assert Links(cfg, hardware_of(cfg)).ring("dp", 64, 1, 900e9)["dp.nvlink"] == pytest.approx(63 / 64)
+    work = Work({Collective("dp", "all_gather", 64, 1, 900e9): 1})
+    assert hardware_of(cfg).load(work, cfg)["dp.nvlink"] == pytest.approx(63 / 64)
 
 
 @pytest.mark.parametrize(
@@ -123,5 +126,5 @@ def test_outside_the_evidence_it_says_so_and_widens_the_range(words, said):
 def test_every_recipe_has_a_plan_below_its_gpus_peak():
     for recipe in list_recipes():
         found = planned(recipe.name)
-        hardware = hardware_of(found.config)  # Quantizing speeds up only the matmuls, so the floor is BF16's.
-        assert 0.02 * hardware.bf16 < found.tflops_per_gpu * 1e12 < 0.8 * hardware.peak(recipe.precision), recipe.name
+        gpu = hardware_of(found.config).gpu  # Quantizing speeds up only the matmuls, so the floor is BF16's.
+        assert 0.02 * gpu.bf16_tflops < found.tflops_per_gpu < 0.8 * gpu.tflops(recipe.precision), recipe.name

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 from perf_recipes import ConfigError, tuning
 from perf_recipes.checks import check
-from perf_recipes.checks.rules import IMPOSSIBLE
 from perf_recipes.config import GPUS, data_parallel_size
 from perf_recipes.rehearsal import sampling, wheel
 from perf_recipes.rehearsal.processes import Job, RehearsalError, run_jobs
 from perf_recipes.resolve import Resolution, add_flags, apply_flags, apply_overrides, derive, parse_args, select_recipe
 from perf_recipes.resolve.flags import Parser
+from perf_recipes.rules import IMPOSSIBLE
 from support.command_lines import DEEPSEEK, DEEPSEEK_MX, LLAMA, LLAMA_PIPELINE, NANO, SUPER
 from support.mistakes import FP8, GPT_OSS, H100, LAYOUT, MISTAKES, MXFP8, PATTERN, QWEN, QWEN_MX
 

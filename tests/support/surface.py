@@ -21,7 +21,7 @@ MODULES = (
 # What one package exports only for another.
 INTERNAL = {
     *("checks.failure_summary", "checks.summary", "config.megatron_settings"),
-    *("memory.STATE_SHARE", "memory.chunks_in_flight", "memory.state_gib"),
+    *("memory.STATE_SHARE", "memory.state_gib"),
     *("runtime.hugging_face.check_pretrained", "runtime.hugging_face.load_pretrained"),
 }
 RECIPE = "qwen3_30b_a3b_pretrain_8gpu_gb300_bf16"

@@ -10,10 +10,8 @@ from perf_recipes.checks import (
     data,
     duties,
     environment,
-    experts,
     grids,
     hardware,
-    heads,
     launch,
     memory,
     pipeline,
@@ -21,14 +19,14 @@ from perf_recipes.checks import (
     schedule,
     unused,
 )
-from perf_recipes.checks.findings import Findings, Problem, findings_of
 from perf_recipes.checks.fixes import with_fix
-from perf_recipes.checks.rules import UNFORCEABLE
-from perf_recipes.config import flops_per_token, parameter_count
 from perf_recipes.config.racks import Racks
 from perf_recipes.credentials import masked
 from perf_recipes.errors import ConfigError
+from perf_recipes.findings import Findings, Problem, findings_of
+from perf_recipes.model.spec import ModelSpec, flops_per_token, parameter_count
 from perf_recipes.resolve import Resolution
+from perf_recipes.rules import UNFORCEABLE
 
 __all__ = ["Findings", "Problem", "Racks", "check", "failure_summary", "summary"]
 
@@ -56,16 +54,16 @@ def check(
 
 
 def _problems(resolution: Resolution, running: bool, world_size: int | None, racks: Racks) -> list[Problem]:
-    cfg = resolution.config
-    layout = [problem for topic in (grids, batch, pipeline, heads, experts) for problem in topic.problems(cfg)]
+    cfg, spec = resolution.config, ModelSpec(resolution.config)
+    layout = [*(problem for topic in (grids, batch, pipeline) for problem in topic.problems(cfg)), *spec.constraints()]
     # Sizes for each rank mean nothing while the model does not split.
     splits = all(problem.keys[0] in ("train.global_batch_size", "model.seq_length") for problem in layout)
     uneven = {problem.keys[0] for problem in layout}
     return [
         *launch.problems(resolution, world_size),
         *layout,
-        *(problem for problem in alignment.problems(cfg) if problem.keys[0] not in uneven),
-        *(memory.problems(resolution) if splits else ()),
+        *(problem for problem in alignment.problems(spec) if problem.keys[0] not in uneven),
+        *(memory.problems(resolution, spec) if splits else ()),
         *hardware.problems(resolution),
         *(placement.problems(cfg, racks) if splits and not running else ()),
         *schedule.problems(cfg),
@@ -73,7 +71,7 @@ def _problems(resolution: Resolution, running: bool, world_size: int | None, rac
         *conflicts.problems(cfg),
         *data.problems(cfg, running),
         *duties.problems(resolution, running),
-        *unused.problems(resolution),
+        *unused.problems(resolution, spec),
     ]
 
 

@@ -3,40 +3,30 @@
 import math
 from collections.abc import Iterator
 
-from perf_recipes.checks.findings import Problem, error, nearest_multiples, rounded, setting
-from perf_recipes.config import ConfigContainer, expert_tensor_parallel_size
-from perf_recipes.config.layers import decoder_symbols, mamba_heads, mtp_symbols
-from perf_recipes.tuning import precision_of
+from perf_recipes.findings import Problem, error, nearest_multiples, rounded
+from perf_recipes.model.precision import Format
+from perf_recipes.model.spec import ModelSpec
 
 
-def problems(cfg: ConfigContainer) -> Iterator[Problem]:
-    """The experts' token counts are not here: Megatron-Core pads them."""
-    model, precision = cfg.model, cfg.mixed_precision
-    if not (precision.fp8 or precision.fp4):
-        return
-    block, split = 32 if precision_of(cfg) == "fp8mx" else 16, model.tensor_model_parallel_size
-    kinds, why = decoder_symbols(cfg) + mtp_symbols(cfg), f"{precision_of(cfg)} matmuls work on blocks of {block}"
-    units = {"model.hidden_size": block}
-    if "-" in kinds:
-        units["model.ffn_hidden_size"] = block * split
-    if "E" in kinds:
-        units["model.moe_ffn_hidden_size"] = block * expert_tensor_parallel_size(cfg)
-        units |= {"model.moe_shared_expert_intermediate_size": block * split, "model.moe_latent_size": block}
-    if model.multi_latent_attention:
-        units |= {"model.q_lora_rank": block, "model.kv_lora_rank": block}
-    elif "*" in kinds:
-        units["model.kv_channels"] = block // math.gcd(block, max(model.num_attention_heads // split, 1))
-    sharers = model.context_parallel_size * (split if model.sequence_parallel else 1)
-    units["model.seq_length"] = sharers * block // math.gcd(block, cfg.train.micro_batch_size)
-    for key, unit in units.items():
-        if (size := cfg.get(key)) and size % unit:
-            message = f"{setting(cfg, key)} is not a multiple of {unit}: on each rank, {why}."
-            advice = f"Try {nearest_multiples(size, unit)}."
-            yield error("quantization-alignment", (key,), f"{message} {advice}", *rounded(key, size, unit))
-    if "M" in kinds:
-        heads, key = mamba_heads(cfg), "model.mamba_num_heads"
-        width = heads * (2 * model.mamba_head_dim + 1) + 2 * model.mamba_num_groups * model.mamba_state_dim
-        if width % (block * split):
-            message = f"With {key}={heads}, Mamba's input is {width // split} wide on each rank, but {why}."
-            advice = f"Try {nearest_multiples(heads, block * split)}."
-            yield error("quantization-alignment", (key,), f"{message} {advice}", *rounded(key, heads, block * split))
+def problems(spec: ModelSpec) -> Iterator[Problem]:
+    """One for each key that is to blame. The experts' token counts are not here: Megatron-Core pads them."""
+    model, found = spec.cfg.model, dict[str, tuple[int, int, str, Format]]()
+    matrices = [(layer, one) for layer in spec.layers for one in layer.weights if one.format.is_quantized]
+    for layer, matrix in matrices:
+        for size, name, ranks in (matrix.outputs, matrix.inputs):
+            unit = matrix.format.block * ranks
+            if size % unit and not size % ranks:  # One that does not even split breaks another rule.
+                value = getattr(model, name) or layer.architecture()[name]
+                unit //= 1 if size % value else math.gcd(unit, size // value)  # Twice the value needs half the unit.
+                unit = math.lcm(unit, found[name][1] if name in found else 1)
+                found[name] = value, unit, f"{matrix.module} is {size // ranks} wide on each rank", matrix.format
+    if matrices:
+        coarsest = max((one.format for _, one in matrices), key=lambda one: one.block)
+        sharers = model.context_parallel_size * (model.tensor_model_parallel_size if model.sequence_parallel else 1)
+        unit = sharers * coarsest.block // math.gcd(coarsest.block, spec.cfg.train.micro_batch_size)
+        if model.seq_length % unit:
+            found["seq_length"] = model.seq_length, unit, f"a rank has {spec.output.ctx.sp_tokens:g} tokens", coarsest
+    for name, (value, unit, fact, used) in found.items():
+        key, need = f"model.{name}", f"{used.name} matmuls work on blocks of {used.block}"
+        message = f"With {key}={value}, {fact}, but {need}. Try {nearest_multiples(value, unit)}."
+        yield error("quantization-alignment", (key,), message, *rounded(key, value, unit))

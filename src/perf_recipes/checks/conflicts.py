@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from perf_recipes.checks.findings import Problem, error, setting
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.values import show
+from perf_recipes.findings import Problem, error, setting
 from perf_recipes.resolve.conflicts import find_conflicts
 
 

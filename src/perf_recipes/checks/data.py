@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from perf_recipes.checks import indexed
-from perf_recipes.checks.findings import Problem, error, setting, warning
 from perf_recipes.config import ConfigContainer
 from perf_recipes.data import splits
+from perf_recipes.findings import Problem, error, setting, warning
 
 _PATHS = "dataset.paths"
 _SPLIT = "dataset.split"

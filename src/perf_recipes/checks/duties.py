@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterator
 
-from perf_recipes.checks.findings import Problem, error, setting, warning
 from perf_recipes.config import ConfigContainer
 from perf_recipes.data.splits import shares
+from perf_recipes.findings import Problem, error, setting, warning
 from perf_recipes.resolve import Resolution
 from perf_recipes.resolve.saving import checkpoint_keys
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from perf_recipes.checks.findings import Problem, error, setting, warning
 from perf_recipes.config import GPUS, ConfigContainer, expert_tensor_parallel_size
 from perf_recipes.config.container import ENV_PREFIX
+from perf_recipes.findings import Problem, error, setting, warning
 from perf_recipes.resolve.shape import EP, TP
 from perf_recipes.tuning import precision_of
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from perf_recipes.checks.findings import Problem
 from perf_recipes.config.spellings import DTYPE_KEYS
 from perf_recipes.config.values import show
 from perf_recipes.errors import ConfigError
+from perf_recipes.findings import Problem
 from perf_recipes.resolve import Resolution
 from perf_recipes.resolve.flags import KEY_FLAGS
 from perf_recipes.resolve.stages import derive_again

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 
-from perf_recipes.checks.findings import Problem, error, nearest_multiples, rounded, setting
 from perf_recipes.config import ConfigContainer, expert_tensor_parallel_size
 from perf_recipes.config.arithmetic import (
     data_parallel_size,
@@ -12,6 +11,7 @@ from perf_recipes.config.arithmetic import (
     model_parallel_size,
     weight_shards,
 )
+from perf_recipes.findings import Problem, error, nearest_multiples, rounded, setting
 from perf_recipes.resolve.shape import EP, PP, TP, WEIGHT_SHARDS
 
 _CP = "model.context_parallel_size"

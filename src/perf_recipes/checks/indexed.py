@@ -5,10 +5,10 @@ from array import array
 from collections.abc import Iterator
 from pathlib import Path
 
-from perf_recipes.checks.findings import Problem, error, setting, warning
 from perf_recipes.config import ConfigContainer
 from perf_recipes.data import splits
 from perf_recipes.data.index_file import DamagedIndexError, IndexedFiles
+from perf_recipes.findings import Problem, error, setting, warning
 
 _PATHS, _WEIGHTS, _SPLIT = "dataset.paths", "dataset.weights", "dataset.split"
 _BLOCKS, _BLOCK_TOKENS = 32, 2**14

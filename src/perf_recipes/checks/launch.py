@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from perf_recipes.checks.findings import Problem, error
 from perf_recipes.config.container import ENV_PREFIX
 from perf_recipes.config.values import show
+from perf_recipes.findings import Problem, error
 from perf_recipes.resolve import Resolution
 
 

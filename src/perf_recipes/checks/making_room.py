@@ -6,6 +6,7 @@ from typing import Any
 
 from perf_recipes.config import GPUS, ConfigContainer
 from perf_recipes.memory import MemoryEstimate, estimate_memory
+from perf_recipes.model.spec import ModelSpec
 from perf_recipes.resolve.shape import EP, PP, TP, VP
 
 Changes = dict[str, Any]
@@ -32,9 +33,9 @@ def ways_to_fit(cfg: ConfigContainer) -> list[Changes]:
 
 
 def _selective(cfg: ConfigContainer, base: Changes) -> Iterator[Changes]:
-    model = cfg.model
-    cheap = ["mla_up_proj"] * model.multi_latent_attention
-    cheap += ["moe_act", "layernorm"] if model.num_moe_experts else ["mlp"]
+    model, spec = cfg.model, ModelSpec(cfg)
+    light = spec.recomputable("light")
+    cheap = [*spec.recomputable("cheap"), *([*light, "layernorm"] if light else spec.recomputable("heavy"))]
     if model.recompute_granularity != "full":
         yield base | {"model.recompute_modules": list(dict.fromkeys([*(model.recompute_modules or ()), *cheap]))}
 

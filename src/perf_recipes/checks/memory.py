@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from perf_recipes import catalog
-from perf_recipes.checks.findings import Problem, error, setting, warning
 from perf_recipes.checks.making_room import GPU_COUNT, MICRO_BATCH, ways_to_fit
 from perf_recipes.config.published import published_results
-from perf_recipes.memory import MemoryEstimate, estimate_memory
+from perf_recipes.findings import Problem, error, setting, warning
+from perf_recipes.memory.estimate import MemoryEstimate, estimate_memory, memory_of
+from perf_recipes.model.spec import ModelSpec
 from perf_recipes.resolve import Resolution
 from perf_recipes.resolve.shape import EP, PP, TP, VP
 
@@ -25,10 +26,10 @@ _PUBLISHED = {
 }
 
 
-def problems(resolution: Resolution) -> Iterator[Problem]:
+def problems(resolution: Resolution, spec: ModelSpec) -> Iterator[Problem]:
     """For a config whose grids and pipeline are sound. A wrong refusal costs as much as a miss, so doubt warns."""
     cfg = resolution.config
-    estimate = estimate_memory(cfg)
+    estimate = memory_of(spec)
     if estimate.capacity_gib is None or estimate.fits:
         return
     capacity, rank = estimate.capacity_gib, max(estimate.ranks, key=lambda rank: rank.allocated_gib)

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterator
 
-from perf_recipes.checks.findings import Problem, error, nearest_multiples, setting
 from perf_recipes.config import ConfigContainer, balanced_layout, full_hybrid_pattern, parse_layout
 from perf_recipes.config.arithmetic import is_interleaved, pipeline_stages
-from perf_recipes.config.layers import LAYER_SYMBOLS, decoder_symbols, mtp_symbols
+from perf_recipes.config.layers import decoder_symbols, mtp_symbols
 from perf_recipes.config.layout import LAYOUT_KEY
 from perf_recipes.errors import ConfigError
+from perf_recipes.findings import Problem, error, nearest_multiples, setting
+from perf_recipes.model.spec import kinds_of
 from perf_recipes.resolve.shape import PATTERN, PP, UNEVEN_SPLITS, VP, split_pattern
 
 _LAYERS = "model.num_layers"
@@ -82,10 +83,9 @@ def _layout(cfg: ConfigContainer, layout: str) -> Iterator[Problem]:
 def _pattern(cfg: ConfigContainer, pattern: str) -> Iterator[Problem]:
     model, layers, stages = cfg.model, decoder_symbols(cfg), pipeline_stages(cfg)
     for key, symbols in ((PATTERN, layers), (_MTP_PATTERN, mtp_symbols(cfg) if model.mtp_num_layers else "M")):
-        if not symbols or set(symbols) - set(LAYER_SYMBOLS):
-            message = (
-                f"{setting(cfg, key)} must be made of M (Mamba-2), * (attention), - (MLP) and E (MoE), such as *E."
-            )
+        if not symbols or set(symbols) - kinds_of(cfg).keys():
+            *others, last = (f"{symbol} ({kind.title})" for symbol, kind in kinds_of(cfg).items())
+            message = f"{setting(cfg, key)} must be made of {', '.join(others)} and {last}, such as *E."
             yield error("hybrid-pattern", (key,), message)
     if len(layers) != model.num_layers:
         message = (

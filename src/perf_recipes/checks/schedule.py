@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from perf_recipes.checks.findings import Problem, error, setting
 from perf_recipes.config import ConfigContainer
+from perf_recipes.findings import Problem, error, setting
 
 _START = "scheduler.start_weight_decay"
 _END = "scheduler.end_weight_decay"

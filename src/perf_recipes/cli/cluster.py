@@ -4,7 +4,7 @@ import argparse
 from dataclasses import replace
 
 from perf_recipes.checks import Findings
-from perf_recipes.checks.findings import findings_of
+from perf_recipes.findings import findings_of
 from perf_recipes.launch.images import image_problems, resolve_on_image
 from perf_recipes.launch.site import Site, add_site_flags
 from perf_recipes.resolve import Resolution

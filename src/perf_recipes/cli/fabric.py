@@ -15,7 +15,6 @@ from perf_recipes.cli.status import FAILED
 from perf_recipes.config import GPUS, ConfigContainer
 from perf_recipes.errors import ConfigError
 from perf_recipes.fabric import display, nodes
-from perf_recipes.fabric.references import SYSTEMS
 from perf_recipes.fabric.runs import COLLECTIVES
 from perf_recipes.fabric.sweep import IMAGE, job_warnings
 from perf_recipes.fabric.traffic import BENCHED, Traffic, recipe_traffic, sweep_sizes
@@ -75,7 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     sub = action("check", "judge nccl-tests logs, and name the suspect nodes in pairwise ones")
     add = sub.add_argument
     add("logs", nargs="+", metavar="LOG", help="text or JSON output, a table of pairs, a folder of them, or -")
-    add("-g", "--gpu", type=str.lower, choices=list(SYSTEMS), help="the system, where the log does not name it")
+    add("-g", "--gpu", type=str.lower, choices=list(GPUS), help="the system, where the log does not name it")
     add("--collective", choices=COLLECTIVES, metavar="NAME", help="the collective, where the log does not name it")
     add_min_busbw(sub)
     add("--json", action="store_true", help="print one JSON object")

@@ -7,11 +7,9 @@ import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import cast
 
 from perf_recipes import catalog
 from perf_recipes.cli.fabric import add_min_busbw
-from perf_recipes.config.gpus import GpuName
 from perf_recipes.errors import ConfigError
 from perf_recipes.fabric import check_logs
 from perf_recipes.pages import check_destination, write_page
@@ -90,7 +88,7 @@ def _job(args: argparse.Namespace, inputs: Sequence[str]) -> Job:
     add_flags(blank := Parser(add_help=False))
     flags = {action.dest: action for action in blank._actions if _is_given(args, action)}
     typed = {name: action.option_strings[0] for name, action in flags.items()} | {word: word for word in args.overrides}
-    gpu = cast(GpuName, catalog.gpu_name(args.gpu)) if args.gpu else None
+    gpu = catalog.gpu_name(args.gpu) if args.gpu else None
     if (
         inputs
         and all(map(folder_of, inputs))

@@ -6,6 +6,11 @@ EXPERT_ROWS = 256
 """Transformer Engine's grouped matmuls pad each expert's tokens to a multiple of this."""
 
 
+def round_up(size: int, multiple: int) -> int:
+    """The least multiple that is not below `size`."""
+    return -(-size // multiple) * multiple
+
+
 def padded_vocab_size(cfg: ConfigContainer) -> int:
     """Rows of the embedding that is built."""
     return rounded_vocab_size(cfg) if cfg.model.should_pad_vocab else cfg.model.vocab_size
@@ -13,8 +18,7 @@ def padded_vocab_size(cfg: ConfigContainer) -> int:
 
 def rounded_vocab_size(cfg: ConfigContainer) -> int:
     """The next size that gives each tensor-parallel rank a multiple of `make_vocab_size_divisible_by`."""
-    multiple = cfg.model.make_vocab_size_divisible_by * cfg.model.tensor_model_parallel_size
-    return -(-cfg.model.vocab_size // multiple) * multiple
+    return round_up(cfg.model.vocab_size, cfg.model.make_vocab_size_divisible_by * cfg.model.tensor_model_parallel_size)
 
 
 def model_parallel_size(cfg: ConfigContainer) -> int:

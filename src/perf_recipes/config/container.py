@@ -1,6 +1,7 @@
 """`ConfigContainer`, the one value that a recipe returns, and access to it by dotted key."""
 
 import copy
+import functools
 import re
 from collections.abc import Set
 from dataclasses import dataclass, field, fields
@@ -141,6 +142,7 @@ def _megatron_fields() -> dict[str, tuple[Any, Any]]:
     return FIELDS
 
 
+@functools.cache
 def canonical_key(key: str) -> str:
     """The one key under which `key`'s value is stored. Refuses an unknown key, suggesting the nearest."""
     if key in ALIASES:

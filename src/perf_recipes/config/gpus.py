@@ -1,18 +1,19 @@
-"""Facts about the GPUs that recipes target.
+"""The GPUs that recipes target, one record each.
 
-The figures are published ones, per GPU and without sparsity, from NVIDIA's aiconfigurator and Megatron-Bridge. The
-visible memory of the A100, H100, H200 and B200 and every Rubin figure but the system's shape are second-hand.
+The figures are published ones, per GPU and without sparsity, from NVIDIA's aiconfigurator, Megatron-Bridge and MLPerf's
+system descriptions. The visible memory of the A100, H100, H200 and B200, the links to the host, the GB200's network and
+every Rubin figure but the system's shape are second-hand.
 """
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal
 
-GpuName = Literal["h100", "h200", "b200", "b300", "gb200", "gb300", "vrnvl72", "a100"]
+from perf_recipes.config.values import OneOf
 
 
 @dataclass(frozen=True, slots=True)
 class Gpu:
-    """One kind of GPU, in the system that it ships in."""
+    """One kind of GPU, in the system that it ships in. Links are in GB/s one way, and by default an H100's."""
 
     architecture: Literal["Ampere", "Hopper", "Blackwell", "Rubin"]
     compute_capability: tuple[int, int]
@@ -21,20 +22,39 @@ class Gpu:
     gpus_per_node: int
     nvlink_domain: int
     """How many GPUs reach one another over NVLink: a node's 8, or a rack's 72."""
+    fp8_tflops: int | None = None
+    fp4_tflops: int | None = None
+    hbm_gbps: int = 3350
+    nvlink_gbps: int = 450
+    network_gbps: int = 50
+    """Of the port that the reference system gives each GPU."""
+    host_gbps: int = 64
+    env_vars: tuple[tuple[str, int], ...] = ()
+    """What every run on it should have set."""
+
+    def tflops(self, precision: str) -> float:
+        """The peak for one of `tuning.PRECISIONS`, or for "fp32", which runs as TF32. A missing format runs wider."""
+        fp8 = self.fp8_tflops or self.bf16_tflops
+        return {"fp32": self.bf16_tflops / 2, "bf16": self.bf16_tflops, "nvfp4": self.fp4_tflops}.get(precision) or fp8
 
 
-GPUS: dict[GpuName, Gpu] = {
-    "h100": Gpu("Hopper", (9, 0), memory_gib=79.6, bf16_tflops=989, gpus_per_node=8, nvlink_domain=8),
-    "h200": Gpu("Hopper", (9, 0), memory_gib=140.4, bf16_tflops=989, gpus_per_node=8, nvlink_domain=8),
-    "b200": Gpu("Blackwell", (10, 0), memory_gib=179.1, bf16_tflops=2250, gpus_per_node=8, nvlink_domain=8),
-    "b300": Gpu("Blackwell", (10, 3), memory_gib=268.6, bf16_tflops=2250, gpus_per_node=8, nvlink_domain=8),
-    "gb200": Gpu("Blackwell", (10, 0), memory_gib=185.0, bf16_tflops=2500, gpus_per_node=4, nvlink_domain=72),
-    "gb300": Gpu("Blackwell", (10, 3), memory_gib=277.5, bf16_tflops=2500, gpus_per_node=4, nvlink_domain=72),
-    # The memory is the nominal 288 GB: what the driver reports is not published.
-    "vrnvl72": Gpu("Rubin", (10, 7), memory_gib=268.2, bf16_tflops=4000, gpus_per_node=4, nvlink_domain=72),
-    # The 80 GB SXM part, from its data sheet. No recipe targets it; older measurements were made on it.
-    "a100": Gpu("Ampere", (8, 0), memory_gib=79.2, bf16_tflops=312, gpus_per_node=8, nvlink_domain=8),
+_H100 = Gpu("Hopper", (9, 0), 79.6, 989, gpus_per_node=8, nvlink_domain=8, fp8_tflops=1978)
+GPUS: dict[str, Gpu] = {
+    "h100": _H100,
+    "h200": replace(_H100, memory_gib=140.4, hbm_gbps=4800),
+    # Architecture, capability, GiB, BF16; GPUs in a node and a domain; FP8, FP4; HBM, NVLink, network, host.
+    "b200": Gpu("Blackwell", (10, 0), 179.1, 2250, 8, 8, 4500, 9000, 7700, 900, 50, 64),
+    # With the variable, NCCL pins its threads near the GPU, whatever the job's own CPU binding.
+    "b300": Gpu(
+        "Blackwell", (10, 3), 268.6, 2250, 8, 8, 4500, 14000, 7750, 900, 100, 128, (("NCCL_IGNORE_CPU_AFFINITY", 1),)
+    ),
+    "gb200": Gpu("Blackwell", (10, 0), 185.0, 2500, 4, 72, 5000, 10000, 8000, 900, 50, 225),
+    "gb300": Gpu("Blackwell", (10, 3), 277.5, 2500, 4, 72, 5000, 15000, 8000, 900, 100, 225),
+    "vrnvl72": Gpu("Rubin", (10, 7), 268.2, 4000, 4, 72, 17500, 35000, 19200, 1500, 200, 450),
+    # The 80 GB SXM part. No recipe targets it; older measurements were made on it.
+    "a100": Gpu("Ampere", (8, 0), 79.2, 312, 8, 8, None, None, 2039, 300, 25, 32),
 }
+GpuName = Annotated[str, OneOf(GPUS)]
 
 
 def is_rack(gpu: GpuName) -> bool:
@@ -45,28 +65,3 @@ def is_rack(gpu: GpuName) -> bool:
 def rack_nodes(gpu: GpuName) -> int:
     """The nodes of one NVLink domain, as the system ships."""
     return GPUS[gpu].nvlink_domain // GPUS[gpu].gpus_per_node
-
-
-QUANTIZED_TFLOPS: dict[GpuName, tuple[int, int | None]] = {
-    "h100": (1978, None),
-    "h200": (1978, None),
-    "b200": (4500, 9000),
-    "b300": (4500, 14000),
-    "gb200": (5000, 10000),
-    "gb300": (5000, 15000),
-    "vrnvl72": (17500, 35000),
-    "a100": (312, None),  # It has neither, so this is its BF16 peak.
-}
-"""Dense peaks in FP8, and in FP4 where the GPU has it."""
-
-LINK_GBPS: dict[GpuName, tuple[int, int]] = {
-    "a100": (300, 25),
-    "h100": (450, 50),
-    "h200": (450, 50),
-    "b200": (900, 50),
-    "b300": (900, 100),
-    "gb200": (900, 50),
-    "gb300": (900, 100),
-    "vrnvl72": (1500, 200),
-}
-"""GB/s in one direction, for each GPU: over NVLink, and over the network port that the reference system gives it."""

@@ -2,8 +2,6 @@
 
 from perf_recipes.config.container import ConfigContainer
 
-LAYER_SYMBOLS = "M*-E"
-
 
 def symbols_per_layer(cfg: ConfigContainer) -> int:
     """A transformer's layer is attention and a feed-forward part; a hybrid's is one or the other."""

@@ -2,6 +2,7 @@
 
 import heapq
 import re
+from collections.abc import Sequence
 from itertools import groupby
 
 from perf_recipes.config.model import MAX_LAYERS
@@ -52,6 +53,11 @@ def balanced_layout(num_layers: int, mtp_layers: int, stages: int) -> str:
         _, weight, stage = waiting[0]
         heapq.heapreplace(waiting, (True, weight + 1, stage))
         counts[stage] += 1
+    return write_layout(counts, mtp_layers)
+
+
+def write_layout(counts: Sequence[int], mtp_layers: int) -> str:
+    """The layout whose stages have so many decoder layers each."""
     written = [_repeat("t", count) for count in counts]
     written[0] = "E" + written[0]
     written[-1] += _repeat("m", mtp_layers) + "L"

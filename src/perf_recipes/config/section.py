@@ -33,7 +33,11 @@ class Section:
 
     @classmethod
     def _from_values(cls, values: dict[str, Any]) -> Self:
-        return cls(**values)
+        """They come from another section, which has checked them."""
+        self = object.__new__(cls)
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copy and pickle the values alone, without the container that holds this section."""

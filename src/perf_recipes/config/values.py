@@ -1,6 +1,7 @@
 """Checks a plain value against a type annotation, so that a field's annotation is its only specification."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -15,6 +16,13 @@ class Range:
 
     low: float
     high: float = math.inf
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class OneOf:
+    """Choices that can be added to, for use in `Annotated`."""
+
+    choices: Collection[str]
 
 
 Size = Annotated[int, Range(1)]
@@ -59,7 +67,10 @@ def _convert(value: object, annotation: Any) -> Any:
         raise OverflowError
     if annotation is Any:
         return value
-    if origin is Annotated:
+    if origin is Annotated and isinstance(args[1], OneOf):
+        if isinstance(value, str) and value in args[1].choices:
+            return value
+    elif origin is Annotated:
         number = _convert(value, args[0])
         if args[1].low <= number <= args[1].high and number != math.inf:
             return number
@@ -90,6 +101,8 @@ def _convert(value: object, annotation: Any) -> Any:
 
 def _describe(annotation: Any) -> str:
     origin, args = get_origin(annotation), get_args(annotation)
+    if origin is Annotated and isinstance(args[1], OneOf):
+        return "one of " + ", ".join(args[1].choices)
     if origin is Annotated:
         low, high = args[1].low, args[1].high
         return _describe(args[0]) + (f" of at least {low}" if high == math.inf else f" from {low} to {high}")

@@ -5,7 +5,7 @@ The formulas follow from nccl-tests' definition of bus bandwidth (its doc/PERFOR
 
 from typing import Literal, NamedTuple
 
-from perf_recipes.config.gpus import GPUS, LINK_GBPS, GpuName, is_rack
+from perf_recipes.config.gpus import GPUS, GpuName, is_rack
 from perf_recipes.fabric.runs import Run
 
 Link = Literal["NVLink", "network"]
@@ -39,7 +39,7 @@ def ceilings(run: Run, gpu: GpuName, link: Link | None = None) -> list[Ceiling]:
     collective = run.collective if run.named != "guessed" else None
     if not (found := shape(run, gpu)) or run.label or collective not in (*_RINGS, "alltoall", "sendrecv", None):
         return []
-    (nodes, each), nvlink = found, LINK_GBPS[gpu][0]
+    (nodes, each), nvlink = found, GPUS[gpu].nvlink_gbps
     inside, ranks, domain = (
         Ceiling("NVLink", nvlink, 0.55 * nvlink, 0.4 * nvlink),
         nodes * each,
@@ -56,7 +56,7 @@ def ceilings(run: Run, gpu: GpuName, link: Link | None = None) -> list[Ceiling]:
 
 def _across(collective: str | None, gpu: GpuName, ranks: int, near: int) -> Ceiling:
     """`near` ranks share NVLink. An unknown collective is sound only as a ring, and broken only as the slowest."""
-    nvlink, port = LINK_GBPS[gpu]
+    nvlink, port = GPUS[gpu].nvlink_gbps, GPUS[gpu].network_gbps
     if collective == "sendrecv":  # one rank of each domain sends out of it, and not along its own rail
         return Ceiling("network", port, 0.25 * port, 0.1 * port)
     rate = min(nvlink, port * (ranks - 1) / (ranks - near) if collective == "alltoall" else port * near)
@@ -67,8 +67,8 @@ def most_possible(run: Run, gpu: GpuName | None, *, usual_network: bool) -> floa
     """Switches that reduce can nearly double an all-reduce. Unless `usual_network`, only NVLink bounds it."""
     factor = _SLACK * (2 if run.collective in ("all_reduce", None) or run.named == "guessed" else 1)
     if gpu is None:
-        return factor * max(nvlink for nvlink, _ in LINK_GBPS.values())
-    (nvlink, port), (nodes, each) = LINK_GBPS[gpu], shape(run, gpu) or (1, 1)
+        return factor * max(one.nvlink_gbps for one in GPUS.values())
+    nvlink, port, (nodes, each) = GPUS[gpu].nvlink_gbps, GPUS[gpu].network_gbps, shape(run, gpu) or (1, 1)
     if nodes == 1 or is_rack(gpu) or not usual_network:
         return factor * nvlink * (1 if nodes == 1 or is_rack(gpu) else nodes / (nodes - 1))
     out = port * GPUS[gpu].gpus_per_node  # a rank may use its neighbours' ports

@@ -11,7 +11,6 @@ from perf_recipes.errors import ConfigError
 from perf_recipes.fabric.judging import Judged, hold_to_ceiling, judge
 from perf_recipes.fabric.pairs import Diagnosis, diagnose
 from perf_recipes.fabric.reading import read_runs
-from perf_recipes.fabric.references import SYSTEMS
 from perf_recipes.fabric.runs import COLLECTIVES, Run
 from perf_recipes.logs import Verdict, source_name
 from perf_recipes.logs.lines import Source
@@ -59,8 +58,8 @@ def check_logs(
     for name in (collective, *limits):
         if name is not None and name not in COLLECTIVES:
             raise ConfigError(f"{name!r} is not a collective. Choose from {', '.join(COLLECTIVES)}.")
-    if gpu is not None and gpu not in SYSTEMS:
-        raise ConfigError(f"{gpu!r} is not a known GPU. Choose from {', '.join(SYSTEMS)}, or give --min-busbw.")
+    if gpu is not None and gpu not in GPUS:
+        raise ConfigError(f"{gpu!r} is not a known GPU. Choose from {', '.join(GPUS)}, or give --min-busbw.")
     if not all(0 < limit < math.inf for limit in limits.values()):
         raise ConfigError("--min-busbw must be above 0. Give it in GB/s.", ["--min-busbw"])
     read = {source_name(source): read_runs(source, collective) for source in dict.fromkeys(_files(sources))}

@@ -10,7 +10,7 @@ from perf_recipes.config import GPUS, ConfigContainer
 from perf_recipes.config.gpus import is_rack
 from perf_recipes.config.racks import block_nodes, room_for
 from perf_recipes.errors import ConfigError
-from perf_recipes.fabric.references import SYSTEMS, gpu_named
+from perf_recipes.fabric.references import gpu_named
 from perf_recipes.launch.kubernetes.parts import CLIQUE
 from perf_recipes.launch.placement import shape_of
 from perf_recipes.logs import Verdict, read_lines, source_name
@@ -133,8 +133,8 @@ def _gpu_nodes(items: dict[str, dict[str, Any]]) -> list[Node]:
 def _whole(gpu: str | None, count: int) -> int:
     """Clouds rent out halves and quarters of a board, and none has 3, 5, 6 or 7."""
     if gpu in _RACKS:
-        return SYSTEMS[gpu]
-    return min(1 << max(count - 1, 0).bit_length(), SYSTEMS[gpu]) if gpu else 1
+        return GPUS[gpu].gpus_per_node
+    return min(1 << max(count - 1, 0).bit_length(), GPUS[gpu].gpus_per_node) if gpu else 1
 
 
 def _split_racks(cliques: dict[str, list[str]]) -> Iterator[str]:

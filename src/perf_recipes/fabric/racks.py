@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
-from perf_recipes.config.gpus import LINK_GBPS, is_rack
+from perf_recipes.config.gpus import GPUS, is_rack
 from perf_recipes.fabric.ceilings import ceilings
 from perf_recipes.fabric.judging import Judged
 
 SLOW = 0.8
 """A pair is slow under this share of what the better pairs reach."""
-_FEWEST_GBPS = 0.55 * LINK_GBPS["gb200"][0]
+_FEWEST_GBPS = 0.55 * GPUS["gb200"].nvlink_gbps
 """Where the GPU is not named: more than two nodes of 4 reach over a network."""
 type Pair = frozenset[str]
 

@@ -8,8 +8,6 @@ from perf_recipes.fabric.runs import Run
 
 SHARE = 0.85
 """Of a published measurement, what a run must reach where no limit is published. This margin is our own choice."""
-SYSTEMS: dict[str, int] = {name: gpu.gpus_per_node for name, gpu in GPUS.items()}
-"""The GPUs that can be named, and how many a node has."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +79,7 @@ def reference_for(run: Run, gpu: str | None, size: int) -> Reference | None:
     if gpu is None or run.named == "guessed":
         return None
     hosts = {device.host for device in run.devices if device.group == 0}
-    if run.hosts and len(hosts) * SYSTEMS[gpu] != run.ranks:
+    if run.hosts and len(hosts) * GPUS[gpu].gpus_per_node != run.ranks:
         return None
     key = gpu, run.ranks, run.collective
     # Sizes are rounded down to divide among the ranks.

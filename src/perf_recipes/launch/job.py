@@ -11,9 +11,9 @@ from pathlib import Path
 
 from perf_recipes import catalog
 from perf_recipes.checks import Problem, check
-from perf_recipes.checks.findings import findings_of
 from perf_recipes.config import ConfigContainer, to_yaml
 from perf_recipes.errors import ConfigError
+from perf_recipes.findings import findings_of
 from perf_recipes.launch import clouds, durations, environment
 from perf_recipes.launch.images import choose_image, resolve_on_image
 from perf_recipes.launch.mounts import Mount, holder, parse_mounts

@@ -1,123 +1,112 @@
-"""What one microbatch makes a whole chunk of the model hold."""
+"""What one microbatch makes a pipeline stage hold."""
 
-from perf_recipes.config import padded_vocab_size
-from perf_recipes.config.layers import symbols_per_layer
-from perf_recipes.memory import feed_forward, mixers
-from perf_recipes.memory.site import Chunk, Held, Place, Sites
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import NamedTuple
 
-_KINDS = {"*": mixers.attention, "M": mixers.mamba, "-": feed_forward.dense, "E": feed_forward.mixture}
-_FP32 = 4
+from perf_recipes.model.layers.base import Layer
+from perf_recipes.model.spec import Block, ModelSpec
 
 
-def in_sequence(first: Held, second: Held, times: float = 1) -> Held:
-    """Both, the second `times` over. By the first one's backward pass, the second's tensors have been freed."""
-    kept, graphed = times * second.kept, times * second.graphed
-    return Held(
-        first.kept + kept,
-        max(first.work - kept, second.work),
-        first.graphed + graphed,
-        max(first.graph_work - graphed, second.graph_work),
-        first.stashed + times * second.stashed,
-        first.graph_only + times * second.graph_only,
-    )
+class Footprint(NamedTuple):
+    """Bytes."""
+
+    saved: float = 0
+    """From the forward pass until the backward pass."""
+    workspace: float = 0
+    """For a moment, on top of what is saved: gradients, casts, and whatever is recomputed or fetched back."""
+    graphed: float = 0
+    """Saved in the pool of the per-layer CUDA graphs, which nothing else can use."""
+    graph_workspace: float = 0
+    graph_io: float = 0
+    """Inputs and outputs that a graph holds at fixed addresses, where eager code would free or share them."""
+    stashed: float = 0
+    logits: float = 0
+    """A part of `saved`."""
+
+
+def in_sequence(parts: Iterable[tuple[Footprint, int]]) -> Footprint:
+    """Each part so many times over. By one's backward pass, the tensors of all that follow it have been freed."""
+    saved = peak = graphed = graph_peak = graph_io = stashed = logits = 0.0
+    for part, times in parts:
+        saved += times * part.saved
+        graphed += times * part.graphed
+        peak, graph_peak = max(peak, saved + part.workspace), max(graph_peak, graphed + part.graph_workspace)
+        graph_io += times * part.graph_io
+        stashed += times * part.stashed
+        logits += times * part.logits
+    return Footprint(saved, peak - saved, graphed, graph_peak - graphed, graph_io, stashed, logits)
+
+
+def _layer_footprint(layer: Layer) -> Footprint:
+    """Each list is of the eager part, then of the graphed part."""
+    saved, workspace, passing = [0.0, 0.0], [0.0, 0.0], [0.0, 0.0]
+    graph_io = paged = logits = 0.0
+    for lifetime, size, is_graphed in layer.allocations:
+        if lifetime in ("saved", "logits"):
+            saved[is_graphed] += size
+            logits += size if lifetime == "logits" else 0
+        elif lifetime == "workspace":
+            workspace[is_graphed] = max(workspace[is_graphed], size)
+        elif lifetime == "graph":
+            graph_io += size if is_graphed else 0
+        else:  # The last layer's offloaded tensors stay, and those of the one before it are fetched meanwhile.
+            passing[is_graphed] += 2 * size if lifetime == "offloaded" else size
+            paged += size if lifetime == "paged" else 0
+    stashed = paged / (layer.model.moe_expert_rank_capacity_factor or 1)  # It holds only the rows that are used.
+    eager, graph = (own + extra for own, extra in zip(workspace, passing, strict=True))
+    return Footprint(saved[0], eager, saved[1], graph, graph_io, stashed, logits)
 
 
 class ActivationModel:
-    """Works out each kind of layer and of chunk once."""
+    """Works out each kind of block and of stage once."""
 
-    def __init__(self, sites: Sites) -> None:
-        self._cfg, self._sites, self.site = sites.cfg, sites, sites["inner"]
-        model = sites.cfg.model
-        self._vocabulary = padded_vocab_size(sites.cfg) / model.tensor_model_parallel_size
-        self._table = self._vocabulary * model.hidden_size * self.site.plain.one_way
-        self._layers: dict[tuple[Place, str], Held] = {}
-        self._chunks: dict[Chunk, Held] = {}
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec, self._model = spec, spec.cfg.model
+        self._blocks: dict[tuple[Layer, ...], Footprint] = {}
+        self._stages: dict[tuple[Block, ...], Footprint] = {}
 
-    def of(self, chunk: Chunk) -> Held:
-        """From the chunk's input to its output or its loss."""
-        if chunk not in self._chunks:
-            self._chunks[chunk] = self._whole(chunk)
-        return self._chunks[chunk]
+    def of(self, stage: tuple[Block, ...]) -> Footprint:
+        """From the stage's input to its output or its loss."""
+        if stage not in self._stages:
+            self._stages[stage] = in_sequence(self._parts(stage))
+        return self._stages[stage]
 
-    def combined_work(self, chunk: Chunk) -> float:
+    def combined_workspace(self, stage: tuple[Block, ...]) -> float:
         """Under combined 1F1B, a layer's forward pass has run before another's backward pass frees anything.
 
         The backward pass has freed its logits by then, but its embedding's gradient comes after the next ones are made.
         """
-        layers = [layer for (place, _), layer in self._layers.items() if place != "mtp"] or [Held()]
-        kept = sorted(layer.kept for layer in layers)[-symbols_per_layer(self._cfg) :]
-        together = sum(kept) + max(layer.work for layer in layers) - self.logits(chunk)
-        return max(self.of(chunk).work, together, self._table * chunk.has_embedding)
+        spec, whole = self._spec, self.of(stage)
+        blocks = set(spec.decoder)
+        saved = max((self._block(block.layers).saved for block in blocks), default=0)
+        busiest = max((self._block((layer,)).workspace for block in blocks for layer in block.layers), default=0)
+        table = self._block((spec.embedding,)).workspace if Block((spec.embedding,)) in stage[:1] else 0
+        return max(whole.workspace, saved + busiest - whole.logits, table)
 
-    def logits(self, chunk: Chunk) -> float:
-        """The part of what the chunk keeps that is logits. Only Transformer Engine's loss works on them in place."""
-        model = self._cfg.model
-        each = self.site.plain.one_way if self._loss_is_in_place() else _FP32
-        numbers = self.site.tokens * self._vocabulary
-        return chunk.has_loss * (1 + (model.mtp_num_layers or 0)) * numbers * each
+    def _parts(self, stage: Sequence[Block]) -> Iterable[tuple[Footprint, int]]:
+        model, paged = self._model, 0.0
+        for recomputed, run in groupby(stage, lambda block: block.recomputed):
+            if recomputed:  # A checkpoint saves its input, and its backward pass holds all of its layers.
+                blocks, size = list(run), (model.recompute_method != "block" and model.recompute_num_layers) or 1
+                units = [tuple(blocks[start : start + size]) for start in range(0, len(blocks), size)]
+                redone = max(self._whole(tuple(one for block in unit for one in block.layers)) for unit in set(units))
+                ctx = self._spec.embedding.ctx
+                yield Footprint(ctx.stream * ctx.plain.bytes, redone), len(units)
+                continue
+            for block, alike in groupby(run):
+                part = Footprint(0, self._whole(block.layers)) if block.offloaded else self._block(block.layers)
+                paged = max(paged, part.stashed * (model.moe_expert_rank_capacity_factor or 1))
+                # The last layer's paged tensors are needed right after the loss, so they stay where they are.
+                yield part._replace(workspace=part.workspace + paged) if part.logits else part, len(list(alike))
 
-    def _loss_is_in_place(self) -> bool:
-        model = self._cfg.model
-        is_fused = model.cross_entropy_loss_fusion and model.cross_entropy_fusion_impl != "native"
-        return is_fused or self._cfg.target.backend == "portable"
+    def _whole(self, layers: tuple[Layer, ...]) -> float:
+        part = self._block(layers)
+        return part.saved + part.workspace + part.graphed
 
-    def _whole(self, chunk: Chunk) -> Held:
-        model, site, table = self._cfg.model, self.site, self._table
-        embedding = Held(work=table + site.tokens * model.hidden_size * site.plain.one_way)  # Its gradient is dense.
-        held = in_sequence(embedding if chunk.has_embedding else Held(), self._decoder(chunk))
-        depths = model.mtp_num_layers or 0
-        if chunk.mtp:
-            joined = site.own_tokens * 2 * model.hidden_size * self._sites["mtp"].format("eh_proj").one_way
-            layers = self._run("mtp", chunk.mtp)
-            if model.recompute_granularity == "full" and model.recompute_method == "uniform":
-                layers = Held(0, layers.kept + layers.work)
-            depth = in_sequence(embedding._replace(kept=3 * site.hidden + joined), layers)
-            held = in_sequence(held, depth, depths)
-        if chunk.has_loss:
-            held = in_sequence(held, Held(2 * site.hidden + self.logits(chunk), self._loss_work()))
-        return held
-
-    def _loss_work(self) -> float:
-        """The gradients around the output layer."""
-        model, site = self._cfg.model, self.site
-        logits = site.tokens * self._vocabulary
-        work = site.tokens * model.hidden_size * site.plain.one_way + site.hidden * model.sequence_parallel
-        work += self._table * (not model.gradient_accumulation_fusion)
-        if model.fp8_output_proj:
-            work += logits * site.matmuls.both_ways
-        if not self._loss_is_in_place():  # The logits as they were made, or their gradient, beside the FP32 ones.
-            work = max(work, logits * site.plain.one_way)
-        last = max((layer.stashed for layer in self._layers.values()), default=0)  # It is needed next, so it stays.
-        return work + last * (model.moe_expert_rank_capacity_factor or 1)
-
-    def _decoder(self, chunk: Chunk) -> Held:
-        """The chunk's first layers may be recomputed or offloaded whole."""
-        model, width = self._cfg.model, symbols_per_layer(self._cfg)
-        group, spared = 1, model.cpu_offloading_num_layers * model.cpu_offloading
-        if is_full := model.recompute_granularity == "full":
-            count = model.recompute_num_layers or 1
-            group, spared = (1, count) if model.recompute_method == "block" else (count, model.num_layers)
-        held, left = Held(), spared * width
-        for place, symbols in chunk.runs:
-            early, rest = symbols[:left], symbols[left:]
-            left -= len(early)
-            if early:
-                units = {early[start : start + group * width] for start in range(0, len(early), group * width)}
-                redone = max(sum(self._run(place, unit)[:3]) for unit in units)
-                inputs = -(-len(early) // (group * width)) * self.site.hidden if is_full else 0
-                held = in_sequence(held, Held(inputs, redone))
-            if rest:
-                held = in_sequence(held, self._run(place, rest))
-        return held
-
-    def _run(self, place: Place, symbols: str) -> Held:
-        """Layers of one kind are taken together, where the last of them stands."""
-        held = Held()
-        for kind in sorted(set(symbols) & _KINDS.keys(), key=symbols.rindex):
-            if (place, kind) not in self._layers:
-                self._layers[place, kind] = _KINDS[kind](self._sites[place])
-            layer = self._layers[place, kind]
-            earlier = in_sequence(Held(), layer, symbols.count(kind) - 1)
-            summed = Held(*(ours + theirs for ours, theirs in zip(held, earlier, strict=True)))
-            held = in_sequence(summed._replace(work=held.work, graph_work=held.graph_work), layer)
-        return held
+    def _block(self, layers: tuple[Layer, ...]) -> Footprint:
+        if layers not in self._blocks:
+            is_one = len(layers) == 1
+            found = _layer_footprint(*layers) if is_one else in_sequence((self._block((one,)), 1) for one in layers)
+            self._blocks[layers] = found
+        return self._blocks[layers]

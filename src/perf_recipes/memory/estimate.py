@@ -1,15 +1,18 @@
 """The memory of each pipeline rank at its peak."""
 
+import functools
 from dataclasses import dataclass
-from operator import mul
+from itertools import pairwise
+from operator import add, mul
+from typing import NamedTuple
 
 from perf_recipes.config import GPUS, ConfigContainer, num_microbatches
 from perf_recipes.memory.activations import ActivationModel
 from perf_recipes.memory.caveats import caveats
-from perf_recipes.memory.schedule import Moment, fullest_moments
-from perf_recipes.memory.sharding import State
-from perf_recipes.memory.site import Chunk, Site, Sites, chunks_by_rank
-from perf_recipes.memory.state import GIB, StateModel
+from perf_recipes.memory.state import GIB, State, StateModel
+from perf_recipes.model.context import Context
+from perf_recipes.model.pipeline import Schedule
+from perf_recipes.model.spec import Block, ModelSpec
 
 RESERVED_SLACK = 0.05
 """What PyTorch's allocator holds beyond live tensors, as a share of them. The one constant that is fitted."""
@@ -56,17 +59,26 @@ class MemoryEstimate:
         return self.capacity_gib is None or self.peak_reserved_gib <= self.capacity_gib
 
 
+class InFlight(NamedTuple):
+    """The microbatches in each of a rank's chunks, as the backward pass of `chunk` starts."""
+
+    microbatches: tuple[int, ...]
+    chunk: int
+
+
 def estimate_memory(cfg: ConfigContainer) -> MemoryEstimate:
     """Predict the memory of a resolved config whose grids and pipeline pass their checks."""
-    sites = Sites(cfg)
-    states, activations = StateModel(sites), ActivationModel(sites)
-    fixed = _fixed_buffers(activations.site)
-    known: dict[tuple[Chunk, ...], State] = {}
-    ranks = []
-    for rank, chunks in enumerate(chunks_by_rank(cfg)):
-        chunks = chunks or [Chunk((), "", False, False)]  # A config that is being resolved may leave a rank empty.
-        state = known.get(tuple(chunks)) or known.setdefault(tuple(chunks), states.of(chunks))
-        kept, total = _beyond_state(activations, chunks, fullest_moments(cfg, rank), state)
+    return memory_of(ModelSpec(cfg))
+
+
+def memory_of(spec: ModelSpec) -> MemoryEstimate:
+    """The same, for a model that has been described already."""
+    cfg, ranks, schedule = spec.cfg, [], Schedule.of(spec.cfg)
+    state_of, activations = functools.cache(StateModel(spec).of), ActivationModel(spec)
+    fixed = _fixed_buffers(spec.embedding.ctx)
+    for rank in range(schedule.ranks):
+        state = state_of(chunks := spec.chunks(rank) or ((),))  # A config that is being resolved may leave one empty.
+        kept, total = _beyond_state(cfg, activations, chunks, in_flight(schedule, rank), state)
         allocated = sum(state[:3]) + state.buffers + total + fixed
         buffers = allocated - sum(state[:3]) - kept
         sizes = *state[:3], kept, buffers, allocated, allocated * (1 + RESERVED_SLACK)
@@ -75,41 +87,63 @@ def estimate_memory(cfg: ConfigContainer) -> MemoryEstimate:
     return MemoryEstimate(tuple(ranks), capacity, tuple(caveats(cfg)))
 
 
+@functools.lru_cache(maxsize=4096)
+def in_flight(schedule: Schedule, rank: int) -> tuple[InFlight, ...]:
+    """The points of a step at which the rank may be at its peak, whatever each chunk saves.
+
+    Under combined 1F1B a forward pass runs inside each backward pass. It is not counted until it has ended.
+    """
+    ranks, _, microbatches, group = schedule  # After four rounds of microbatches, it only repeats itself.
+    schedule = schedule._replace(microbatches=min(microbatches, max(4 * group + microbatches % group, ranks)))
+    counts, turns, points = [0] * schedule.chunks, [], []
+    for one, following in pairwise(schedule.passes(rank)):
+        counts[one.chunk] += 1 if one.is_forward else -1
+        if one.is_forward and not following.is_forward:
+            turns.append((one.chunk, following.chunk))
+            points.append(InFlight(tuple(counts), following.chunk))
+    # While the same two chunks take turns, memory changes evenly, so only the ends of such a stretch matter.
+    return tuple({point for at, point in enumerate(points) if turns[max(at - 1, 0) : at + 2] != [turns[at]] * 3})
+
+
 def _beyond_state(
-    activations: ActivationModel, chunks: list[Chunk], moments: tuple[Moment, ...], state: State
+    cfg: ConfigContainer,
+    activations: ActivationModel,
+    chunks: tuple[tuple[Block, ...], ...],
+    points: tuple[InFlight, ...],
+    state: State,
 ) -> tuple[float, float]:
     """The activations at the peak, and all that the peak adds to the state."""
-    cfg = activations.site.cfg
-    kept, work, graphed, graph_work, stashed, graph_only = zip(*map(activations.of, chunks), strict=True)
+
+    def peak(saved: tuple[float, ...], workspace: tuple[float, ...]) -> tuple[float, InFlight]:
+        return max((sum(map(mul, one.microbatches, saved)) + workspace[one.chunk], one) for one in points)
+
+    saved, workspace, graphed, graph_workspace, graph_io, stashed, logits = zip(
+        *map(activations.of, chunks), strict=True
+    )
     if cfg.comm_overlap.overlap_moe_expert_parallel_comm and num_microbatches(cfg) > 1:
-        combined = {chunk: activations.combined_work(chunk) for chunk in set(chunks)}
-        work = tuple(combined[chunk] for chunk in chunks)
-    eager, moment = _peak(moments, kept, work)
-    passes = eager - work[moment.chunk] - moment.in_flight[-1] * activations.logits(chunks[-1])
+        workspace = tuple(map(functools.cache(activations.combined_workspace), chunks))
+    eager, point = peak(saved, workspace)
+    passes = eager - workspace[point.chunk] - sum(map(mul, point.microbatches, logits))
     pool = in_pool = stash = 0.0
     if any(graphed):
-        pool, moment = _peak(moments, tuple(map(sum, zip(graphed, graph_only, strict=True))), graph_work)
-        in_pool = sum(map(mul, moment.in_flight, graphed))
+        pool, point = peak(tuple(map(add, graphed, graph_io)), graph_workspace)
+        in_pool = sum(map(mul, point.microbatches, graphed))
     if any(stashed):
-        stash = _peak(moments, stashed, (0,) * len(chunks))[0] * cfg.model.moe_paged_stash_buffer_size_factor_cuda
-    step = state.wide_gradients + state.casts
-    if cfg.model.cuda_graph_impl == "full_iteration":  # Its pool stays, and the widened gradients borrow from it.
-        return passes + stash, max(eager, state.wide_gradients) + state.casts + stash
-    return passes + in_pool + stash, max(eager, step) + pool + stash
+        stash = peak(stashed, (0,) * len(chunks))[0] * cfg.model.moe_paged_stash_buffer_size_factor_cuda
+    if cfg.model.cuda_graph_impl == "full_iteration":  # Its pool stays, and the FP32 gradients borrow from it.
+        return passes + stash, max(eager, state.fp32_gradients) + state.casts + stash
+    return passes + in_pool + stash, max(eager, state.fp32_gradients + state.casts) + pool + stash
 
 
-def _peak(moments: tuple[Moment, ...], kept: tuple[float, ...], work: tuple[float, ...]) -> tuple[float, Moment]:
-    return max((sum(map(mul, moment.in_flight, kept)) + work[moment.chunk], moment) for moment in moments)
-
-
-def _fixed_buffers(site: Site) -> float:
+def _fixed_buffers(ctx: Context) -> float:
     """Workspaces of matmuls, and hidden states on their way between ranks."""
-    model, precision = site.cfg.model, site.cfg.mixed_precision
-    gathered = site.tokens * model.hidden_size * site.plain.one_way
-    size = gathered * model.sequence_parallel + 2 * site.hidden * (model.pipeline_model_parallel_size > 1)
-    if site.cfg.target.gpu:  # Transformer Engine's, torch's for each direction, and one for each stream of experts.
+    model, precision = ctx.cfg.model, ctx.cfg.mixed_precision
+    gathered = ctx.tokens * model.hidden_size * ctx.plain.bytes
+    size = gathered if model.sequence_parallel else 0
+    size += 2 * ctx.stream * ctx.plain.bytes if model.pipeline_model_parallel_size > 1 else 0
+    if ctx.cfg.target.gpu:  # Transformer Engine's, torch's for each direction, and one for each stream of experts.
         size += _WORKSPACE * (3 + 4 * bool(model.num_moe_experts))
-    if site.cfg.comm_overlap.tp_comm_overlap:  # A set of twelve, of which FP8 halves the eight that are gathered.
+    if ctx.cfg.comm_overlap.tp_comm_overlap:  # A set of twelve, of which FP8 halves the eight that are gathered.
         some_in_bf16 = not precision.fp8 or precision.first_last_layers_bf16 or bool(model.quant_recipe)
         size += gathered * (8 * bool(precision.fp8) + 12 * some_in_bf16)
     return size

@@ -1,118 +1,119 @@
 """Weights, gradients and optimizer state, and the buffers whose size follows from the weights alone."""
 
-from collections import defaultdict
+from collections import Counter
+from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
-from perf_recipes.config import ConfigContainer, padded_vocab_size
-from perf_recipes.config.arithmetic import weight_shards
-from perf_recipes.config.counts import layer_parameters
-from perf_recipes.config.layers import LAYER_SYMBOLS, symbols_per_layer
-from perf_recipes.memory.formats import matmul_format
-from perf_recipes.memory.sharding import Prices, Sort, State
-from perf_recipes.memory.site import Chunk, Place, Sites, chunks_by_rank
-from perf_recipes.memory.weights import Matrix, matrices
+from perf_recipes.config import ConfigContainer
+from perf_recipes.model.layers.base import Layer
+from perf_recipes.model.parallel import replicas
+from perf_recipes.model.precision import FP32, MXFP8, Format, gradient_format, plain_format
+from perf_recipes.model.spec import Block, ModelSpec, local_parameters
 
 GIB = 2**30
 STATE_SHARE = 0.6
 """Of a GPU, the most that state takes in a layout that is chosen for the user. The rest is for activations."""
+_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "uint8": 1}
 
-_Counts = dict[tuple[Place, str], int]
+
+class State(NamedTuple):
+    """Bytes on one rank."""
+
+    weights: float = 0
+    gradients: float = 0
+    optimizer: float = 0
+    buffers: float = 0
+    """Quantized copies of weights, gathered weights and placeholders for gradients."""
+    fp32_gradients: float = 0
+    """The copy of BF16 gradients that the optimizer's step works on."""
+    casts: float = 0
+    """The BF16 copy through which the step's new weights are quantized."""
 
 
 def state_gib(cfg: ConfigContainer) -> float:
     """Weights, gradients and optimizer state on the fullest GPU."""
-    model = StateModel(Sites(cfg))
-    return max(sum(model.of(chunks)[:3]) for chunks in chunks_by_rank(cfg) if chunks) / GIB
-
-
-class _Part(NamedTuple):
-    """A layer, a table, or the projection that joins a depth of multi-token prediction to the one before."""
-
-    parameters: dict[Sort, float]
-    shapes: set[tuple[float, float]]
+    model, ranks = StateModel(spec := ModelSpec(cfg)), range(cfg.model.pipeline_model_parallel_size)
+    return max(sum(model.of(chunks)[:3]) for chunks in {spec.chunks(rank) for rank in ranks}) / GIB
 
 
 class StateModel:
-    """Works out each kind of layer once, and adds them up for a rank."""
+    """The bytes for each parameter are those of Megatron-Core's guide to its distributed optimizer, by format."""
 
-    def __init__(self, sites: Sites) -> None:
-        self._cfg = cfg = sites.cfg
-        self._sites, self._plain, self._prices = sites, sites["inner"].plain, Prices(cfg)
-        precision = cfg.mixed_precision
-        gathers = precision.fp8_param_gather or precision.fp4_param_gather
-        self._stored = form if gathers and (form := matmul_format(cfg)).is_quantized else None
-        self._is_sharded = cfg.ddp.use_megatron_fsdp or weight_shards(cfg) > 1
-        self._parts: dict[tuple[Place, str], _Part] = {}
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec, self._cfg = spec, spec.cfg
+        self._plain, self._gradient = plain_format(spec.cfg), gradient_format(spec.cfg).bytes
+        self._replicas = [replicas(spec.cfg, routed=routed) for routed in (False, True)]
+        self._optimizer, self._fp32_gradient = _optimizer_bytes(spec.cfg)
+        self._parameters: dict[Layer, list[tuple[tuple[Format, Format, bool], float]]] = {}
 
-    def of(self, chunks: list[Chunk]) -> State:
-        """The state of a rank that holds these chunks."""
-        counts, parameters, shapes = self._counts(chunks), defaultdict[Sort, float](float), set()
-        for key, count in counts.items():
-            part = self._part(*key)
-            shapes |= part.shapes
-            for sort, size in part.parameters.items():
-                parameters[sort] += count * size
-        each = [State(), *(self._prices.of(sort, size) for sort, size in parameters.items())]
+    def of(self, chunks: Sequence[Sequence[Block]]) -> State:
+        """The state of a rank that holds these stages."""
+        cfg, held = self._cfg, self._spec.held(chain(*chunks))
+        counts: dict[tuple[Format, Format, bool], float] = {}
+        for layer, times in held.items():
+            for kind, count in self._by_format(layer):
+                counts[kind] = counts.get(kind, 0) + times * count
+        each = [State(), *(self._state(*kind, count) for kind, count in counts.items())]
         total = State(*map(sum, zip(*each, strict=True)))
-        buffers = total.buffers + (self._gathered(counts) if self._is_sharded else 0)
-        if self._cfg.model.gradient_accumulation_fusion and self._cfg.target.backend != "portable":
+        buffers = total.buffers
+        if cfg.ddp.use_megatron_fsdp or self._replicas[0].weight_shards > 1:
+            buffers += self._gathered(set(chain(*chunks)), held)
+        if cfg.model.gradient_accumulation_fusion and cfg.target.backend != "portable":
             # Autograd must be handed some gradient, so one unused tensor of each shape is kept for it.
-            buffers += self._plain.one_way * sum(outputs * inputs for outputs, inputs in shapes)
+            linears = [one for layer in held if layer is not self._spec.embedding for one in layer.weights]
+            shapes = {(one.outputs.local, one.inputs.local) for one in linears}
+            buffers += self._plain.bytes * sum(outputs * inputs for outputs, inputs in shapes)
         # The experts have an optimizer of their own, which steps after the other.
         return total._replace(buffers=buffers, casts=max(state.casts for state in each))
 
-    def _counts(self, chunks: list[Chunk]) -> _Counts:
-        model, counts = self._cfg.model, defaultdict[tuple[Place, str], int](int)
-        depths = 1 if model.mtp_use_repeated_layer else model.mtp_num_layers or 0
-        for chunk in chunks:
-            for place, symbols in chunk.runs:
-                for kind in set(symbols):
-                    counts[place, kind] += symbols.count(kind)
-            for kind in (*chunk.mtp, "join") if chunk.mtp else ():
-                counts["mtp", kind] += depths
-        if has_loss := chunks[-1].has_loss:
-            counts["edge", "output"] = 1
-        embeds = chunks[0].has_embedding or any(chunk.mtp for chunk in chunks)  # MTP embeds the next tokens itself.
-        if embeds and not (has_loss and model.share_embeddings_and_output_weights):
-            counts["edge", "embedding"] = 1
-        return counts
+    def _by_format(self, layer: Layer) -> list[tuple[tuple[Format, Format, bool], float]]:
+        """A layer's parameters on this rank: by the format of their matmul, that of their storage, and if routed."""
+        if layer not in self._parameters:
+            found = [((self._plain, self._plain, False), float(layer.other_parameters()))]
+            for matrix in layer.weights:
+                (weights, biases), routed = local_parameters(self._cfg, matrix), bool(matrix.experts)
+                found.append(((matrix.format, matrix.stored, routed), weights))
+                found += [((self._plain, self._plain, routed), biases)] if biases else []
+            self._parameters[layer] = found
+        return self._parameters[layer]
 
-    def _gathered(self, counts: _Counts) -> float:
-        """Sharded weights are gathered for the layer that runs and the next, and so are their gradients."""
-        layers, tables = [], 0.0
-        for place, kind in counts:
-            parameters = self._part(place, kind).parameters
-            weights = sum(
-                size * (sort.form.both_ways if sort.is_stored else self._plain.one_way)
-                for sort, size in parameters.items()
-            )
-            if kind in LAYER_SYMBOLS and place != "mtp":
-                layers.append(weights + self._prices.gradient * sum(parameters.values()))
-            elif kind in ("embedding", "output"):
-                tables += weights
-        return 2 * sum(sorted(layers)[-symbols_per_layer(self._cfg) :]) + tables
+    def _state(self, used: Format, stored: Format, routed: bool, count: float) -> State:
+        _, _, weight_shards, gradient_shards, optimizer_shards = self._replicas[routed]
+        weight, via_gradients = stored.both_ways, self._cfg.mixed_precision.reuse_grad_buf_for_mxfp8_param_ag
+        if stored == MXFP8 and not via_gradients and not self._cfg.ddp.use_megatron_fsdp:
+            weight += self._plain.bytes  # It is gathered in BF16.
+        return State(
+            weights=count / weight_shards * weight,
+            gradients=count / gradient_shards * self._gradient,
+            optimizer=count / optimizer_shards * self._optimizer,
+            buffers=count / weight_shards * used.both_ways if used != stored else 0,
+            fp32_gradients=count / optimizer_shards * self._fp32_gradient,
+            casts=count / optimizer_shards * self._plain.bytes if stored.is_quantized and not via_gradients else 0,
+        )
 
-    def _part(self, place: Place, kind: str) -> _Part:
-        if (place, kind) not in self._parts:
-            self._parts[place, kind] = self._build(place, kind)
-        return self._parts[place, kind]
+    def _gathered(self, blocks: set[Block], held: Counter[Layer]) -> float:
+        """Sharded weights and gradients are whole for the layer that runs and the next; the tables' weights stay so."""
 
-    def _build(self, place: Place, kind: str) -> _Part:
-        cfg, plain = self._cfg, Sort(self._plain, False, False)
-        hidden, split = cfg.model.hidden_size, cfg.model.tensor_model_parallel_size
-        if kind in ("embedding", "output"):
-            rows = padded_vocab_size(cfg) / split
-            sort = plain._replace(form=matmul_format(cfg)) if kind == "output" and cfg.model.fp8_output_proj else plain
-            return _Part({sort: rows * hidden}, {(rows, hidden)} if kind == "output" else set())
-        found = [Matrix("eh_proj", hidden / split, 2 * hidden, split)] if kind == "join" else matrices(cfg, kind)
-        parameters = defaultdict[Sort, float](float)
-        small: float = 2 * hidden * hidden + 3 * hidden if kind == "join" else layer_parameters(cfg, kind)[0]
-        for matrix in found:
-            form, is_routed, size = self._sites[place].format(matrix.module), ".experts." in matrix.module, matrix.size
-            parameters[Sort(form, form == self._stored, is_routed)] += size
-            if not is_routed:
-                small -= size * matrix.ranks
-            elif cfg.model.add_bias_linear:
-                parameters[plain._replace(is_routed=True)] += matrix.outputs * matrix.copies
-        parameters[plain] += small  # Norms, biases, routers and convolutions.
-        return _Part(parameters, {(matrix.outputs, matrix.inputs) for matrix in found})
+        def size(layers: Sequence[Layer], gradient: float) -> float:
+            parts = chain.from_iterable(map(self._by_format, layers))
+            return sum(count * (stored.both_ways + gradient) for (_, stored, _), count in parts)
+
+        layers = [size(block.layers, self._gradient) for block in blocks.intersection(self._spec.decoder)]
+        tables = [table for table in (self._spec.embedding, self._spec.output) if table in held]
+        return 2 * max(layers, default=0) + size(tables, 0)
+
+
+def _optimizer_bytes(cfg: ConfigContainer) -> tuple[float, float]:
+    """For one parameter of the optimizer's shard: its lasting state, and the gradient's copy during a step."""
+    precision, optimizer = cfg.mixed_precision, cfg.optimizer
+    main = _BYTES[optimizer.main_params_dtype] if precision.bf16 else 0
+    on_host = cfg.get("optimizer.optimizer_offload_fraction") if cfg.get("optimizer.optimizer_cpu_offload") else 0
+    is_quantized = bool(precision.fp4 or (precision.fp8 and precision.fp8_recipe != "delayed"))
+    owns_weights = optimizer.use_precision_aware_optimizer and (main != 4 or not is_quantized or bool(on_host))
+    if owns_weights and main == 4 and cfg.get("optimizer.store_param_remainders") and not cfg.ddp.use_megatron_fsdp:
+        main = 2  # Only the 16 bits that the BF16 weight lacks.
+    moments = _BYTES[optimizer.exp_avg_dtype] + _BYTES[optimizer.exp_avg_sq_dtype]
+    lasting = main + (moments if optimizer.optimizer == "adam" else 4)
+    reads_bf16 = owns_weights or (cfg.ddp.use_megatron_fsdp and optimizer.use_precision_aware_optimizer)
+    return lasting * (1 - on_host), 0 if reads_bf16 or gradient_format(cfg) == FP32 else FP32.bytes

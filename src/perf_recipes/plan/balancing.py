@@ -4,11 +4,11 @@ import bisect
 import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, pairwise
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.layers import decoder_symbols
-from perf_recipes.config.layout import LAYOUT_KEY
+from perf_recipes.config.layout import LAYOUT_KEY, write_layout
 from perf_recipes.resolve.shape import PATTERN
 
 Counts = tuple[int, ...]
@@ -72,10 +72,4 @@ def written(cfg: ConfigContainer, counts: Counts) -> dict[str, object]:
         symbols, (_, slash, mtp) = decoder_symbols(cfg), pattern.partition("/")
         spans = pairwise([0, *accumulate(counts)])
         return {PATTERN: "|".join(symbols[start:end] for start, end in spans) + slash + mtp}
-    if len(counts) == 1:
-        return {LAYOUT_KEY: None}
-    stages = ["t" * count if count < 3 else f"t*{count}" for count in counts]
-    stages[0] = "E" + stages[0]
-    stages[-1] += "m" * (cfg.model.mtp_num_layers or 0) + "L"
-    runs = [(f"{stage}|", len(list(run))) for stage, run in groupby(stages[:-1])]
-    return {LAYOUT_KEY: "".join(stage if times == 1 else f"({stage})*{times}" for stage, times in runs) + stages[-1]}
+    return {LAYOUT_KEY: write_layout(counts, cfg.model.mtp_num_layers or 0) if len(counts) > 1 else None}

@@ -10,8 +10,9 @@ from pathlib import Path
 from perf_recipes.checks import check
 from perf_recipes.config import ConfigContainer
 from perf_recipes.errors import ConfigError
+from perf_recipes.model.spec import ModelSpec
 from perf_recipes.plan.hardware import CPU, Hardware, hardware_of
-from perf_recipes.plan.pricing import Prices, step_parts
+from perf_recipes.plan.pricing import CostModel, step_parts
 from perf_recipes.plan.workload import UNSOUND, workload_of
 from perf_recipes.resolve import Resolution
 from perf_recipes.results.folder import CONFIG, METRICS, RunFolder
@@ -54,7 +55,7 @@ def calibrate(runs: Folder | Iterable[Folder]) -> Calibration:
         if refused := [p for p in check(Resolution(cfg, saved=True)).errors if p.rule in UNSOUND]:
             raise ConfigError(f"{folder} has a config that cannot have run. {refused[0].message}", _FLAG)
         hardware = hardware_of(cfg, _system(run, cfg))
-        predicted = sum(step_parts(workload_of(cfg, hardware), Prices(hardware)).values())
+        predicted = sum(step_parts(workload_of(ModelSpec(cfg), hardware), CostModel(hardware)).values())
         ratios.append(measured_step_s(run) / predicted)
         systems.add(hardware.name)
     if len(systems) != 1:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.plan.hardware import hardware_of
-from perf_recipes.plan.pricing import fitted
+from perf_recipes.plan.pricing import fitted, measured_as
 from perf_recipes.tuning import precision_of
 
 
@@ -34,7 +34,7 @@ def outside_evidence(cfg: ConfigContainer, *, calibrated: bool = False) -> Itera
             yield f"This is a local proxy's time on {gpu}, not on this machine. Run it, then add --calibrate RUN_DIR."
         return
     if gpu not in evidence["precisions"]:
-        like = hardware_of(cfg).fitted_as
+        like = measured_as(hardware_of(cfg))
         yield f"No run on {gpu} is in the evidence: this applies {like}'s efficiencies to {gpu}'s published peaks."
     elif precision_of(cfg) not in evidence["precisions"][gpu]:
         yield f"No {precision_of(cfg)} run on {gpu} is in the evidence."

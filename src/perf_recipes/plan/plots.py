@@ -3,7 +3,7 @@
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
-from perf_recipes.config import num_microbatches
+from perf_recipes.model.pipeline import Schedule
 from perf_recipes.pages.drawing import new_axes, style, svg
 from perf_recipes.plan.prediction import Plan
 from perf_recipes.plan.pricing import PARTS
@@ -56,12 +56,10 @@ def _parts(plan: Plan) -> str:
 
 def _schedule(plan: Plan) -> tuple[str, str]:
     """A long step is drawn with fewer microbatches: its middle only repeats."""
-    ranks, actual = len(plan.memory.ranks), num_microbatches(plan.config)
-    groups = max(min(_MOST_PASSES // (2 * len(plan.stages_s) * ranks), max(16 // ranks, 3)), 1)
-    drawn = min(actual, groups * ranks)
-    drawn -= drawn % ranks * (len(plan.stages_s) > ranks)
+    ranks, _, actual, group = schedule = Schedule.of(plan.config)
+    drawn = min(actual, group * max(min(_MOST_PASSES // (2 * len(plan.stages_s) * group), max(16 // group, 3)), 1))
     bars: dict[tuple[int, str], list[tuple[float, float]]] = {}
-    for (stage, _, is_forward), (start, end) in timeline(plan.stages_s, ranks, drawn).items():
+    for (stage, _, is_forward), (start, end) in timeline(plan.stages_s, schedule._replace(microbatches=drawn)).items():
         chunk, rank = divmod(stage, ranks)
         bars.setdefault((rank, _PASS_COLOURS[is_forward][chunk % 2]), []).append((start, end - start))
     axes = _by_rank(ranks, "seconds")

@@ -4,13 +4,14 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from perf_recipes.checks import Problem, check
-from perf_recipes.config import ConfigContainer, flops_per_token
+from perf_recipes.config import ConfigContainer
 from perf_recipes.errors import ConfigError
-from perf_recipes.memory import MemoryEstimate, estimate_memory
+from perf_recipes.memory.estimate import MemoryEstimate, memory_of
+from perf_recipes.model.spec import ModelSpec, flops_per_token
 from perf_recipes.plan.calibration import Calibration
 from perf_recipes.plan.evidence import outside_evidence
 from perf_recipes.plan.hardware import hardware_of
-from perf_recipes.plan.pricing import Prices, fitted, stage_seconds, step_parts
+from perf_recipes.plan.pricing import CostModel, fitted, stage_seconds, step_parts
 from perf_recipes.plan.workload import UNSOUND, workload_of
 from perf_recipes.resolve import Resolution, derive
 
@@ -123,10 +124,10 @@ def is_about_memory(problem: Problem) -> bool:
 def predict(cfg: ConfigContainer, calibration: Calibration | None = None, warnings: tuple[str, ...] = ()) -> Plan:
     """The plan of a config that is known to be sound."""
     hardware = calibration.hardware_for(cfg) if calibration else hardware_of(cfg)
-    workload, prices, memory = workload_of(cfg, hardware), Prices(hardware), estimate_memory(cfg)
+    workload, costs, memory = workload_of(spec := ModelSpec(cfg), hardware), CostModel(hardware), memory_of(spec)
     scale = calibration.scale if calibration else 1.0
-    parts = {name: max(seconds, 0.0) * scale for name, seconds in step_parts(workload, prices).items()}
-    priced = {piece: prices.piece(work, workload.overlapped) for piece, work in workload.pieces.items()}
+    parts = {name: max(seconds, 0.0) * scale for name, seconds in step_parts(workload, costs).items()}
+    priced = {block: costs.block(work, workload.overlapped) for block, work in workload.blocks.items()}
     stages = tuple(seconds * scale for seconds in stage_seconds(workload, priced))
     doubts = tuple(outside_evidence(cfg, calibrated=calibration is not None))
     spread = fitted()["spread"] * (2 if doubts else 1)

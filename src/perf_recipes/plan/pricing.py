@@ -10,9 +10,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from perf_recipes.plan.hardware import Hardware
-from perf_recipes.plan.work import Work
-from perf_recipes.plan.workload import Piece, Workload
+from perf_recipes.config import GPUS
+from perf_recipes.model.spec import Block
+from perf_recipes.plan.hardware import Hardware, Load
+from perf_recipes.plan.workload import Workload
 
 Constants = Mapping[str, float]
 FIT_FILE = Path(__file__).with_name("constants.json")
@@ -45,17 +46,26 @@ def fitted() -> dict[str, Any]:
     return document
 
 
-class Prices:
+def measured_as(hardware: Hardware) -> str:
+    """The GPU whose constants a system takes: itself, or else the last measured one of its architecture, or of all."""
+    measured = [name for name in GPUS if name in fitted()["evidence"]["precisions"]]
+    alike = [name for name in measured if GPUS[name].architecture == hardware.gpu.architecture]
+    newest = max(alike or measured, key=lambda name: (GPUS[name].compute_capability, GPUS[name].bf16_tflops))
+    return hardware.name if hardware.name in measured else newest
+
+
+class CostModel:
     """The constants as they apply to one system under one release of the software, by default the newest."""
 
     def __init__(self, hardware: Hardware, constants: Constants | None = None, release: str | None = None) -> None:
         self.k: Constants = fitted()["constants"] if constants is None else constants
-        self.gpu, self.host = hardware.fitted_as, hardware.host
+        self.gpu = hardware.name if f"matmul.{hardware.name}" in self.k else measured_as(hardware)
+        self.host = "grace" if hardware.gpu.nvlink_domain > hardware.gpu.gpus_per_node else "x86"
         self.age = self.k.get(f"release.{release}", 1.0)
         self.moe_age = self.k.get(f"moe_release.{release}", 1.0)
 
-    def piece(self, work: Work, overlapped: frozenset[str]) -> dict[str, float]:
-        """The seconds of one piece of one microbatch, by part."""
+    def block(self, work: Load, overlapped: frozenset[str]) -> dict[str, float]:
+        """The seconds of one block of one microbatch, by part."""
         k, age = self.k, self.age
         matmuls = self._matmuls(work) + work["operands"] * k["operands_exposed"]
         exact = (
@@ -87,7 +97,7 @@ class Prices:
         parts["host"] = _slower(device, launching) - device + catching_up * self.moe_age
         return parts
 
-    def transfer(self, work: Work, kind: str) -> float:
+    def transfer(self, work: Load, kind: str) -> float:
         """The whole time of one kind of communication."""
         k = self.k
         if kind == "ep":
@@ -100,7 +110,7 @@ class Prices:
         """The share of time lost to the slowest of so many GPUs."""
         return self.k["straggling"] * math.log2(num_gpus)
 
-    def _matmuls(self, work: Work) -> float:
+    def _matmuls(self, work: Load) -> float:
         seconds = 0.0
         for name, amount in work.items():
             kind, _, precision = name.partition(".")
@@ -110,35 +120,35 @@ class Prices:
         return seconds / self.k[f"matmul.{self.gpu}"]
 
 
-def step_parts(workload: Workload, prices: Prices) -> dict[str, float]:
+def step_parts(workload: Workload, costs: CostModel) -> dict[str, float]:
     """The seconds of a step by part, on the average GPU. They add up to the step time."""
-    k, ranks, microbatches = prices.k, workload.ranks, workload.microbatches
-    priced = {piece: prices.piece(work, workload.overlapped) for piece, work in workload.pieces.items()}
+    k, ranks, microbatches = costs.k, workload.ranks, workload.microbatches
+    priced = {block: costs.block(work, workload.overlapped) for block, work in workload.blocks.items()}
     parts = dict.fromkeys(PARTS, 0.0)
-    for piece, own in priced.items():
-        runs = microbatches * sum(stage[piece] for stage in workload.stages) / ranks
+    for block, own in priced.items():
+        runs = microbatches * sum(stage[block] for stage in workload.stages) / ranks
         for name, seconds in own.items():
             parts[name] = parts[name] + runs * seconds
     working = sum(parts.values())
     if ranks > 1:
         parts["bubble"] = pipeline_seconds(stage_seconds(workload, priced), ranks, microbatches) - working
-    parts["stragglers"] = working * prices.straggling(workload.num_gpus)
+    parts["stragglers"] = working * costs.straggling(workload.num_gpus)
     # Gradients are reduced during the last backward pass, and weights gathered during the first forward pass.
     window = working / microbatches * max(min(ranks, microbatches) * (1 - ranks / len(workload.stages)), 1)
     for kind, share in (("reduce", 2 / 3), ("gather", 1 / 3)):
         if f"{kind}.calls" in workload.update:
-            seconds = prices.transfer(workload.update, kind)
+            seconds = costs.transfer(workload.update, kind)
             hidden = kind in workload.overlapped
             parts["dp"] = parts["dp"] + (_exposed(seconds, k["unhidden.dp"], share * window) if hidden else seconds)
-    parts["optimizer"] = workload.update["optimizer"] / k["hbm"] + k["step_s"]
+    parts["optimizer"] = (workload.update["optimizer"] + workload.update["optimizer_offload"]) / k["hbm"] + k["step_s"]
     return parts
 
 
-def stage_seconds(workload: Workload, priced: Mapping[Piece, Mapping[str, float]]) -> list[float]:
+def stage_seconds(workload: Workload, priced: Mapping[Block, Mapping[str, float]]) -> list[float]:
     """Each stage's time for one microbatch, forward and backward."""
-    seconds = {piece: sum(parts.values()) for piece, parts in priced.items()}
+    seconds = {block: sum(parts.values()) for block, parts in priced.items()}
     contents = [tuple(stage.items()) for stage in workload.stages]
-    distinct = {held: sum(count * seconds[piece] for piece, count in held) for held in dict.fromkeys(contents)}
+    distinct = {held: sum(count * seconds[block] for block, count in held) for held in dict.fromkeys(contents)}
     return [distinct[held] for held in contents]
 
 

@@ -12,16 +12,17 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import fmean
 
-from perf_recipes.checks import alignment, experts, grids, heads, pipeline
+from perf_recipes.checks import alignment, grids, pipeline
 from perf_recipes.config import GPUS, ConfigContainer
-from perf_recipes.config.placement import stages
 from perf_recipes.memory import estimate_memory
+from perf_recipes.model.pipeline import stages
+from perf_recipes.model.spec import ModelSpec
 from perf_recipes.plan.balancing import Costs, Counts, cuts, written
 from perf_recipes.plan.hardware import Hardware
-from perf_recipes.plan.pricing import Prices, pipeline_seconds, step_parts
+from perf_recipes.plan.pricing import CostModel, pipeline_seconds, step_parts
 from perf_recipes.plan.space import BATCH, Changes, Sizes, Space
 from perf_recipes.plan.variants import Variants
-from perf_recipes.plan.workload import EMBEDDING, LOSS, MTP, Piece, layer_pieces, overlapped, piece_work, workload_of
+from perf_recipes.plan.workload import block_load, overlapped, workload_of
 from perf_recipes.resolve.shape import VP
 
 _RECUT = 1.15
@@ -33,7 +34,7 @@ class Search:
 
     def __init__(self, space: Space, batch: int, hardware: Hardware, share: float) -> None:
         self.share = share
-        self.space, self.batch, self.hardware, self.prices = space, batch, hardware, Prices(hardware)
+        self.space, self.batch, self.hardware, self.costs = space, batch, hardware, CostModel(hardware)
         self.variants = Variants(space, batch)
         self.recomputes = space.recomputes()
         self.settled: set[Sizes] = set()
@@ -46,7 +47,7 @@ class Search:
         self._state_gib: dict[tuple[int, ...], float] = {}
         self._activations_gib: dict[tuple[int, ...], float] = {}
         self._capacity_gib = GPUS[gpu].memory_gib if (gpu := space.cfg.target.gpu) else math.inf
-        self._straggling = 1 + self.prices.straggling(space.cfg.target.num_gpus)
+        self._straggling = 1 + self.costs.straggling(space.cfg.target.num_gpus)
         self._own_cut = _cut_of(space.resolution.original)
 
     def __iter__(self) -> Iterator[tuple[Sizes, Changes]]:
@@ -63,8 +64,8 @@ class Search:
         heapq.heappush(self._queue, (seconds, next(self._order), sizes, look_closer))
 
     def _try_sizes(self, sizes: Sizes, chunks: list[int]) -> None:
-        cfg = self._config(sizes, 0, 1)
-        if any(any(topic.problems(cfg)) for topic in (grids, heads, experts, alignment)):
+        spec = ModelSpec(self._config(sizes, 0, 1))
+        if any(grids.problems(spec.cfg)) or any(spec.constraints()) or any(alignment.problems(spec)):
             return
         for level in range(len(self.recomputes)):
             if self.space.may_cut and not self._has_room(self._least_gib(sizes, level), 1.0):
@@ -92,9 +93,8 @@ class Search:
             self._push(bound, sizes, partial(self._try_cut, sizes, level, chunks, cut))
 
     def _try_cut(self, sizes: Sizes, level: int, chunks: int, cut: Counts | None) -> None:
-        seconds = sum(
-            step_parts(workload_of(self._config(sizes, level, chunks, cut), self.hardware), self.prices).values()
-        )
+        workload = workload_of(ModelSpec(self._config(sizes, level, chunks, cut)), self.hardware)
+        seconds = sum(step_parts(workload, self.costs).values())
         self._push(seconds, sizes, partial(self._try_memory, sizes, level, chunks, cut))
 
     def _try_memory(self, sizes: Sizes, level: int, chunks: int, cut: Counts | None) -> Changes | None:
@@ -150,20 +150,18 @@ class Search:
     def _layer_costs(self, sizes: Sizes, level: int, chunks: int) -> Costs:
         key = sizes[:4], level, sizes.pp > 1, chunks > 1
         if key not in self._costs:
-            cfg = self._config(sizes, level, chunks)
-            redone, hidden = cfg.model.recompute_method == "uniform", overlapped(cfg)
-            layers = layer_pieces(cfg)
-            ends = {Piece(EMBEDDING), Piece(LOSS), *[Piece(MTP)] * bool(cfg.model.mtp_num_layers)}
-            works = {one: piece_work(cfg, self.hardware, one._replace(recomputed=redone)) for one in {*layers, *ends}}
-            seconds = {one: sum(self.prices.piece(work, hidden).values()) for one, work in works.items()}
-            last = seconds[Piece(LOSS)] + (cfg.model.mtp_num_layers or 0) * seconds.get(Piece(MTP), 0)
-            self._costs[key] = Costs([seconds[one] for one in layers], seconds[Piece(EMBEDDING)], last)
+            spec = ModelSpec(self._config(sizes, level, chunks))
+            blocks, hidden, layers = spec.blocks(), overlapped(spec.cfg), len(spec.decoder)
+            loads = {block: block_load(spec, self.hardware, block) for block in set(blocks)}
+            each = {block: sum(self.costs.block(load, hidden).values()) for block, load in loads.items()}
+            first, *seconds = (each[block] for block in blocks)
+            self._costs[key] = Costs(seconds[:layers], first, sum(seconds[layers:]))
         return self._costs[key]
 
 
 def is_sound(cfg: ConfigContainer) -> bool:
     """Whether the model splits over the config's own layout."""
-    return not any(any(topic.problems(cfg)) for topic in (grids, pipeline, heads, experts))
+    return not (any(grids.problems(cfg)) or any(pipeline.problems(cfg)) or any(ModelSpec(cfg).constraints()))
 
 
 def _cut_of(recipe: ConfigContainer) -> Counts:

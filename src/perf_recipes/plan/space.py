@@ -5,9 +5,9 @@ from itertools import product
 from typing import NamedTuple
 
 from perf_recipes.config import GPUS, parse_layout
-from perf_recipes.config.layers import decoder_symbols
 from perf_recipes.config.layout import LAYOUT_KEY
 from perf_recipes.config.racks import Racks, block_nodes, nodes_of
+from perf_recipes.model.spec import ModelSpec
 from perf_recipes.resolve import Resolution
 from perf_recipes.resolve.shape import EP, PATTERN, PP, TP, UNEVEN_SPLITS, VP
 
@@ -97,16 +97,12 @@ class Space:
 
     def recomputes(self) -> list[Changes]:
         """From none to every layer, with the recipe's own among them."""
-        model, kinds = self.cfg.model, decoder_symbols(self.cfg)
+        model, offered = self.cfg.model, ModelSpec(self.cfg).recomputable
         keys = (GRANULARITY, MODULES, "model.recompute_method", "model.recompute_num_layers")
         if any(map(self.resolution.is_typed, keys)):
             return [{}]
-        cheap = ["mla_up_proj"] * model.multi_latent_attention
-        cheap += ["core_attn"] * (model.attention_backend in ("unfused", "local"))
-        can_redo_activation = "E" in kinds and model.moe_grouped_gemm
-        can_redo_activation &= not (model.use_transformer_engine_op_fuser and model.gated_linear_unit)
-        light = [*cheap, "layernorm", *["moe_act"] * can_redo_activation]
-        heavy = [*cheap, "layernorm", *["mlp"] * ("-" in kinds), *["moe"] * ("E" in kinds)]
+        cheap = offered("cheap")
+        light, heavy = ([*cheap, "layernorm", *offered(cost)] for cost in ("light", "heavy"))
         sets = dict.fromkeys(tuple(sorted(each)) for each in (cheap, model.recompute_modules or [], light, heavy))
         selective: list[Changes] = [{GRANULARITY: "selective", MODULES: list(each)} for each in sets if each]
         own = [{key: self.cfg.get(key) for key in keys}] if model.recompute_method == "block" else []

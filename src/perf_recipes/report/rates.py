@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from perf_recipes.config import GPUS, flops_per_token
-from perf_recipes.config.gpus import QUANTIZED_TFLOPS, GpuName
+from perf_recipes.config.gpus import GpuName
 from perf_recipes.report.inputs import Run
 from perf_recipes.results.timing import Timing
 
@@ -35,7 +35,7 @@ def rates_of(run: Run, timing: Timing | None) -> Rates:
     same_model = not any(key.startswith("model.") for key in run.contradictions)
     if run.config and same_model and rates.tokens_per_s:
         rates.tflops = flops_per_token(run.config) * rates.tokens_per_s / 1e12
-    most = max(fp4 or fp8 for gpu, (fp8, fp4) in QUANTIZED_TFLOPS.items() if run.gpu in (None, gpu))
+    most = max(gpu.tflops("nvfp4") for name, gpu in GPUS.items() if run.gpu in (None, name))
     peak, precision = _peak(run.gpu, run.precision) if run.gpu else (None, "")
     limit = peak if peak and run.precision else most
     if rates.tflops and rates.tflops > limit:
@@ -47,8 +47,8 @@ def rates_of(run: Run, timing: Timing | None) -> Rates:
     return rates
 
 
-def _peak(gpu: GpuName, precision: str | None) -> tuple[int, str]:
-    fp8, fp4 = QUANTIZED_TFLOPS[gpu]
-    if precision == "nvfp4" and fp4:
-        return fp4, "FP4"
-    return (fp8, "FP8") if (precision or "").startswith("fp8") else (GPUS[gpu].bf16_tflops, "BF16")
+def _peak(gpu: GpuName, precision: str | None) -> tuple[float, str]:
+    if precision == "nvfp4" and GPUS[gpu].fp4_tflops:
+        return GPUS[gpu].tflops("nvfp4"), "FP4"
+    name = "fp8" if (precision or "").startswith("fp8") else "bf16"
+    return GPUS[gpu].tflops(name), name.upper()

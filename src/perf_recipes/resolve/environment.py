@@ -66,8 +66,8 @@ def _collectives(cfg: ConfigContainer) -> Environment:
     }
     if cfg.ddp.nccl_ub:
         env["NCCL_CTA_POLICY"] = 1
-    if cfg.target.gpu == "b300":  # NCCL then pins its threads near the GPU, whatever the job's own CPU binding.
-        env["NCCL_IGNORE_CPU_AFFINITY"] = 1
+    if cfg.target.gpu:
+        env.update(GPUS[cfg.target.gpu].env_vars)
     wide_and_dense = model.hidden_size >= 8192 and not model.num_moe_experts and not model.hybrid_layer_pattern
     if wide_and_dense and model.pipeline_model_parallel_size > 1:
         env["NCCL_P2P_NET_CHUNKSIZE"] = 2 * 1024 * 1024

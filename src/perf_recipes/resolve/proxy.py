@@ -11,11 +11,12 @@ from perf_recipes.config import ConfigContainer
 from perf_recipes.config.arithmetic import (
     data_parallel_size,
     expert_grid_size,
-    expert_tensor_parallel_size,
     model_parallel_size,
     pipeline_stages,
+    round_up,
 )
 from perf_recipes.config.layers import decoder_symbols
+from perf_recipes.model.spec import ModelSpec
 from perf_recipes.resolve.resolution import Resolution
 
 _TP, _PP, _VP = "tensor_model_parallel_size", "pipeline_model_parallel_size", "virtual_pipeline_model_parallel_size"
@@ -28,8 +29,6 @@ def shrink_to_local(resolution: Resolution, nproc: int) -> None:
     _share_ranks(resolution, nproc)
     _shrink_depth(resolution)
     _shrink_widths(resolution)
-    if resolution.config.model.num_moe_experts:
-        _shrink_experts(resolution)
     _shrink_batch(resolution)
     _tune_for_learning(resolution)
     resolution.notes.append(_not_represented(resolution.original, resolution.config))
@@ -93,7 +92,7 @@ def _shrink_depth(resolution: Resolution) -> None:
     model, stages = cfg.model, pipeline_stages(cfg)
     if model.hybrid_layer_pattern is not None and resolution.is_typed("model.hybrid_layer_pattern"):
         return
-    _adapt_model(resolution, _SMALL, num_layers=_round_up(4, stages))
+    _adapt_model(resolution, _SMALL, num_layers=round_up(4, stages))
     if model.hybrid_layer_pattern is not None:
         kinds = itertools.cycle(dict.fromkeys(decoder_symbols(cfg)))
         pattern = "".join(itertools.islice(kinds, model.num_layers))
@@ -108,62 +107,17 @@ def _shrink_depth(resolution: Resolution) -> None:
 
 
 def _shrink_widths(resolution: Resolution) -> None:
-    model = resolution.config.model
-    tp = model.tensor_model_parallel_size
-    grouped = model.num_query_groups < model.num_attention_heads
-    if resolution.is_typed("model.num_query_groups"):
-        heads = math.lcm(model.num_query_groups * (1 + grouped), tp)
-    else:
-        heads = math.lcm(4, tp * (1 + grouped))
+    cfg, tp = resolution.config, resolution.config.model.tensor_model_parallel_size
+    length = round_up(128, _sequence_unit(cfg))
     _adapt_model(
-        resolution,
-        _SMALL,
-        hidden_size=_round_up(128, tp),
-        ffn_hidden_size=_round_up(384, tp),
-        num_attention_heads=heads,
-        kv_channels=32,
-        seq_length=_round_up(128, _sequence_unit(resolution.config)),
+        resolution, _SMALL, hidden_size=round_up(128, tp), ffn_hidden_size=round_up(384, tp), seq_length=length
     )
-    heads = model.num_attention_heads
-    _adapt_model(resolution, _SMALL, num_query_groups=heads // 2 if grouped and heads % (2 * tp) == 0 else heads)
-    if resolution.config.dataset.kind != "indexed":  # whose token ids need the whole vocabulary
+    if cfg.dataset.kind != "indexed":  # whose token ids need the whole vocabulary
         divisor = max(256 // tp, 1)
         _adapt_model(resolution, "one token for each byte", vocab_size=256, make_vocab_size_divisible_by=divisor)
-    if model.window_size and model.window_size[0] >= (window := max(model.seq_length // 4, 1)):
-        _adapt_model(resolution, "the window stays shorter than the sequence", window_size=[window - 1, 0])
-    if model.multi_latent_attention:
-        ranks = {"q_lora_rank": model.q_lora_rank and 64, "kv_lora_rank": 32}
-        _adapt_model(resolution, _SMALL, **ranks, qk_head_dim=32, qk_pos_emb_head_dim=16, v_head_dim=32)
-    if model.hybrid_layer_pattern is not None:
-        _adapt_model(resolution, _SMALL, mamba_num_groups=math.lcm(2, tp), mamba_head_dim=32, mamba_state_dim=16)
-        _adapt_model(
-            resolution, _SMALL, mamba_num_heads=_round_up(8, model.mamba_num_groups * model.context_parallel_size)
-        )
-
-
-def _shrink_experts(resolution: Resolution) -> None:
-    cfg = resolution.config
-    model = cfg.model
-    experts = model.num_moe_experts or 1
-    if (model.moe_router_num_groups or 1) > 1:
-        # A group is scored by its best two experts, so a typed expert count may allow fewer groups.
-        groups = math.gcd(4, experts // 2) if resolution.is_typed("model.num_moe_experts") else 4
-        _adapt_model(resolution, _SMALL, moe_router_num_groups=groups)
-        _adapt_model(resolution, _SMALL, moe_router_group_topk=max((model.moe_router_num_groups or 1) // 2, 1))
-    groups, chosen = model.moe_router_num_groups or 1, model.moe_router_group_topk or 1
-    _adapt_model(
-        resolution, _SMALL, num_moe_experts=_round_up(16, math.lcm(2 * groups, model.expert_model_parallel_size))
-    )
-    within_reach = (model.num_moe_experts or 1) // groups * chosen
-    _adapt_model(
-        resolution,
-        _SMALL,
-        moe_router_topk=min(model.moe_router_topk, 4, within_reach),
-        moe_ffn_hidden_size=_round_up(64, expert_tensor_parallel_size(cfg)),
-        moe_shared_expert_intermediate_size=model.moe_shared_expert_intermediate_size
-        and _round_up(64, model.tensor_model_parallel_size),
-        moe_latent_size=model.moe_latent_size and 64,
-    )
+    for layer in ModelSpec(cfg).decoder_kinds():
+        for sizes in layer.proxy_sizes(resolution.is_typed):
+            _adapt_model(resolution, _SMALL, **sizes)
 
 
 def _shrink_batch(resolution: Resolution) -> None:
@@ -176,7 +130,7 @@ def _shrink_batch(resolution: Resolution) -> None:
     # At least two microbatches, so that gradients accumulate, and enough to fill the pipeline.
     # One size for most layouts, so that a checkpoint goes on under another --nproc.
     least = cfg.train.micro_batch_size * replicas * max(2, stages)
-    resolution.adapt("train.global_batch_size", _round_up(16, least), _SMALL)
+    resolution.adapt("train.global_batch_size", round_up(16, least), _SMALL)
 
 
 def _tune_for_learning(resolution: Resolution) -> None:
@@ -206,7 +160,3 @@ def _not_represented(recipe: ConfigContainer, proxy: ConfigContainer) -> str:
     lost = [kind for name, kind in kinds.items() if getattr(proxy.model, name) == 1 < getattr(recipe.model, name)]
     missing += [f"{kind} parallelism" for kind in lost]
     return f"This proxy does not represent {'; '.join(missing)}."
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple

@@ -9,24 +9,14 @@ from typing import Any
 from perf_recipes.checks import Problem
 from perf_recipes.config import ConfigContainer, load_config
 from perf_recipes.config.arithmetic import expert_tensor_parallel_size
-from perf_recipes.config.layers import decoder_symbols, mamba_heads, mtp_symbols, window_mask
 from perf_recipes.config.storage import ADDED_KEYS
 from perf_recipes.errors import ConfigError
+from perf_recipes.model.spec import ModelSpec
 from perf_recipes.resolve import Resolution
 from perf_recipes.resolve.shape import follow_vocabulary
 from perf_recipes.runtime.checkpoints import origin, store
 
-# What decides the weights' shapes or their meaning. Rotary scaling and the sequence length are left out, because a
-# run that extends the context changes them on purpose.
-_ALWAYS = """num_layers hidden_size ffn_hidden_size vocab_size share_embeddings_and_output_weights normalization
-    activation_func gated_linear_unit add_bias_linear add_qkv_bias num_attention_heads num_query_groups kv_channels
-    qk_layernorm softmax_type multi_latent_attention num_moe_experts mtp_use_repeated_layer rotary_percent
-    layernorm_zero_centered_gamma"""
-_LATENT = "q_lora_rank kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim"
-_EXPERTS = """moe_ffn_hidden_size moe_shared_expert_intermediate_size moe_latent_size moe_router_topk
-    moe_router_score_function moe_router_enable_expert_bias moe_router_num_groups moe_router_group_topk"""
 _INTERLEAVED = ("model.moe_mlp_glu_interleave_size", "model.moe_shared_expert_glu_interleave_size")
-_MAMBA = "mamba_head_dim mamba_state_dim mamba_num_groups"
 
 
 def candidates(cfg: ConfigContainer, run_folder: Path) -> list[Path]:
@@ -43,18 +33,7 @@ def pretrained_candidates(cfg: ConfigContainer) -> list[Path]:
 
 def architecture(cfg: ConfigContainer) -> dict[str, Any]:
     """The values that a checkpoint and a run must share."""
-    model, layers = cfg.model, decoder_symbols(cfg)
-    names = [_ALWAYS, _LATENT * model.multi_latent_attention, _EXPERTS * ("E" in layers), _MAMBA * ("M" in layers)]
-    values = {f"model.{name}": cfg.get(f"model.{name}") for name in " ".join(names).split()}
-    values["model.mtp_num_layers"] = model.mtp_num_layers or 0
-    values["model.window_size"] = model.window_size if any(window_mask(cfg)) else None
-    if model.hybrid_layer_pattern is not None:
-        values["model.hybrid_layer_pattern"] = layers
-        values["model.mtp_hybrid_override_pattern"] = mtp_symbols(cfg)
-        values["model.mamba_num_heads"] = mamba_heads(cfg)
-    elif model.num_moe_experts:
-        values["model.moe_layer_freq"] = layers
-    return values
+    return ModelSpec(cfg).architecture()
 
 
 def _row_order(cfg: ConfigContainer) -> dict[str, Any]:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from perf_recipes.checks.findings import Problem, error, must_divide, setting
 from perf_recipes.config import ConfigContainer, expert_tensor_parallel_size
 from perf_recipes.config.layers import decoder_symbols, mtp_symbols
-from perf_recipes.resolve.shape import EP, TP
+from perf_recipes.findings import Problem, error, must_divide, setting
 
+EP, TP = "model.expert_model_parallel_size", "model.tensor_model_parallel_size"
 _EXPERTS = "model.num_moe_experts"
 _ETP = "model.expert_tensor_parallel_size"
 _TOPK = "model.moe_router_topk"

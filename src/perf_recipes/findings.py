@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from perf_recipes.checks.rules import IMPOSSIBLE
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.values import show
 from perf_recipes.errors import ConfigError
+from perf_recipes.rules import IMPOSSIBLE
 
 
 @dataclass(frozen=True, slots=True)
