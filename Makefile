@@ -90,7 +90,7 @@ faults: setup
 	COLD_START=1 $(BIN)/python -m pytest -q tests/runtime/faults
 
 predictions: setup
-	$(BIN)/python benchmarks/prediction.py --published
+	$(BIN)/python benchmarks/prediction.py
 	$(BIN)/python benchmarks/layouts.py
 
 fit: setup

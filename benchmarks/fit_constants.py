@@ -1,4 +1,4 @@
-"""Fit the step-time model to the reference data, and write the constants that `plan` and `tune` use.
+"""Fit the step-time model to the evidence, and write the constants that `plan` and `tune` use.
 
 python benchmarks/fit_constants.py [--check]
 """
@@ -10,8 +10,9 @@ import statistics
 import sys
 
 from fitting import fit, held_out, usable
-from timed_rows import REFERENCE, reference_rows
+from runs import training
 
+from perf_recipes.model.spec import ModelSpec
 from perf_recipes.plan.evidence import features_of
 from perf_recipes.plan.pricing import FIT_FILE, FIT_VERSION
 from perf_recipes.tuning import precision_of
@@ -34,6 +35,7 @@ def document(rows):
             "rows": len(rows),
             "precisions": {gpu: sorted({precision_of(c) for c in configs if c.target.gpu == gpu}) for gpu in gpus},
             "sizes": {key: [limit(cfg.get(key) for cfg in configs) for limit in (min, max)] for key in _SIZES},
+            "layers": sorted({type(layer).__name__ for cfg in configs for layer in ModelSpec(cfg).layers}),
             "features": sorted(set().union(*map(features_of, configs))),
         },
     }
@@ -43,9 +45,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--check", action="store_true", help="write nothing, and fail if the constants have moved")
     args = parser.parse_args()
-    if not REFERENCE.is_dir():
-        parser.error(f"the reference data is not in {REFERENCE}")
-    fitted = document(usable(reference_rows()))
+    fitted = document(usable(training()))
     if not args.check:
         FIT_FILE.write_text(json.dumps(fitted, indent=1) + "\n", encoding="utf-8")
         print(f"Wrote {len(fitted['constants'])} constants, fitted to {fitted['evidence']['rows']} rows.")

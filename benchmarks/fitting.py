@@ -4,7 +4,7 @@ import numpy as np
 
 from perf_recipes.plan.pricing import CostModel, step_parts
 
-GPUS = ("a100", "h100", "b200", "b300", "gb200", "gb300")
+GPUS = ("a100", "h100", "b200", "b300", "gb200", "gb300", "vrnvl72")
 RELEASES = ("26.06", "26.04", "26.02", "25.11", "25.09")
 """Those before the newest, whose factors are 1."""
 
@@ -19,6 +19,12 @@ SHARED = {
     "quantizing_cost": (1, 0.5),
     "split_quantizing_cost": (1.5, 0.5),
     "expert_bias_cost": (2, 0.7),
+    "fused_bias_cost": (1, 0.7),
+    "buffers_cost": (0.7, 0.5),
+    "imbalance": (0.5, 0.7),
+    "budgeted_imbalance": (0.1, 0.7),
+    "new_shapes_cost": (20, 0.7),
+    "drift": (0.1, 1.0),
     "routing_cost": (1, 0.5),
     "kernel_s": (4e-6, 0.7),
     "launch_s.x86": (20e-6, 0.5),
@@ -31,11 +37,13 @@ SHARED = {
     "dispatch_nvlink": (0.6, 0.3),
     "dispatch_network": (0.7, 0.2),
     "dispatch_s": (20e-6, 0.7),
+    "ring_hop_s": (20e-6, 1.0),
     "handover_s": (300e-6, 0.7),
     "host_link": (0.8, 0.15),
     "unhidden.tp": (0.5, 0.7),
     "unhidden.cp": (0.5, 0.7),
     "unhidden.ep": (0.5, 0.7),
+    "unhidden.ep_network": (0.5, 0.7),
     "unhidden.pp": (0.3, 0.7),
     "unhidden.dp": (0.3, 0.7),
     "unhidden.offload": (0.1, 0.7),
@@ -46,17 +54,17 @@ SHARED = {
 PER_GPU = {
     "matmul": (0.7, 0.1, 0.15, GPUS),
     "attention": (0.65, 0.2, 0.15, GPUS),
-    "scan": (0.3, 0.5, 0.15, GPUS),
-    "fp8cs": (0.95, 0.1, 0.05, GPUS[1:]),
-    "fp8mx": (0.9, 0.1, 0.04, GPUS[2:]),
-    "nvfp4": (0.75, 0.2, 0.1, GPUS[2:]),
+    "scan": (0.3, 0.5, 0.3, GPUS),
+    "fp8cs": (0.95, 0.1, 0.1, GPUS[1:]),
+    "fp8mx": (0.9, 0.1, 0.1, GPUS[2:]),
+    "nvfp4": (0.75, 0.2, 0.15, GPUS[2:]),
 }
 RELEASE_STEPS = {"release": 0.02, "moe_release": 0.1}
 """How far a factor may move from one release to the next."""
 
 NOISE = 0.04
 _ITERATIONS, _STEP, _LONGEST_MOVE = 25, 1e-4, 0.4
-_WEIGHTS = {"26.02": 0.3, "25.11": 0.15, "25.09": 0.15}
+_WEIGHTS = {"26.04": 0.5, "26.02": 0.3, "25.11": 0.15, "25.09": 0.15}
 """Older containers ran recipes that are further from today's, in ways that their tables do not state."""
 
 
@@ -83,11 +91,7 @@ def predict(one, constants):
 
 def usable(rows):
     """Megatron-LM's functional tests are not tuned for speed, and a known regression says nothing of the hardware."""
-    return [
-        one
-        for one in rows
-        if one.step_s and "megatron_args" not in one.row and "regression" not in one.row.get("notes", "")
-    ]
+    return [one for one in rows if one.step_s and one.is_tuned]
 
 
 def fit(rows, left_out=(None,)):
@@ -103,7 +107,7 @@ def fit(rows, left_out=(None,)):
         trial = dict(zip(names, np.exp(logs[:, None, :] + nudges).transpose(2, 0, 1).copy(), strict=True))
         predicted = np.log(np.stack([predict(one, trial) for one in rows], axis=1))
         errors, slopes = predicted[..., 0] - measured, (predicted[..., 1:] - predicted[..., :1]) / _STEP
-        scale = NOISE * max(4 - iteration / 2, 1.5)  # Cauchy's loss, which an outlier hardly moves
+        scale = NOISE * max(4 - iteration / 2, 2.5)  # Cauchy's loss, which an outlier hardly moves
         weighted = slopes.transpose(0, 2, 1) * (weights / NOISE**2 / (1 + (errors / scale) ** 2))[:, None, :]
         gradient = weighted @ errors[..., None] + precision @ (logs - mean)[..., None]
         move = np.linalg.solve(weighted @ slopes + precision, gradient)[..., 0]
@@ -115,7 +119,7 @@ def fit(rows, left_out=(None,)):
 
 def _weights(rows, left_out):
     """Rows of one model on one GPU err together, so n of them weigh as the root of n."""
-    own = [0 if one.group == left_out else _WEIGHTS.get(one.release, 1) for one in rows]
+    own = [0 if one.group == left_out else _WEIGHTS.get(one.release, 1) / (1 + one.reconstructed) for one in rows]
     totals = {}
     for one, weight in zip(rows, own, strict=True):
         totals[one.group] = totals.get(one.group, 0) + weight

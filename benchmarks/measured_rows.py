@@ -1,4 +1,4 @@
-"""Rows of measurements as configs, and the memory that is predicted for them.
+"""Rows of measurements in other people's terms, as configs.
 
 A row describes its model in one of three ways: by a catalogue model's name, by its shape with a few options, or by
 the arguments that Megatron-LM was given. Whatever it leaves out has the default of the software that ran it.
@@ -7,13 +7,11 @@ the arguments that Megatron-LM was given. Whatever it leaves out has the default
 import ast
 import contextlib
 import re
-import statistics
 
 from perf_recipes import catalog, tuning
 from perf_recipes.config import GPUS, ConfigContainer, parse_layout
 from perf_recipes.config.container import known_keys
 from perf_recipes.errors import ConfigError
-from perf_recipes.memory import estimate_memory
 from perf_recipes.resolve import Resolution, derive, shape
 
 _PRECISIONS = {"fp8": "fp8cs", "mxfp8": "fp8mx", "fp16": "bf16"}  # FP16 has the sizes and the peak rate of BF16.
@@ -82,36 +80,6 @@ def config_of(row):
     if "hidden_size" in row["model"]:
         return _from_arguments(row, _as_arguments(row))
     return _from_recipe(row)
-
-
-def predicted_memory(row, training_rows=None):
-    """The GiB to compare with the row's `peak_allocated_gib` or, if it gives only that, its `peak_reserved_gib`."""
-    measured = row.get("measured", {})
-    if "peak_reserved_gib" in measured and "peak_allocated_gib" not in measured:
-        return predicted_reserved(row, training_rows)
-    return _measured_rank(row).allocated_gib  # Nothing in it is fitted.
-
-
-def predicted_reserved(row, training_rows=None):
-    """Reserved GiB, with the allocator's slack refitted to `training_rows` if any of them measured it."""
-    rank, slack = _measured_rank(row), reserved_slack(training_rows or [])
-    return rank.reserved_gib if slack is None else rank.allocated_gib * (1 + slack)
-
-
-def reserved_slack(rows):
-    """The fit of `RESERVED_SLACK`: the mean over groups of reserved memory's excess over allocated, or None."""
-    excess = {
-        row.get("group", index): row["measured"]["peak_reserved_gib"] / row["measured"]["peak_allocated_gib"] - 1
-        for index, row in enumerate(rows)
-        if {"peak_reserved_gib", "peak_allocated_gib"} <= row["measured"].keys()
-    }
-    return statistics.mean(excess.values()) if excess else None
-
-
-def _measured_rank(row):
-    ranks = estimate_memory(config_of(row)).ranks
-    which = row.get("measured", {}).get("memory_rank", "max")
-    return {"first": ranks[0], "last": ranks[-1]}.get(which) or max(ranks, key=lambda rank: rank.allocated_gib)
 
 
 def _gpu(row):

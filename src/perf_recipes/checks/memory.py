@@ -11,8 +11,6 @@ from perf_recipes.model.spec import ModelSpec
 from perf_recipes.resolve import Resolution
 from perf_recipes.resolve.shape import EP, PP, TP, VP
 
-# By what share live tensors must exceed the GPU to be refused: where GPUs have confirmed the model, and elsewhere.
-_MARGIN, _UNCONFIRMED_MARGIN = 0.05, 0.15
 _FSDP, _SECTIONS = "ddp.use_megatron_fsdp", ("model.", "ddp.", "optimizer.", "mixed_precision.")
 _PUBLISHED = {
     "num_gpus": GPU_COUNT,
@@ -38,15 +36,16 @@ def problems(resolution: Resolution, spec: ModelSpec) -> Iterator[Problem]:
     where = f"pipeline rank {rank.rank}" if len(estimate.ranks) > 1 else "each GPU"
     facts = (
         f"Memory is predicted at {rank.allocated_gib:,.0f} GiB on {where} ({state:,.0f} of weights, gradients and "
-        f"optimizer state, {rank.activations_gib:,.0f} of activations), or {rank.reserved_gib:,.0f} with what the "
-        f"allocator reserves, and {cfg.target.gpu} has {capacity:.0f} ({', '.join(setting(cfg, key) for key in keys)})."
+        f"optimizer state, {rank.activations_gib:,.0f} of activations), or {estimate.peak_used_gib:,.0f} with the "
+        f"allocator's reserve and the libraries' buffers, and {cfg.target.gpu} has {capacity:.0f} "
+        f"({', '.join(setting(cfg, key) for key in keys)})."
     )
-    excess = rank.allocated_gib / capacity - 1
-    is_clear = excess > (_UNCONFIRMED_MARGIN if estimate.caveats else _MARGIN)
+    is_clear = estimate.verdict == "does not fit"
     if cfg.target.backend == "portable":  # Its activations have been compared with nothing.
         is_clear = state > capacity
     if not is_clear:
-        verdict = "The run will probably run out of memory." if excess > 0 else "That leaves little or no room."
+        verdict = f"That is too close to call: a run may need up to {estimate.needed_gib:,.0f}."
+        verdict = "The run will probably run out of memory." if rank.allocated_gib > capacity else verdict
     elif precedent := _precedent(resolution, estimate):
         is_clear, verdict = False, f"Expect to run out of memory, although {precedent}."
     else:

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The recipe's flags, and the plan's own."""
     add_flags(parser)
     add = parser.add_argument_group("plan").add_argument
-    add("--calibrate", action="append", metavar="RUN_DIR", help="fit the step time to your own run; repeatable")
+    add("--calibrate", action="append", metavar="RUN_DIR", help="fit time and memory to your own run; repeatable")
     add("--html", metavar="FILE", help="also write one self-contained page")
     add("--json", action="store_true", help="print one JSON object")
 

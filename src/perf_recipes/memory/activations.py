@@ -7,6 +7,10 @@ from typing import NamedTuple
 from perf_recipes.model.layers.base import Layer
 from perf_recipes.model.spec import Block, ModelSpec
 
+_PAGED_SETS = 4
+"""Under combined 1F1B, so many more sets of a layer's paged tensors are at the token budget's full size: the forward
+layer's, its dispatched tokens and outputs, those still being stashed, and those being reloaded."""
+
 
 class Footprint(NamedTuple):
     """Bytes."""
@@ -50,7 +54,7 @@ def _layer_footprint(layer: Layer) -> Footprint:
             workspace[is_graphed] = max(workspace[is_graphed], size)
         elif lifetime == "graph":
             graph_io += size if is_graphed else 0
-        else:  # The last layer's offloaded tensors stay, and those of the one before it are fetched meanwhile.
+        elif lifetime != "library":  # Offloaded tensors are back for two layers at once.
             passing[is_graphed] += 2 * size if lifetime == "offloaded" else size
             paged += size if lifetime == "paged" else 0
     stashed = paged / (layer.model.moe_expert_rank_capacity_factor or 1)  # It holds only the rows that are used.
@@ -63,6 +67,7 @@ class ActivationModel:
 
     def __init__(self, spec: ModelSpec) -> None:
         self._spec, self._model = spec, spec.cfg.model
+        self._budget = self._model.moe_expert_rank_capacity_factor or 1
         self._blocks: dict[tuple[Layer, ...], Footprint] = {}
         self._stages: dict[tuple[Block, ...], Footprint] = {}
 
@@ -82,7 +87,8 @@ class ActivationModel:
         saved = max((self._block(block.layers).saved for block in blocks), default=0)
         busiest = max((self._block((layer,)).workspace for block in blocks for layer in block.layers), default=0)
         table = self._block((spec.embedding,)).workspace if Block((spec.embedding,)) in stage[:1] else 0
-        return max(whole.workspace, saved + busiest - whole.logits, table)
+        paged = max((self._block(block.layers).stashed for block in blocks), default=0) * self._budget
+        return max(whole.workspace, saved + busiest + _PAGED_SETS * paged - whole.logits, table)
 
     def _parts(self, stage: Sequence[Block]) -> Iterable[tuple[Footprint, int]]:
         model, paged = self._model, 0.0
@@ -96,7 +102,7 @@ class ActivationModel:
                 continue
             for block, alike in groupby(run):
                 part = Footprint(0, self._whole(block.layers)) if block.offloaded else self._block(block.layers)
-                paged = max(paged, part.stashed * (model.moe_expert_rank_capacity_factor or 1))
+                paged = max(paged, part.stashed * self._budget)
                 # The last layer's paged tensors are needed right after the loss, so they stay where they are.
                 yield part._replace(workspace=part.workspace + paged) if part.logits else part, len(list(alike))
 

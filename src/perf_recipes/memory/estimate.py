@@ -4,18 +4,20 @@ import functools
 from dataclasses import dataclass
 from itertools import pairwise
 from operator import add, mul
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from perf_recipes.config import GPUS, ConfigContainer, num_microbatches
 from perf_recipes.memory.activations import ActivationModel
 from perf_recipes.memory.caveats import caveats
+from perf_recipes.memory.headroom import Headroom, Peak
 from perf_recipes.memory.state import GIB, State, StateModel
 from perf_recipes.model.context import Context
 from perf_recipes.model.pipeline import Schedule
 from perf_recipes.model.spec import Block, ModelSpec
 
-RESERVED_SLACK = 0.05
-"""What PyTorch's allocator holds beyond live tensors, as a share of them. The one constant that is fitted."""
+Verdict = Literal["fits", "too close to call", "does not fit"]
+_ERROR, _UNCONFIRMED_ERROR = 0.05, 0.15
+"""By what share live tensors must exceed the GPU for a no: where GPUs have confirmed the model, and elsewhere."""
 _WORKSPACE = 32 * 2**20  # What cuBLAS is given, from Hopper on.
 
 
@@ -33,6 +35,15 @@ class RankMemory:
     """Logits, working tensors, copies and gathers of weights, and what graphs and the optimizer's step hold."""
     allocated_gib: float
     reserved_gib: float
+    overhead_gib: float = 0
+    """Outside PyTorch's allocator: CUDA's context, and the buffers of NCCL and the token dispatcher."""
+    margin_gib: float = 0
+    """What it may need besides, by the libraries' versions and the routing."""
+
+    @property
+    def used_gib(self) -> float:
+        """What nvidia-smi would show."""
+        return self.reserved_gib + self.overhead_gib
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,9 +65,27 @@ class MemoryEstimate:
         return max(rank.reserved_gib for rank in self.ranks)
 
     @property
+    def peak_used_gib(self) -> float:
+        """What nvidia-smi would show on the fullest rank."""
+        return max(rank.used_gib for rank in self.ranks)
+
+    @property
+    def needed_gib(self) -> float:
+        """The least capacity that it can be trusted to fit."""
+        return max(rank.used_gib + rank.margin_gib for rank in self.ranks)
+
+    @property
+    def verdict(self) -> Verdict:
+        """It fits if the config names no GPU."""
+        if self.capacity_gib is None or self.needed_gib <= self.capacity_gib:
+            return "fits"
+        error = _UNCONFIRMED_ERROR if self.caveats else _ERROR
+        return "does not fit" if self.peak_allocated_gib > self.capacity_gib * (1 + error) else "too close to call"
+
+    @property
     def fits(self) -> bool:
-        """Whether the reserved peak is within the GPU's memory. True if the config names no GPU."""
-        return self.capacity_gib is None or self.peak_reserved_gib <= self.capacity_gib
+        """Whether the verdict is a plain yes."""
+        return self.verdict == "fits"
 
 
 class InFlight(NamedTuple):
@@ -75,16 +104,15 @@ def memory_of(spec: ModelSpec) -> MemoryEstimate:
     """The same, for a model that has been described already."""
     cfg, ranks, schedule = spec.cfg, [], Schedule.of(spec.cfg)
     state_of, activations = functools.cache(StateModel(spec).of), ActivationModel(spec)
-    fixed = _fixed_buffers(spec.embedding.ctx)
+    fixed, headroom = _fixed_buffers(spec.embedding.ctx), Headroom(spec)
+    capacity = GPUS[cfg.target.gpu].memory_gib if cfg.target.gpu and cfg.target.proxy != "local" else None
     for rank in range(schedule.ranks):
         state = state_of(chunks := spec.chunks(rank) or ((),))  # A config that is being resolved may leave one empty.
-        kept, total = _beyond_state(cfg, activations, chunks, in_flight(schedule, rank), state)
-        allocated = sum(state[:3]) + state.buffers + total + fixed
-        buffers = allocated - sum(state[:3]) - kept
-        sizes = *state[:3], kept, buffers, allocated, allocated * (1 + RESERVED_SLACK)
-        ranks.append(RankMemory(rank, *(size / GIB for size in sizes)))
-    capacity = GPUS[cfg.target.gpu].memory_gib if cfg.target.gpu and cfg.target.proxy != "local" else None
-    return MemoryEstimate(tuple(ranks), capacity, tuple(caveats(cfg)))
+        saved, peak = _peak(cfg, activations, chunks, in_flight(schedule, rank), state, fixed)
+        sizes = *state[:3], saved, peak.allocated - sum(state[:3]) - saved, peak.allocated
+        besides = headroom.reserved(peak), headroom.overhead if capacity else 0, headroom.margin(peak)
+        ranks.append(RankMemory(rank, *(size / GIB for size in (*sizes, *besides))))
+    return MemoryEstimate(tuple(ranks), capacity, tuple(caveats(spec)))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -105,16 +133,17 @@ def in_flight(schedule: Schedule, rank: int) -> tuple[InFlight, ...]:
     return tuple({point for at, point in enumerate(points) if turns[max(at - 1, 0) : at + 2] != [turns[at]] * 3})
 
 
-def _beyond_state(
+def _peak(
     cfg: ConfigContainer,
     activations: ActivationModel,
     chunks: tuple[tuple[Block, ...], ...],
     points: tuple[InFlight, ...],
     state: State,
-) -> tuple[float, float]:
-    """The activations at the peak, and all that the peak adds to the state."""
+    fixed: float,
+) -> tuple[float, Peak]:
+    """The activations at the rank's peak, and the whole of it."""
 
-    def peak(saved: tuple[float, ...], workspace: tuple[float, ...]) -> tuple[float, InFlight]:
+    def highest(saved: tuple[float, ...], workspace: tuple[float, ...]) -> tuple[float, InFlight]:
         return max((sum(map(mul, one.microbatches, saved)) + workspace[one.chunk], one) for one in points)
 
     saved, workspace, graphed, graph_workspace, graph_io, stashed, logits = zip(
@@ -122,17 +151,20 @@ def _beyond_state(
     )
     if cfg.comm_overlap.overlap_moe_expert_parallel_comm and num_microbatches(cfg) > 1:
         workspace = tuple(map(functools.cache(activations.combined_workspace), chunks))
-    eager, point = peak(saved, workspace)
-    passes = eager - workspace[point.chunk] - sum(map(mul, point.microbatches, logits))
-    pool = in_pool = stash = 0.0
+    eager, point = highest(saved, workspace)
+    held_logits = sum(map(mul, point.microbatches, logits))
+    kept, pool, stash = eager - workspace[point.chunk] - held_logits, 0.0, 0.0
     if any(graphed):
-        pool, point = peak(tuple(map(add, graphed, graph_io)), graph_workspace)
-        in_pool = sum(map(mul, point.microbatches, graphed))
+        pool, point = highest(tuple(map(add, graphed, graph_io)), graph_workspace)
+        kept += sum(map(mul, point.microbatches, graphed))
     if any(stashed):
-        stash = peak(stashed, (0,) * len(chunks))[0] * cfg.model.moe_paged_stash_buffer_size_factor_cuda
+        stash = highest(stashed, (0,) * len(chunks))[0] * cfg.model.moe_paged_stash_buffer_size_factor_cuda
     if cfg.model.cuda_graph_impl == "full_iteration":  # Its pool stays, and the FP32 gradients borrow from it.
-        return passes + stash, max(eager, state.fp32_gradients) + state.casts + stash
-    return passes + in_pool + stash, max(eager, state.fp32_gradients + state.casts) + pool + stash
+        pool, beside = max(eager, state.fp32_gradients), state.casts
+    else:
+        beside = max(eager, state.fp32_gradients + state.casts)
+    allocated = sum(state[:3]) + state.buffers + fixed + stash + pool + beside
+    return kept + stash, Peak(allocated, eager, pool, max(logits), state.remainders_saved)
 
 
 def _fixed_buffers(ctx: Context) -> float:

@@ -29,6 +29,8 @@ class State(NamedTuple):
     """The copy of BF16 gradients that the optimizer's step works on."""
     casts: float = 0
     """The BF16 copy through which the step's new weights are quantized."""
+    remainders_saved: float = 0
+    """What FP32 main weights would take beyond the 16 bits that the BF16 weights lack."""
 
 
 def state_gib(cfg: ConfigContainer) -> float:
@@ -44,7 +46,7 @@ class StateModel:
         self._spec, self._cfg = spec, spec.cfg
         self._plain, self._gradient = plain_format(spec.cfg), gradient_format(spec.cfg).bytes
         self._replicas = [replicas(spec.cfg, routed=routed) for routed in (False, True)]
-        self._optimizer, self._fp32_gradient = _optimizer_bytes(spec.cfg)
+        self._optimizer, self._fp32_gradient, self._spared = _optimizer_bytes(spec.cfg)
         self._parameters: dict[Layer, list[tuple[tuple[Format, Format, bool], float]]] = {}
 
     def of(self, chunks: Sequence[Sequence[Block]]) -> State:
@@ -90,6 +92,7 @@ class StateModel:
             buffers=count / weight_shards * used.both_ways if used != stored else 0,
             fp32_gradients=count / optimizer_shards * self._fp32_gradient,
             casts=count / optimizer_shards * self._plain.bytes if stored.is_quantized and not via_gradients else 0,
+            remainders_saved=count / optimizer_shards * self._spared,
         )
 
     def _gathered(self, blocks: set[Block], held: Counter[Layer]) -> float:
@@ -104,16 +107,17 @@ class StateModel:
         return 2 * max(layers, default=0) + size(tables, 0)
 
 
-def _optimizer_bytes(cfg: ConfigContainer) -> tuple[float, float]:
-    """For one parameter of the optimizer's shard: its lasting state, and the gradient's copy during a step."""
+def _optimizer_bytes(cfg: ConfigContainer) -> tuple[float, float, float]:
+    """For one parameter of the optimizer's shard: `optimizer`, `fp32_gradients` and `remainders_saved`."""
     precision, optimizer = cfg.mixed_precision, cfg.optimizer
     main = _BYTES[optimizer.main_params_dtype] if precision.bf16 else 0
     on_host = cfg.get("optimizer.optimizer_offload_fraction") if cfg.get("optimizer.optimizer_cpu_offload") else 0
     is_quantized = bool(precision.fp4 or (precision.fp8 and precision.fp8_recipe != "delayed"))
     owns_weights = optimizer.use_precision_aware_optimizer and (main != 4 or not is_quantized or bool(on_host))
-    if owns_weights and main == 4 and cfg.get("optimizer.store_param_remainders") and not cfg.ddp.use_megatron_fsdp:
-        main = 2  # Only the 16 bits that the BF16 weight lacks.
+    has_remainders = owns_weights and main == 4 and cfg.get("optimizer.store_param_remainders")
+    spared = 2 if has_remainders and not cfg.ddp.use_megatron_fsdp else 0
     moments = _BYTES[optimizer.exp_avg_dtype] + _BYTES[optimizer.exp_avg_sq_dtype]
-    lasting = main + (moments if optimizer.optimizer == "adam" else 4)
+    lasting = main - spared + (moments if optimizer.optimizer == "adam" else 4)
     reads_bf16 = owns_weights or (cfg.ddp.use_megatron_fsdp and optimizer.use_precision_aware_optimizer)
-    return lasting * (1 - on_host), 0 if reads_bf16 or gradient_format(cfg) == FP32 else FP32.bytes
+    copied = 0 if reads_bf16 or gradient_format(cfg) == FP32 else FP32.bytes
+    return lasting * (1 - on_host), copied, spared * (1 - on_host)

@@ -132,6 +132,10 @@ class ModelSpec:
         layers = [layer for layer in self.layers if isinstance(layer, DecoderLayer)]
         return list({name: None for one in layers for name, cost in one.recomputable().items() if cost in costs})
 
+    def load_spread(self) -> float:
+        """That of the least even layer."""
+        return max(layer.load_spread() for layer in self.layers)
+
     def unmodelled(self) -> list[str]:
         """The keys that are set, that change the architecture, and that none of the layers declares."""
         chosen = [name for name in _OTHER_ARCHITECTURES if self.cfg.get(f"model.{name}")]

@@ -22,8 +22,8 @@ class Work(dict[str | Collective, float]):
     """Amounts by name, and for each collective its number of calls.
 
     FLOPs: `matmul.FORMAT`, `grouped.FORMAT`, `fused.FORMAT`, `attention`, `attention.fp8`, and `softmax` in scores.
-    Bytes: `operands`, `elementwise`, `quantizing`, `split_quantizing`, `routing`, `expert_bias`, `scan`, `scores`,
-    `optimizer`, and over the host's link `offload`. Counts: `kernels`, `launches`, `expert_launches`, `host_reads`.
+    Bytes: `operands`, `elementwise`, `quantizing`, `split_quantizing`, `routing`, `expert_bias`, `fused_bias`, `scan`
+    and `scores`. Counts: `kernels`, `launches`, `expert_launches`, `host_reads`.
     """
 
     def __missing__(self, name: str | Collective) -> float:

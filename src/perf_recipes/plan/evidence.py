@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer
+from perf_recipes.model.spec import ModelSpec
 from perf_recipes.plan.hardware import hardware_of
 from perf_recipes.plan.pricing import fitted, measured_as
 from perf_recipes.tuning import precision_of
@@ -24,9 +25,9 @@ def features_of(cfg: ConfigContainer) -> set[str]:
     return {name for name, is_used in used.items() if is_used}
 
 
-def outside_evidence(cfg: ConfigContainer, *, calibrated: bool = False) -> Iterator[str]:
+def outside_evidence(spec: ModelSpec, *, calibrated: bool = False) -> Iterator[str]:
     """A sentence for each way in which the config is unlike every row that the constants were fitted to."""
-    evidence, model, gpu = fitted()["evidence"], cfg.model, cfg.target.gpu
+    evidence, cfg, model, gpu = fitted()["evidence"], spec.cfg, spec.cfg.model, spec.cfg.target.gpu
     if cfg.target.proxy == "local":
         if calibrated:
             yield "A local proxy's time is scaled from your run, and its split into parts is a guess."
@@ -41,8 +42,9 @@ def outside_evidence(cfg: ConfigContainer, *, calibrated: bool = False) -> Itera
     for key, (least, most) in evidence["sizes"].items():
         if not least <= cfg.get(key) <= most:
             yield f"{key}={cfg.get(key)} is outside the evidence, which runs from {least:,} to {most:,}."
+    for kind in sorted({type(layer).__name__ for layer in spec.layers} - set(evidence["layers"])):
+        yield f"No run with {kind} layers is in the evidence."
     for feature in sorted(features_of(cfg) - set(evidence["features"])):
         yield f"No run with {feature} is in the evidence."
-    is_even = model.moe_router_force_load_balancing or cfg.get("model.moe_expert_capacity_factor")
-    if model.num_moe_experts and not is_even:
-        yield "Routing is taken to be even, as it is in all the evidence. An uneven router is slower."
+    if spec.load_spread() and not model.moe_expert_rank_capacity_factor:
+        yield "The router is taken to be as uneven as it is after 100 steps. Earlier it is slower, and later faster."

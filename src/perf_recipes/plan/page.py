@@ -10,6 +10,11 @@ _METHOD = (
     "Made by perf-recipes. Every figure is predicted from the config's shapes and from efficiencies fitted to "
     "published runs. Times are those of the average GPU, and traffic counts only where nothing hides it."
 )
+_HEADINGS = {
+    "fits": ("PASSED", "Predicted to fit"),
+    "too close to call": ("INCOMPLETE", "Too close to call"),
+    "does not fit": ("FAILED", "Predicted not to fit"),
+}
 
 
 def to_html(plan: Plan) -> str:
@@ -21,9 +26,9 @@ def to_html(plan: Plan) -> str:
 def _parts(plan: Plan) -> Iterator[str]:
     from perf_recipes.plan.plots import plots
 
-    (memory, parts, schedule), verdict = plots(plan), "Predicted to fit" if plan.fits else "Predicted not to fit"
+    (memory, parts, schedule), (style, verdict) = plots(plan), _HEADINGS[plan.memory.verdict]
     yield head(f"Plan for {text.title(plan)}")
-    yield f'<header class="{"PASSED" if plan.fits else "FAILED"}">' + tag("h1", verdict) + tag("p", text.title(plan))
+    yield f'<header class="{style}">' + tag("h1", verdict) + tag("p", text.title(plan))
     yield bullets([text.memory_verdict(plan), text.speed(plan)]) + "</header>"
     if notes := [*plan.warnings, *text.notes(plan)]:
         yield tag("h3", "Before you rely on it") + bullets(notes)

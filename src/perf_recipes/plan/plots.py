@@ -31,12 +31,13 @@ def _memory(plan: Plan) -> str:
     axes, left = _by_rank(len(ranks), "GiB"), [0.0] * len(ranks)
     bars = {name: [getattr(rank, f"{name}_gib") for rank in ranks] for name in MEMORY_PARTS}
     bars["reserved besides"] = [rank.reserved_gib - rank.allocated_gib for rank in ranks]
-    for (name, sizes), colour in zip(bars.items(), (*_MEMORY_COLOURS, "#c4c4c4"), strict=True):
+    bars["overhead"] = [rank.overhead_gib for rank in ranks]
+    for (name, sizes), colour in zip(bars.items(), (*_MEMORY_COLOURS, "#c4c4c4", "#8a8a8a"), strict=True):
         axes.barh(range(len(ranks)), sizes, left=left, color=colour, label=name, height=0.75)
         left = [sum(pair) for pair in zip(left, sizes, strict=True)]
     if capacity:
         axes.axvline(capacity, color="#b3261e", linestyle="--", linewidth=1.2, label=f"the GPU's {capacity:.0f} GiB")
-    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=7, frameon=False)
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=8, frameon=False)
     return svg(axes)
 
 

@@ -11,7 +11,7 @@ from perf_recipes.model.spec import ModelSpec, flops_per_token
 from perf_recipes.plan.calibration import Calibration
 from perf_recipes.plan.evidence import outside_evidence
 from perf_recipes.plan.hardware import hardware_of
-from perf_recipes.plan.pricing import CostModel, fitted, stage_seconds, step_parts
+from perf_recipes.plan.pricing import CostModel, block_seconds, fitted, stage_seconds, step_parts
 from perf_recipes.plan.workload import UNSOUND, workload_of
 from perf_recipes.resolve import Resolution, derive
 
@@ -37,7 +37,7 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        """Whether the memory that the fullest rank reserves is within its GPU's."""
+        """Whether `memory.verdict` is a plain yes."""
         return self.memory.fits
 
     @property
@@ -47,8 +47,8 @@ class Plan:
 
     @property
     def headroom_gib(self) -> float | None:
-        """What the fullest GPU has to spare."""
-        return None if self.memory.capacity_gib is None else self.memory.capacity_gib - self.memory.peak_reserved_gib
+        """What the fullest GPU is expected to have free."""
+        return None if self.memory.capacity_gib is None else self.memory.capacity_gib - self.memory.peak_used_gib
 
     @property
     def step_s(self) -> float:
@@ -81,8 +81,10 @@ class Plan:
             "gpu": target.gpu,
             "num_gpus": target.num_gpus,
             "fits": self.fits,
+            "verdict": self.memory.verdict,
             "peak_allocated_gib": self.memory.peak_allocated_gib,
             "peak_reserved_gib": self.memory.peak_reserved_gib,
+            "needed_gib": self.memory.needed_gib,
             "capacity_gib": self.memory.capacity_gib,
             "headroom_gib": self.headroom_gib,
             "step_s": self.step_s,
@@ -93,7 +95,7 @@ class Plan:
             "ranks": [asdict(rank) for rank in self.memory.ranks],
             "caveats": list(self.caveats),
             "warnings": list(self.warnings),
-            "calibration": calibration and {"scale": calibration.scale, "runs": list(calibration.runs)},
+            "calibration": calibration and asdict(calibration) | {"runs": list(calibration.runs)},
         }
 
 
@@ -123,12 +125,12 @@ def is_about_memory(problem: Problem) -> bool:
 
 def predict(cfg: ConfigContainer, calibration: Calibration | None = None, warnings: tuple[str, ...] = ()) -> Plan:
     """The plan of a config that is known to be sound."""
-    hardware = calibration.hardware_for(cfg) if calibration else hardware_of(cfg)
-    workload, costs, memory = workload_of(spec := ModelSpec(cfg), hardware), CostModel(hardware), memory_of(spec)
-    scale = calibration.scale if calibration else 1.0
-    parts = {name: max(seconds, 0.0) * scale for name, seconds in step_parts(workload, costs).items()}
-    priced = {block: costs.block(work, workload.overlapped) for block, work in workload.blocks.items()}
-    stages = tuple(seconds * scale for seconds in stage_seconds(workload, priced))
-    doubts = tuple(outside_evidence(cfg, calibrated=calibration is not None))
-    spread = fitted()["spread"] * (2 if doubts else 1)
-    return Plan(cfg, memory, parts, stages, spread, doubts, warnings, calibration)
+    hardware, spec = calibration.hardware_for(cfg) if calibration else hardware_of(cfg), ModelSpec(cfg)
+    workload, costs, memory = workload_of(spec, hardware), CostModel(hardware), memory_of(spec)
+    parts = {name: max(seconds, 0.0) for name, seconds in step_parts(workload, costs).items()}
+    stages, usual_s = stage_seconds(workload, block_seconds(workload, costs)), sum(parts.values())
+    if calibration:
+        parts, memory = calibration.times(parts), calibration.memory(memory)
+    stages_s = tuple(seconds * sum(parts.values()) / usual_s for seconds in stages)
+    doubts = tuple(outside_evidence(spec, calibrated=calibration is not None))
+    return Plan(cfg, memory, parts, stages_s, fitted()["spread"] * (2 if doubts else 1), doubts, warnings, calibration)

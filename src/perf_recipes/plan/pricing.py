@@ -35,6 +35,7 @@ PARTS = {
 }
 """The parts of a step, with their names in words. Traffic counts only where nothing hides it."""
 
+_ROUTED_TRAFFIC = ("routing", "split_quantizing", "expert_bias", "fused_bias")
 _LOCKSTEP = 0.5
 """An interleaved pipeline's pace lies between its heaviest rank and the heaviest stage of each round of chunks."""
 
@@ -64,41 +65,41 @@ class CostModel:
         self.age = self.k.get(f"release.{release}", 1.0)
         self.moe_age = self.k.get(f"moe_release.{release}", 1.0)
 
-    def block(self, work: Load, overlapped: frozenset[str]) -> dict[str, float]:
-        """The seconds of one block of one microbatch, by part."""
+    def block(self, work: Load, overlapped: frozenset[str], load_spread: float) -> dict[str, float]:
+        """The seconds of one block for one microbatch, by part."""
         k, age = self.k, self.age
-        matmuls = self._matmuls(work) + work["operands"] * k["operands_exposed"]
+        dense, experts = self._matmuls(work, "matmul"), self._matmuls(work, "grouped", "fused")
+        matmuls = dense + experts + work["operands"] * k["operands_exposed"]
         exact = (
             work["attention"] + work["attention.fp8"] / k["fp8_attention_gain"] + work["softmax"] * k["softmax_flops"]
         )
         attention = exact / k[f"attention.{self.gpu}"] + work["scores"] / k["hbm"]
-        streamed = work["elementwise"] + work["quantizing"] * k["quantizing_cost"] + work["routing"] * k["routing_cost"]
-        streamed = streamed + work["split_quantizing"] * k["split_quantizing_cost"]
-        streamed = streamed + work["expert_bias"] * k["expert_bias_cost"]
+        routed = sum(work[name] * k[f"{name}_cost"] for name in _ROUTED_TRAFFIC if name in work)
+        streamed = work["elementwise"] + work["quantizing"] * k["quantizing_cost"] + routed
         memory_bound = streamed / k["hbm"] + work["scan"] / k[f"scan.{self.gpu}"] + work["kernels"] * k["kernel_s"]
         parts = {"matmuls": matmuls * age, "attention": attention * age, "memory_bound": memory_bound * age}
         busy = sum(parts.values())
         windows = {"tp": parts["matmuls"], "cp": parts["attention"], "ep": busy, "dp": busy}
         for kind in ("tp", "cp", "ep", "pp", "dp"):
             if f"{kind}.calls" in work:
-                seconds = self.transfer(work, kind)
-                hidden = kind in overlapped or kind == "dp"
-                parts[kind] = _exposed(seconds, k[f"unhidden.{kind}"], windows.get(kind)) if hidden else seconds
+                parts[kind] = self.transfer(work, kind)
+                if kind in overlapped or kind == "dp":
+                    unhidden = k["unhidden.ep_network" if kind == "ep" and work["ep.network"] else f"unhidden.{kind}"]
+                    parts[kind] = _exposed(parts[kind], unhidden, windows.get(kind))
         if work["handovers"]:  # The host's schedule stops at each stage's edge, even if the transfer is hidden.
             parts["pp"] = parts["pp"] + k["handover_s"]
-        if work["offload"]:
-            parts["offload"] = _exposed(work["offload"] / k["host_link"], k["unhidden.offload"], busy)
         device, launch_s = sum(parts.values()), k[f"launch_s.{self.host}"]
-        launching = launch_s * work["launches"]
         # After reading the token counts, the host has nothing queued, and the GPU idles while it catches up.
-        catching_up = launch_s * (
-            work["host_reads"] * k["host_read_cost"] + work["expert_launches"] * k["expert_launch_cost"]
-        )
-        parts["host"] = _slower(device, launching) - device + catching_up * self.moe_age
+        behind = work["host_reads"] * k["host_read_cost"] + work["expert_launches"] * k["expert_launch_cost"]
+        parts["host"] = _slower(device, launch_s * work["launches"]) - device + launch_s * behind * self.moe_age
+        if load_spread and "routing" in work:  # Every rank waits for the busiest, which a token budget bounds.
+            uneven = k["imbalance" if work["host_reads"] else "budgeted_imbalance"] * load_spread
+            parts["stragglers"] = uneven * (experts + routed / k["hbm"] + self.transfer(work, "ep"))
+            parts["host"] = parts["host"] + launch_s * work["host_reads"] * k["new_shapes_cost"]
         return parts
 
     def transfer(self, work: Load, kind: str) -> float:
-        """The whole time of one kind of communication."""
+        """The whole time of one kind of communication: a latency for each step, and its bytes (Hockney 1994)."""
         k = self.k
         if kind == "ep":
             moving = _slower(work["ep.nvlink"] / k["dispatch_nvlink"], work["ep.network"] / k["dispatch_network"])
@@ -110,29 +111,40 @@ class CostModel:
         """The share of time lost to the slowest of so many GPUs."""
         return self.k["straggling"] * math.log2(num_gpus)
 
-    def _matmuls(self, work: Load) -> float:
+    def _matmuls(self, work: Load, *kinds: str) -> float:
         seconds = 0.0
         for name, amount in work.items():
-            kind, _, precision = name.partition(".")
-            if kind in ("matmul", "grouped", "fused"):
+            if name.startswith(kinds):
+                kind, _, precision = name.partition(".")
                 efficiency = self.k.get(f"{precision}.{self.gpu}", 1.0) * self.k.get(f"{kind}_experts", 1.0)
                 seconds = seconds + amount / efficiency
         return seconds / self.k[f"matmul.{self.gpu}"]
 
 
+def block_seconds(workload: Workload, costs: CostModel) -> dict[Block, dict[str, float]]:
+    """Each block's seconds for one microbatch, by part."""
+    return {
+        block: costs.block(work, workload.overlapped, workload.load_spread) for block, work in workload.blocks.items()
+    }
+
+
 def step_parts(workload: Workload, costs: CostModel) -> dict[str, float]:
     """The seconds of a step by part, on the average GPU. They add up to the step time."""
     k, ranks, microbatches = costs.k, workload.ranks, workload.microbatches
-    priced = {block: costs.block(work, workload.overlapped) for block, work in workload.blocks.items()}
-    parts = dict.fromkeys(PARTS, 0.0)
+    priced, parts, offloading = block_seconds(workload, costs), dict.fromkeys(PARTS, 0.0), 0.0
     for block, own in priced.items():
         runs = microbatches * sum(stage[block] for stage in workload.stages) / ranks
+        offloading += runs * workload.blocks[block]["offload"]
         for name, seconds in own.items():
             parts[name] = parts[name] + runs * seconds
     working = sum(parts.values())
     if ranks > 1:
         parts["bubble"] = pipeline_seconds(stage_seconds(workload, priced), ranks, microbatches) - working
-    parts["stragglers"] = working * costs.straggling(workload.num_gpus)
+    if offloading:  # One layer's tensors travel while the next layers run.
+        parts["offload"] = _exposed(offloading / k["host_link"], k["unhidden.offload"], working)
+    # Replicas that route other tokens drift apart like random walks, and the step ends with the last of them.
+    drift = workload.load_spread * math.sqrt(2 * math.log(workload.replicas[1]) / microbatches)
+    parts["stragglers"] = parts["stragglers"] + working * (costs.straggling(workload.num_gpus) + k["drift"] * drift)
     # Gradients are reduced during the last backward pass, and weights gathered during the first forward pass.
     window = working / microbatches * max(min(ranks, microbatches) * (1 - ranks / len(workload.stages)), 1)
     for kind, share in (("reduce", 2 / 3), ("gather", 1 / 3)):
@@ -140,7 +152,10 @@ def step_parts(workload: Workload, costs: CostModel) -> dict[str, float]:
             seconds = costs.transfer(workload.update, kind)
             hidden = kind in workload.overlapped
             parts["dp"] = parts["dp"] + (_exposed(seconds, k["unhidden.dp"], share * window) if hidden else seconds)
-    parts["optimizer"] = (workload.update["optimizer"] + workload.update["optimizer_offload"]) / k["hbm"] + k["step_s"]
+    parts["dp"] = parts["dp"] + k["ring_hop_s"] * workload.replicas[0]  # The last bucket goes round in the open.
+    update = workload.update
+    updating = update["optimizer"] + update["optimizer_offload"] + update["buffers"] * k["buffers_cost"]
+    parts["optimizer"] = updating / k["hbm"] + k["step_s"]
     return parts
 
 

@@ -9,7 +9,6 @@ from perf_recipes.checks import Racks, check
 from perf_recipes.config import GPUS, ConfigContainer
 from perf_recipes.config.values import show
 from perf_recipes.errors import ConfigError
-from perf_recipes.memory import estimate_memory
 from perf_recipes.plan.calibration import Calibration
 from perf_recipes.plan.hardware import hardware_of
 from perf_recipes.plan.prediction import Plan, is_about_memory, predict
@@ -19,8 +18,6 @@ from perf_recipes.plan.space import BATCH, CP, MICRO, Changes, Sizes, Space
 from perf_recipes.resolve import Resolution
 from perf_recipes.resolve.shape import EP, PP, TP, VP
 
-_COMFORTABLE = 0.9
-"""The share of a GPU that a layout may reserve. The rest is for CUDA, the communication libraries and our error."""
 _MOST_REFUSALS = 20
 _LAYOUT_RULES = {
     *("rank-grid", "batch-size", "microbatch-groups", "layout", "even-split", "hybrid-stages"),
@@ -82,8 +79,9 @@ def tune(
     hardware = calibration.hardware_for(cfg) if calibration else hardware_of(cfg)
     _refuse_what_no_layout_mends(resolution, racks)
     refusals, least = list[str](), list[float]()
-    for batch, last_resort, share in product(space.batches(), (False, True), dict.fromkeys((_room(resolution), 1.0))):
-        search = Search(space, batch, hardware, share)
+    room = hardware.gpu.memory_gib / (calibration.reserved if calibration else 1) if cfg.target.gpu else math.inf
+    for batch, last_resort in product(space.batches(), (False, True)):
+        search = Search(space, batch, hardware, room)
         search.settled = {sizes for sizes in space.sizes(batch) if _leaves_nvlink(resolution, sizes) != last_resort}
         for sizes, changes in search:
             again, changes = search.variants.resolve(changes)
@@ -99,7 +97,7 @@ def tune(
             if len(found) == top or len(refusals) > _MOST_REFUSALS + top:
                 break
         if found:
-            return _with_reasons(sorted(found, key=lambda one: one.plan.step_s), resolution.original)
+            return _with_reasons(sorted(found, key=lambda one: one.plan.step_s), resolution, calibration)
         least += filter(None, [search.least_gib])
     raise _nothing_found(space, refusals, min(least, default=None))
 
@@ -108,15 +106,6 @@ def _leaves_nvlink(resolution: Resolution, sizes: Sizes) -> bool:
     """Whether `check` would warn that it sends experts' tokens further than the recipe does, over the network."""
     gpu = resolution.config.target.gpu
     return gpu is not None and sizes.ep > max(GPUS[gpu].nvlink_domain, resolution.original.get(EP))
-
-
-def _room(resolution: Resolution) -> float:
-    """A recipe that fills its GPUs further shows that its model can."""
-    recipe = resolution.original
-    if recipe.target.gpu != resolution.config.target.gpu or not is_sound(recipe):
-        return _COMFORTABLE
-    memory = estimate_memory(recipe)
-    return min(max(1.001 * memory.peak_reserved_gib / (memory.capacity_gib or math.inf), _COMFORTABLE), 1.0)
 
 
 def _refuse_what_no_layout_mends(resolution: Resolution, racks: Racks | None) -> None:
@@ -148,9 +137,14 @@ def _nothing_found(space: Space, refusals: list[str], least_gib: float | None) -
     return ConfigError(f"No layout divides the model and the batch over {where}. Change -ng or -gb{fewer}.{said}")
 
 
-def _with_reasons(found: list[Candidate], recipe: ConfigContainer) -> list[Candidate]:
-    plans = [one.plan for one in found]
-    return [replace(one, reason=_reason(one.plan, plans, recipe)) for one in found]
+def _with_reasons(found: list[Candidate], resolution: Resolution, calibration: Calibration | None) -> list[Candidate]:
+    plans, cfg = [one.plan for one in found], resolution.config
+    reasons = [_reason(plan, plans, resolution.original) for plan in plans]
+    if is_sound(cfg) and cfg.train.global_batch_size == plans[0].config.train.global_batch_size:
+        own = predict(cfg, calibration)
+        if own.memory.verdict == "too close to call" and (gain := plans[0].step_s / own.step_s - 1) > 0.005:
+            reasons[0] += f" The layout that you gave is {gain:.0%} faster, but its memory is too close to call."
+    return [replace(one, reason=reason) for one, reason in zip(found, reasons, strict=True)]
 
 
 def _reason(own: Plan, plans: list[Plan], recipe: ConfigContainer) -> str:

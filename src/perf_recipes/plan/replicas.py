@@ -32,7 +32,8 @@ def update_work(cfg: ConfigContainer, parameters: tuple[float, float]) -> Work:
             size = count / weight_shards * weight
             work[Collective("gather", "all_gather", ranks // weight_shards, stride * weight_shards, size)] += 1
         updated = count / optimizer_shards
-        work["optimizer"] += updated * _UPDATE_BYTES + count / shards * (2 * gradient + requantized)
+        work["optimizer"] += updated * _UPDATE_BYTES
+        work["buffers"] += count / shards * (2 * gradient + requantized)  # Zeroing, scaling, and casting the weights.
         if cfg.get("optimizer.optimizer_cpu_offload"):
             work["optimizer_offload"] += updated * cfg.get("optimizer.optimizer_offload_fraction") * (4 + weight)
     return work

@@ -7,13 +7,12 @@ how many layouts come near the best, and not on the number of GPUs.
 
 import heapq
 import itertools
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import fmean
 
 from perf_recipes.checks import alignment, grids, pipeline
-from perf_recipes.config import GPUS, ConfigContainer
+from perf_recipes.config import ConfigContainer
 from perf_recipes.memory import estimate_memory
 from perf_recipes.model.pipeline import stages
 from perf_recipes.model.spec import ModelSpec
@@ -30,10 +29,10 @@ _RECUT = 1.15
 
 
 class Search:
-    """The search at one global batch, for layouts that reserve at most `share` of a GPU."""
+    """The search at one global batch, for layouts that need at most `room_gib` of a GPU."""
 
-    def __init__(self, space: Space, batch: int, hardware: Hardware, share: float) -> None:
-        self.share = share
+    def __init__(self, space: Space, batch: int, hardware: Hardware, room_gib: float) -> None:
+        self.room_gib = room_gib
         self.space, self.batch, self.hardware, self.costs = space, batch, hardware, CostModel(hardware)
         self.variants = Variants(space, batch)
         self.recomputes = space.recomputes()
@@ -46,7 +45,6 @@ class Search:
         self._costs: dict[tuple[object, ...], Costs] = {}
         self._state_gib: dict[tuple[int, ...], float] = {}
         self._activations_gib: dict[tuple[int, ...], float] = {}
-        self._capacity_gib = GPUS[gpu].memory_gib if (gpu := space.cfg.target.gpu) else math.inf
         self._straggling = 1 + self.costs.straggling(space.cfg.target.num_gpus)
         self._own_cut = _cut_of(space.resolution.original)
 
@@ -68,16 +66,14 @@ class Search:
         if any(grids.problems(spec.cfg)) or any(spec.constraints()) or any(alignment.problems(spec)):
             return
         for level in range(len(self.recomputes)):
-            if self.space.may_cut and not self._has_room(self._least_gib(sizes, level), 1.0):
+            if self.space.may_cut and not self._has_room(self._least_gib(sizes, level)):
                 continue
             self._push(self._bound(sizes, level, max(chunks)), sizes, partial(self._try_level, sizes, level, chunks))
 
     def _try_level(self, sizes: Sizes, level: int, chunks: list[int]) -> None:
         if self.space.may_cut and len(chunks) > 1:
             ranks = estimate_memory(self._config(sizes, level, 1, self._cuts(sizes, level, 1)[0])).ranks
-            if not self._has_room(
-                max(fmean(one.reserved_gib for one in ranks), ranks[0].reserved_gib / _RECUT), self.share
-            ):
+            if not self._has_room(max(fmean(one.used_gib for one in ranks), ranks[0].used_gib / _RECUT)):
                 return
         for count in chunks:
             self._push(self._bound(sizes, level, count), sizes, partial(self._try_chunks, sizes, level, count))
@@ -99,14 +95,14 @@ class Search:
 
     def _try_memory(self, sizes: Sizes, level: int, chunks: int, cut: Counts | None) -> Changes | None:
         cfg = self._config(sizes, level, chunks, cut)
-        if not self._has_room(estimate_memory(cfg).peak_reserved_gib, self.share):
+        if not self._has_room(estimate_memory(cfg).needed_gib):
             return None
         layout = written(cfg, cut) if cut and sizes.pp > 1 else {}
         chosen = sizes.changes() | {VP: chunks if chunks > 1 else None, BATCH: self.batch}
         return chosen | layout | self.recomputes[level] | self.variants.extras(sizes)
 
-    def _has_room(self, gib: float, share: float) -> bool:
-        if gib <= share * self._capacity_gib:
+    def _has_room(self, gib: float) -> bool:
+        if gib <= self.room_gib:
             return True
         self.least_gib = min(self.least_gib or gib, gib)
         return False
@@ -151,9 +147,9 @@ class Search:
         key = sizes[:4], level, sizes.pp > 1, chunks > 1
         if key not in self._costs:
             spec = ModelSpec(self._config(sizes, level, chunks))
-            blocks, hidden, layers = spec.blocks(), overlapped(spec.cfg), len(spec.decoder)
+            blocks, hidden, spread, layers = spec.blocks(), overlapped(spec.cfg), spec.load_spread(), len(spec.decoder)
             loads = {block: block_load(spec, self.hardware, block) for block in set(blocks)}
-            each = {block: sum(self.costs.block(load, hidden).values()) for block, load in loads.items()}
+            each = {block: sum(self.costs.block(load, hidden, spread).values()) for block, load in loads.items()}
             first, *seconds = (each[block] for block in blocks)
             self._costs[key] = Costs(seconds[:layers], first, sum(seconds[layers:]))
         return self._costs[key]

@@ -35,11 +35,14 @@ def title(plan: Plan, *, ran_here: bool = False) -> str:
 
 def memory_verdict(plan: Plan) -> str:
     """Whether it fits, and by how much."""
-    reserved, capacity = plan.memory.peak_reserved_gib, plan.memory.capacity_gib
-    if capacity is None:
-        return f"The fullest rank reserves {reserved:,.1f} GiB."
-    margin = f"{capacity - reserved:,.1f} to spare" if plan.fits else f"{reserved - capacity:,.1f} too many"
-    return f"The fullest rank reserves {reserved:,.1f} of {capacity:.1f} GiB: {margin}."
+    memory, spare = plan.memory, plan.headroom_gib
+    if spare is None:
+        return f"The fullest rank reserves {memory.peak_reserved_gib:,.1f} GiB."
+    left = f"{spare:,.1f} to spare" if spare >= 0 else f"{-spare:,.1f} too many"
+    said = f"The fullest rank takes {memory.peak_used_gib:,.1f} of {memory.capacity_gib:.1f} GiB: {left}."
+    if memory.verdict != "too close to call":
+        return said
+    return f"{said} It may need anything from {memory.peak_allocated_gib:,.0f} to {memory.needed_gib:,.0f}."
 
 
 def speed(plan: Plan) -> str:
@@ -51,10 +54,10 @@ def speed(plan: Plan) -> str:
 
 def memory_rows(plan: Plan) -> list[list[str]]:
     """A heading, then each pipeline rank in GiB."""
-    names, capacity = (*MEMORY_PARTS, "allocated", "reserved"), plan.memory.capacity_gib
+    names, capacity = (*MEMORY_PARTS, "allocated", "reserved", "overhead"), plan.memory.capacity_gib
     rows = [["PP rank", *(name.capitalize() for name in names), "Headroom"]]
     for rank in plan.memory.ranks:
-        spare = "-" if capacity is None else f"{capacity - rank.reserved_gib:,.1f}"
+        spare = "-" if capacity is None else f"{capacity - rank.used_gib:,.1f}"
         rows.append([str(rank.rank), *(f"{getattr(rank, f'{name}_gib'):,.1f}" for name in names), spare])
     return rows
 
@@ -68,10 +71,14 @@ def time_rows(plan: Plan) -> list[list[str]]:
 
 def notes(plan: Plan) -> list[str]:
     """The calibration and the caveats."""
-    if plan.calibration is None:
+    if (fitted := plan.calibration) is None:
         return list(plan.caveats)
-    scale, runs = plan.calibration.scale, ", ".join(plan.calibration.runs)
-    return [f"Times are calibrated to {runs}, which took {scale:.3g} times the prediction.", *plan.caveats]
+    said = f"Times are calibrated to {', '.join(fitted.runs)}, which took {fitted.scale:.3g} times the prediction"
+    if any(not math.isclose(factor, fitted.scale, rel_tol=0.01) for factor in fitted.factors.values()):
+        said += f" ({', '.join(f'{name} {factor:.2f}' for name, factor in fitted.factors.items())})"
+    if (fitted.allocated, fitted.reserved) != (1, 1):
+        said += f". So is memory, at {fitted.allocated:.2f} times the allocated and {fitted.reserved:.2f} the reserved"
+    return [f"{said}.", *plan.caveats]
 
 
 def _plan_lines(plan: Plan) -> Iterator[str]:
@@ -82,7 +89,7 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
     yield from _table(time_rows(plan))
     yield ""
     yield from (line for note in notes(plan) for line in _wrap("! ", note))
-    yield f"{'FITS' if plan.fits else 'DOES NOT FIT'}. {memory_verdict(plan)}"
+    yield f"{plan.memory.verdict.upper()}. {memory_verdict(plan)}"
     yield speed(plan)
 
 

@@ -6,6 +6,7 @@ from itertools import chain
 
 from perf_recipes.config import ConfigContainer, arithmetic
 from perf_recipes.model.layers.base import Layer
+from perf_recipes.model.parallel import replicas
 from perf_recipes.model.spec import Block, ModelSpec, rank_parameters
 from perf_recipes.model.work import Work, total
 from perf_recipes.plan.hardware import Hardware, Load
@@ -37,6 +38,9 @@ class Workload:
     num_gpus: int
     overlapped: frozenset[str]
     """The kinds of communication that run beside computation."""
+    load_spread: float
+    replicas: list[int]
+    """Of the dense layers, and of the experts."""
 
 
 def workload_of(spec: ModelSpec, hardware: Hardware) -> Workload:
@@ -47,7 +51,10 @@ def workload_of(spec: ModelSpec, hardware: Hardware) -> Workload:
     held = (spec.held(chain(*chunks)) for chunks in dict.fromkeys(map(spec.chunks, range(ranks))))
     update = hardware.load(update_work(cfg, max((rank_parameters(cfg, one) for one in held), key=sum)), cfg)
     stages, microbatches = [counted[stage] for stage in spec.stages], max(arithmetic.num_microbatches(cfg), 1)
-    return Workload(hardware, blocks, stages, update, ranks, microbatches, cfg.target.num_gpus, overlapped(cfg))
+    routing = spec.load_spread(), [replicas(cfg, routed=routed).ranks for routed in (False, True)]
+    return Workload(
+        hardware, blocks, stages, update, ranks, microbatches, cfg.target.num_gpus, overlapped(cfg), *routing
+    )
 
 
 def overlapped(cfg: ConfigContainer) -> frozenset[str]:

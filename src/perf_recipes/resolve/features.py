@@ -27,6 +27,8 @@ _COMPANIONS: dict[str, tuple[dict[str, object], dict[str, object]]] = {
     "model.recompute_modules": ({"model.recompute_granularity": "selective"}, {}),
     "model.cpu_offloading_num_layers": ({"model.cpu_offloading": True}, {"model.cpu_offloading": False}),
     "model.offload_modules": ({"model.fine_grained_activation_offloading": True}, {}),
+    # Only the fused kernel reads interleaved rows. Any other would run the activation unfused.
+    "model.use_transformer_engine_op_fuser": ({}, {"model.moe_mlp_glu_interleave_size": None}),
     "model.moe_flex_dispatcher_backend": (
         {"model.moe_token_dispatcher_type": "flex"},
         {"model.moe_token_dispatcher_type": "alltoall"},

@@ -100,6 +100,17 @@ class RunFolder:
             if 0 < point.seconds < math.inf:
                 yield starts[max(bisect.bisect_left(starts, point.step) - 1, 0)], point
 
+    def peak_memory_gib(self) -> tuple[float, float] | None:
+        """The most that a rank allocated and reserved under the last config; the second is 0 if it is not known."""
+        found, after = [], self.stretches[-1].after
+        for line in read_lines(self.path / METRICS):
+            with contextlib.suppress(ValueError, KeyError, AttributeError, TypeError, OverflowError, RecursionError):
+                row = json.loads(line)
+                peaks = float(row["peak_memory_gib"]), float(row.get("peak_memory_reserved_gib") or 0)
+                if int(row["step"]) > after and peaks[0] > 0 and math.isfinite(sum(peaks)):
+                    found.append(peaks)
+        return (max(one[0] for one in found), max(one[1] for one in found)) if found else None
+
     @functools.cached_property
     def _launches(self) -> list[_Launch]:
         launches = [_Launch()]

@@ -61,7 +61,7 @@ class Attention(DecoderLayer):
         if self._is_unfused() and self.cfg.target.backend != "portable":
             saved = saved._replace(values=ctx.tokens * heads * (2 * key + value), bytes_each=plain)  # for each head
             scores, dropped = ctx.tokens * model.seq_length * heads, 1 + plain if model.attention_dropout else 0
-            yield Tensor("probabilities", scores, plain + dropped, recomputed_by=core)
+            yield Tensor("probabilities", scores, plain + dropped, recomputed_by=core, offloaded_by="core_attn")
             workspace += 2 * scores
         else:
             yield Tensor("log-sum-exp", ctx.tokens * heads, FP32.bytes, recomputed_by=core)

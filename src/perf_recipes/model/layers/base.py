@@ -10,9 +10,10 @@ from perf_recipes.model.context import Context, Matrix
 from perf_recipes.model.kernels import elementwise
 from perf_recipes.model.work import Work
 
-Lifetime = Literal["saved", "logits", "paged", "recomputed", "offloaded", "workspace", "graph"]
+Lifetime = Literal["saved", "logits", "paged", "recomputed", "offloaded", "workspace", "graph", "library"]
 """`saved`, `logits` and, in the paged stash, `paged` last until the backward pass. A `workspace` is what one phase of
-that pass needs beside them. `graph` is an input or output at a fixed address, which only a CUDA graph holds."""
+that pass needs beside them. `graph` is an input or output at a fixed address, which only a CUDA graph holds.
+`library` is a buffer outside PyTorch's allocator, which all layers share."""
 
 
 class Tensor(NamedTuple):
@@ -69,6 +70,10 @@ class Layer:
         """For one token's forward pass."""
         topk = self.model.moe_router_topk
         return sum(one.outputs.size * one.inputs.size * (topk if one.experts else 1) for one in self.weights)
+
+    def load_spread(self) -> float:
+        """By how many standard deviations of one expert's load, as a share of it, the busiest rank exceeds the mean."""
+        return 0
 
     def constraints(self) -> Iterator[Problem]:
         """Why it cannot be built at these sizes."""

@@ -73,6 +73,9 @@ class MixtureOfExperts(DecoderLayer):
         else:  # Combined 1F1B cuts the layer as the router's graph does, and holds what passes between them.
             is_cut = self.cfg.comm_overlap.overlap_moe_expert_parallel_comm
             yield Tensor("shared output and latents", outputs, plain, "saved" if is_cut else "graph", scope=_ROUTER)
+        if model.moe_token_dispatcher_type == "flex":  # It has room for every token of the group (DeepEP's guide).
+            tokens = ctx.sp_tokens * model.expert_model_parallel_size * expert_tensor_parallel_size(self.cfg)
+            yield Tensor("dispatcher's buffer", tokens * self.weights[0].inputs.size, plain, "library")
         yield from self._expert_tensors()
 
     def operations(self) -> Iterator[Operation]:
@@ -85,7 +88,9 @@ class MixtureOfExperts(DecoderLayer):
             router.add(total(linear(ctx, matrix) for matrix in self.weights[-2:]))
         experts = grouped_linear(ctx, first, rows).add(grouped_linear(ctx, second, rows))
         if model.add_bias_linear:  # It is scaled by each token's routing weight, in FP32, and its gradient summed.
-            experts.add(elementwise(ctx, rows * (outer + 2 * inner.size), 6 if uses_fuser else 8, 6, "expert_bias"))
+            experts.add(
+                elementwise(ctx, rows * (outer + 2 * inner.size), 8, 6, "fused_bias" if uses_fuser else "expert_bias")
+            )
         yield from super().operations()
         yield from (Operation(router, _MOE, _ROUTER), Operation(self._dispatch(), _MOE), Operation(experts, _MOE))
         if not uses_fuser:
@@ -93,6 +98,13 @@ class MixtureOfExperts(DecoderLayer):
             yield Operation(mlp.activation_work(ctx, rows * inner.local, is_fused), ("moe", "moe_act"))
         if model.moe_shared_expert_intermediate_size:
             yield Operation(mlp.mlp_work(ctx, self.weights[2:4]), ("moe", "shared_experts"), _ROUTER)
+
+    def load_spread(self) -> float:
+        """The largest of n normal draws is about the root of 2 ln n. Each is the mean over one rank's experts."""
+        model, ranks = self.model, self.model.expert_model_parallel_size
+        if model.moe_router_force_load_balancing or self.cfg.get("model.moe_expert_capacity_factor"):
+            return 0
+        return math.sqrt(2 * math.log(ranks) * ranks / (model.num_moe_experts or 1))
 
     def architecture(self) -> dict[str, Any]:
         return super().architecture() | {"moe_ffn_hidden_size": self.weights[1].inputs.size}

@@ -58,7 +58,7 @@ class Output(Layer):
         gradients += 0 if model.gradient_accumulation_fusion else words * model.hidden_size
         quantized = logits * ctx.format.both_ways if ctx.format.is_quantized else 0
         yield Tensor("gradients", gradients * plain + quantized, 1, "workspace")
-        if not in_place:
+        if not in_place and ctx.plain != FP32:
             yield Tensor("logits as they were made, or their gradient", logits, plain, "workspace")
 
     def operations(self) -> Iterator[Operation]:

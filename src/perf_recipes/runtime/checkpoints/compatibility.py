@@ -80,7 +80,7 @@ def following_checkpoint(resolution: Resolution, run_folder: Path) -> Resolution
         return resolution
     resolution = copy.deepcopy(resolution)
     resolution.absorb_assignments()
-    for key in ADDED_KEYS:
+    for key in (*ADDED_KEYS, *(key for key in _INTERLEAVED if resolution.config.get(key) is None)):
         resolution.adapt(key, found[1].get(key), f"the run in {found[0]} has it")
     follow_vocabulary(resolution)  # the tensor-parallel size may be another
     resolution.mark()
