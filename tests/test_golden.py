@@ -8,7 +8,7 @@ from support.golden import figures
 
 from perf_recipes.catalog import list_recipes
 
-COUNTS = ("parameters", "flops_per_token")
+EXACT = ("parameters", "flops_per_token", "verdict")
 
 
 def test_every_recipe_has_its_golden_figures():
@@ -19,7 +19,7 @@ def test_every_recipe_has_its_golden_figures():
     for recipe, row in pinned.items():
         found = figures(recipe)
         for name, text in row.items():
-            expected = int(text) if name in COUNTS else pytest.approx(float(text), rel=2e-4)
-            if (found[name] if name in COUNTS else float(found[name])) != expected:
+            expected = text if name in EXACT else pytest.approx(float(text), rel=2e-4)
+            if (str(found[name]) if name in EXACT else float(found[name])) != expected:
                 moved[recipe, name] = text, found[name]
     assert moved == {}

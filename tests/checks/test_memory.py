@@ -23,7 +23,8 @@ def found(line):
     [
         (f"{DENSE} -mb 4", "-mb=1"),
         ("llama3_70b_pretrain_64gpu_h100_bf16 -sl 131072", "model.recompute_granularity=full"),
-        ("nemotronh_56b_pretrain_256gpu_b200_bf16", "model.recompute_modules=[mlp]"),
+        ("nemotronh_56b_pretrain_256gpu_b200_bf16", "model.tensor_model_parallel_size=4"),
+        (f"{DENSE} -sl 16384", "model.recompute_modules=[mlp]"),
         (f"{DEEPSEEK_MX} -ng 8 -pp 1 -ep 8", "-ng="),
         (f"{DEEPSEEK_MX} -sl 16384", "model."),
         (f"{LLAMA_FSDP} -ol 0", "train.micro_batch_size=1"),
@@ -43,7 +44,7 @@ def test_the_change_that_is_named_fits_and_passes(line, remedy):
 
 @pytest.mark.parametrize(
     ("recipe", "lengths", "refused_above"),
-    [(DENSE, range(14336, 26624, 512), 1.05), (QUANTIZED, range(8192, 14336, 256), 1.15)],
+    [(DENSE, range(8192, 26624, 512), 1.05), (f"{QUANTIZED} --cuda_graph_impl local", range(6144, 14336, 256), 1.15)],
 )
 def test_a_growing_sequence_passes_then_warns_then_is_refused_later_where_evidence_is_thin(
     recipe, lengths, refused_above
@@ -52,7 +53,8 @@ def test_a_growing_sequence_passes_then_warns_then_is_refused_later_where_eviden
     for length in lengths:
         estimate = estimate_memory(resolved(line := f"{recipe} -sl {length}").config)
         share = estimate.peak_allocated_gib / estimate.capacity_gib
-        expected = "error" if share > refused_above else "warning" if share > 1 / 1.05 else None
+        expected = "error" if share > refused_above else None if estimate.fits else "warning"
+        assert share < 0.9 or not estimate.fits
         if expected not in seen or abs(share - refused_above) < 0.03:
             assert found(line) == ([("memory", expected)] if expected else [])
         seen.add(expected)

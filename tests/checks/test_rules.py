@@ -26,7 +26,7 @@ CASES = {
     f"{LLAMA} -ep 2": ("the model has no experts", "-ep 1"),
     f"{LLAMA} -vp 2": ("there is no pipeline to interleave", "-vp None"),
     f"{LLAMA} -pp 8 --num_layers 4": ("Use fewer stages, or 8 layers", "--num_layers 8"),
-    f"{LLAMA} model.num_layers_in_last_pipeline_stage=1": ("Leave out model.num_layers_in_last", "-pp 2"),
+    f"{LLAMA} -mb 1 model.num_layers_in_last_pipeline_stage=1": ("Leave out model.num_layers_in_last", "-pp 2"),
     f"{DEEPSEEK} {LAYOUT}=null": (f"Try {LAYOUT}=Et*3|(t*4|)*14ttmL", f"'{LAYOUT}=Et*3|(t*4|)*14ttmL'"),
     f"{DEEPSEEK} -vp 4 '{LAYOUT}=Et*8|(t*8|)*6t*5mL'": ("has 8 stages", "-vp 2"),
     f"{DEEPSEEK} '{LAYOUT}=Et*8|(t*8|)*6t*4mL'": ("has 60 decoder layers", "--num_layers 60"),

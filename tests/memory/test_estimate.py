@@ -85,10 +85,10 @@ def test_parts_add_up_and_more_tokens_never_take_less_while_recompute_never_keep
 
 def test_it_says_where_it_lies_outside_the_evidence():
     assert estimate_memory(resolved(f"{LLAMA} model.cuda_graph_impl=none").config).caveats == ()
+    assert estimate_memory(resolved(DEEPSEEK_MX).config).caveats == ()
     for line, word in [
-        (DEEPSEEK_MX, "FP8, the paged stash and CUDA graphs"),
-        ("llama3_8b_pretrain_8gpu_vrnvl72_nvfp4", "VRNVL72"),
-        ("llama3_8b_pretrain_8gpu_gb300_nvfp4", "FP4"),
+        (f"{LLAMA} --cuda_graph_impl transformer_engine", "captured per-layer CUDA graphs"),
+        (f"{LLAMA} model.attention_output_gate=true", "allows for model.attention_output_gate"),
         (f"{LLAMA} --backend portable", "portable"),
         ("qwen3_30b_a3b_pretrain_8gpu_b200_bf16 model.moe_router_force_load_balancing=false", "evenly"),
     ]:

@@ -12,7 +12,7 @@ from support.training_logs import healthy
 
 from perf_recipes.cli import main
 from perf_recipes.config import save_config
-from perf_recipes.plan import calibrate, plan
+from perf_recipes.plan import calibrate, plan, tune
 from perf_recipes.report import Job, report, to_text
 from perf_recipes.resolve import resolve
 
@@ -69,6 +69,49 @@ def test_a_calibration_returns_the_runs_time_and_scales_the_others(tmp_path):
     other = resolved(f"{LLAMA} -tp 4")
     assert plan(other, fitted).step_s == pytest.approx(1.5 * plan(other).step_s)
     assert calibrate([tmp_path / "a", run_folder(tmp_path / "b", LLAMA, [6 * own] * 9)]).scale == pytest.approx(3)
+
+
+def test_runs_that_lean_on_other_resources_calibrate_each_apart(tmp_path):
+    slower = {"matmuls": 1.3, "attention": 1.3, "host": 2.5} | dict.fromkeys(("tp", "cp", "ep", "pp", "dp"), 0.6)
+
+    def truth(words):
+        parts = plan(resolved(words)).parts_s
+        own = {name: seconds for name, seconds in parts.items() if name not in ("bubble", "stragglers")}
+        return sum(parts.values()) * sum(slower.get(name, 1) * one for name, one in own.items()) / sum(own.values())
+
+    qwen = "qwen3_30b_a3b_pretrain_8gpu_b200_bf16"
+    lines = [
+        qwen,
+        f"{qwen} -ng 16 -ep 16",
+        f"{qwen} -sl 1024 --cuda_graph_impl none",
+        "llama3_8b_pretrain_8gpu_b200_bf16",
+    ]
+    fitted = calibrate([run_folder(tmp_path / str(n), line, [truth(line)] * 9) for n, line in enumerate(lines)])
+    assert fitted.factors == pytest.approx({"matmul": 1.3, "memory": 1, "host": 2.5, "network": 0.6}, rel=0.15)
+    unseen = f"{qwen} -ng 32 -ep 32 -sl 2048 --cuda_graph_impl none"
+    assert plan(resolved(unseen), fitted).step_s == pytest.approx(truth(unseen), rel=0.03)
+    assert plan(resolved(unseen)).step_s * fitted.scale != pytest.approx(truth(unseen), rel=0.15)
+
+
+def test_a_run_that_measured_its_memory_calibrates_that_and_the_verdict(tmp_path):
+    usual = plan(resolved(LLAMA))
+    folder = run_folder(tmp_path / "a", LLAMA, [usual.step_s] * 9)
+    assert plan(resolved(LLAMA), calibrate(folder)).memory == usual.memory
+    with (folder / "metrics.jsonl").open("a") as metrics:
+        for step, allocated, reserved in ((1, 100, 101), (8, "many", None), (10, 170, 181)):
+            peaks = {"peak_memory_gib": allocated, "peak_memory_reserved_gib": reserved}
+            metrics.write("\n" + json.dumps({"step": step, "step_s": usual.step_s} | peaks))
+    found = plan(resolved(LLAMA), fitted := calibrate(folder))
+    assert (found.memory.peak_allocated_gib, found.memory.peak_reserved_gib) == pytest.approx((170, 181))
+    assert (usual.memory.verdict, found.memory.verdict) == ("fits", "too close to call")
+    assert tune(resolved(LLAMA), 1, fitted)[0].plan.fits
+
+
+def test_near_the_limit_it_is_too_close_to_call(capsys):
+    nano = "nemotron_3_nano_pretrain_16gpu_h100_bf16 -gb 16 model.recompute_modules=[moe_act]"
+    assert main(["plan", *nano.split()]) == 0
+    assert "\nTOO CLOSE TO CALL. The fullest rank needs" in capsys.readouterr().out
+    assert [plan(resolved(nano)).to_json()[key] for key in ("fits", "verdict")] == [False, "too close to call"]
 
 
 def test_a_cpu_run_calibrates_its_proxy(tmp_path, capsys):

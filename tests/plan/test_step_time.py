@@ -108,9 +108,10 @@ def test_a_setting_costs_where_it_should(base, change, part):
 @pytest.mark.parametrize(
     ("words", "said"),
     [
-        ("llama3_8b_pretrain_8gpu_vrnvl72_bf16", "No run on vrnvl72"),
-        (f"{LLAMA} -ng 4096", "target.num_gpus=4096 is outside"),
-        (f"{QWEN} model.moe_router_force_load_balancing=false", "uneven router"),
+        ("llama3_8b_pretrain_8gpu_vrnvl72_bf16", "No bf16 run on vrnvl72"),
+        ("llama3_8b_pretrain_8gpu_h100_bf16 target.gpu=h200", "No run on h200"),
+        (f"{LLAMA} -ng 16384", "target.num_gpus=16384 is outside"),
+        (f"{QWEN} model.moe_router_force_load_balancing=false", "router is taken to be as uneven"),
         (f"{QWEN} --backend portable", "portable backend"),
         (f"{QWEN} --proxy local", "not on this machine"),
     ],

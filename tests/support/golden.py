@@ -20,7 +20,7 @@ def figures(recipe):
         "step_s": found.step_s,
     }
     counts = {"recipe": recipe, "parameters": parameter_count(cfg), "flops_per_token": flops_per_token(cfg)}
-    return counts | {name: f"{size:.5g}" for name, size in sizes.items()}
+    return counts | {name: f"{size:.5g}" for name, size in sizes.items()} | {"verdict": found.memory.verdict}
 
 
 if __name__ == "__main__":

@@ -122,7 +122,7 @@ MISTAKES = {
     "graph-registration": f"{DEEPSEEK} env_vars.NCCL_GRAPH_REGISTER=1",
     "offload-environment": f"{OFFLOADING} env_vars.NVTE_CPU_OFFLOAD_V1=0",
     "hopper-connections": f"{H100} env_vars.CUDA_DEVICE_MAX_CONNECTIONS=8",
-    "quantized-needs-bf16": f"{LLAMA} mixed_precision.bf16=false mixed_precision.fp8=e4m3",
+    "quantized-needs-bf16": f"{LLAMA} -mb 1 mixed_precision.bf16=false mixed_precision.fp8=e4m3",
     "needs-quantization": f"{LLAMA} mixed_precision.fp8_dot_product_attention=true",
     "mxfp8-gather-buffer": f"{FP8} ddp.reuse_grad_buf_for_mxfp8_param_ag=true",
     "fsdp-registration": f"{LLAMA} ddp.fsdp_manual_registration=true",

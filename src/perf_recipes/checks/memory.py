@@ -12,6 +12,7 @@ from perf_recipes.resolve import Resolution
 from perf_recipes.resolve.shape import EP, PP, TP, VP
 
 _FSDP, _SECTIONS = "ddp.use_megatron_fsdp", ("model.", "ddp.", "optimizer.", "mixed_precision.")
+_ROUTING = ("model.moe_router_force_load_balancing", "model.moe_expert_capacity_factor")
 _PUBLISHED = {
     "num_gpus": GPU_COUNT,
     "seq_length": "model.seq_length",
@@ -43,11 +44,13 @@ def problems(resolution: Resolution, spec: ModelSpec) -> Iterator[Problem]:
     is_clear = estimate.verdict == "does not fit"
     if cfg.target.backend == "portable":  # Its activations have been compared with nothing.
         is_clear = state > capacity
-    if not is_clear:
-        verdict = f"That is too close to call: a run may need up to {estimate.needed_gib:,.0f}."
-        verdict = "The run will probably run out of memory." if rank.allocated_gib > capacity else verdict
-    elif precedent := _precedent(resolution, estimate):
-        is_clear, verdict = False, f"Expect to run out of memory, although {precedent}."
+    precedent = _precedent(resolution, estimate)
+    although = f", although {precedent}" if precedent else ""
+    if rank.allocated_gib + rank.overhead_gib <= capacity:
+        most = f" With {estimate.doubt}, it may need {estimate.needed_gib:,.0f}." if estimate.doubt else ""
+        verdict = f"That is too close to call{although}.{most}"
+    elif precedent or not is_clear:
+        is_clear, verdict = False, f"The run will probably run out of memory{although}."
     else:
         verdict = "That does not fit."
     found = ways_to_fit(cfg)
@@ -68,7 +71,10 @@ def _precedent(resolution: Resolution, estimate: MemoryEstimate) -> str | None:
     name = next((recipe for recipe in catalog.list_recipes() if recipe.name == cfg.target.recipe), None)
     if name is None or name.gpu != cfg.target.gpu:
         return None
-    if estimate.peak_allocated_gib <= estimate_memory(catalog.load_recipe(name.name)).peak_allocated_gib * 1.001:
+    recipe = catalog.load_recipe(name.name)
+    for key in _ROUTING:  # Pretraining changes these, and is still the recipe.
+        recipe.set(key, cfg.get(key))
+    if estimate.peak_allocated_gib <= estimate_memory(recipe).peak_allocated_gib * 1.001:
         return "NVIDIA's recipe asks for as much"
     others = [key for key in resolution.typed if key.startswith(_SECTIONS) and key not in (*_PUBLISHED.values(), _FSDP)]
     for row in () if others or resolution.saved else published_results():

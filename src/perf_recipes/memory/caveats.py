@@ -18,6 +18,6 @@ def caveats(spec: ModelSpec) -> Iterator[str]:
     if names := [name for name, is_used in used.items() if is_used]:
         yield f"Memory under {' and '.join(names)} has been compared with rehearsals only, not with a GPU."
     if not model.moe_expert_rank_capacity_factor and spec.load_spread():
-        yield "Live tensors are those of tokens spread evenly over the experts. An untrained router may need far more."
+        yield "Tokens are taken to be spread almost evenly over the experts. An untrained router may need far more."
     for key in spec.unmodelled():
         yield f"Neither the memory nor the step time allows for {key}."

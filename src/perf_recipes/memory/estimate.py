@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass
 from itertools import pairwise
-from operator import add, mul
+from operator import add, itemgetter, mul
 from typing import Literal, NamedTuple
 
 from perf_recipes.config import GPUS, ConfigContainer, num_microbatches
@@ -53,6 +53,8 @@ class MemoryEstimate:
     ranks: tuple[RankMemory, ...]
     capacity_gib: float | None
     caveats: tuple[str, ...]
+    doubt: str = ""
+    """The largest cause of any rank's margin."""
 
     @property
     def peak_allocated_gib(self) -> float:
@@ -102,17 +104,20 @@ def estimate_memory(cfg: ConfigContainer) -> MemoryEstimate:
 
 def memory_of(spec: ModelSpec) -> MemoryEstimate:
     """The same, for a model that has been described already."""
-    cfg, ranks, schedule = spec.cfg, [], Schedule.of(spec.cfg)
+    cfg, ranks, schedule, doubt = spec.cfg, [], Schedule.of(spec.cfg), (0.0, "")
     state_of, activations = functools.cache(StateModel(spec).of), ActivationModel(spec)
     fixed, headroom = _fixed_buffers(spec.embedding.ctx), Headroom(spec)
     capacity = GPUS[cfg.target.gpu].memory_gib if cfg.target.gpu and cfg.target.proxy != "local" else None
     for rank in range(schedule.ranks):
         state = state_of(chunks := spec.chunks(rank) or ((),))  # A config that is being resolved may leave one empty.
         saved, peak = _peak(cfg, activations, chunks, in_flight(schedule, rank), state, fixed)
+        peak = peak._replace(allocated=peak.allocated * headroom.imbalance)
         sizes = *state[:3], saved, peak.allocated - sum(state[:3]) - saved, peak.allocated
-        besides = headroom.reserved(peak), headroom.overhead if capacity else 0, headroom.margin(peak)
+        margins = headroom.margins(peak)
+        doubt = max(doubt, *((size, cause) for cause, size in margins.items()), key=itemgetter(0))
+        besides = headroom.reserved(peak), headroom.overhead if capacity else 0, sum(margins.values())
         ranks.append(RankMemory(rank, *(size / GIB for size in (*sizes, *besides))))
-    return MemoryEstimate(tuple(ranks), capacity, tuple(caveats(spec)))
+    return MemoryEstimate(tuple(ranks), capacity, tuple(caveats(spec)), doubt[1])
 
 
 @functools.lru_cache(maxsize=4096)
@@ -164,7 +169,7 @@ def _peak(
     else:
         beside = max(eager, state.fp32_gradients + state.casts)
     allocated = sum(state[:3]) + state.buffers + fixed + stash + pool + beside
-    return kept + stash, Peak(allocated, eager, pool, max(logits), state.remainders_saved)
+    return kept + stash, Peak(allocated, eager, max(workspace), pool, max(logits), state.remainders_saved)
 
 
 def _fixed_buffers(ctx: Context) -> float:

@@ -36,6 +36,9 @@ class Hardware:
                     kind, (inside, outside, steps) = _KINDS.get(name.group, name.group), self._exchange(name, cfg)
                     found[f"{kind}.nvlink"] += amount * inside / (gpu.nvlink_gbps * 1e9)
                     found[f"{kind}.network"] += amount * outside / (gpu.network_gbps * 1e9)
+                    if name.stride >= gpu.gpus_per_node:  # Its members are in different nodes, and share no rails.
+                        tiers = math.log2(max(name.ranks * name.stride / self.reach, 1))
+                        found["congested"] += amount * outside / (gpu.network_gbps * 1e9) * tiers
                     found[f"{kind}.calls"] += amount * steps
             elif name in _COUNTS:
                 found[name] = amount

@@ -90,7 +90,7 @@ class CostModel:
             parts["pp"] = parts["pp"] + k["handover_s"]
         device, launch_s = sum(parts.values()), k[f"launch_s.{self.host}"]
         # After reading the token counts, the host has nothing queued, and the GPU idles while it catches up.
-        behind = work["host_reads"] * k["host_read_cost"] + work["expert_launches"] * k["expert_launch_cost"]
+        behind = sum(work[name] * k[f"{name}_cost"] for name in ("host_reads", "expert_launches"))
         parts["host"] = _slower(device, launch_s * work["launches"]) - device + launch_s * behind * self.moe_age
         if load_spread and "routing" in work:  # Every rank waits for the busiest, which a token budget bounds.
             uneven = k["imbalance" if work["host_reads"] else "budgeted_imbalance"] * load_spread
@@ -152,8 +152,9 @@ def step_parts(workload: Workload, costs: CostModel) -> dict[str, float]:
             seconds = costs.transfer(workload.update, kind)
             hidden = kind in workload.overlapped
             parts["dp"] = parts["dp"] + (_exposed(seconds, k["unhidden.dp"], share * window) if hidden else seconds)
-    parts["dp"] = parts["dp"] + k["ring_hop_s"] * workload.replicas[0]  # The last bucket goes round in the open.
     update = workload.update
+    # The last bucket goes round its ring in the open; and rings that leave a domain at every hop crowd the switches.
+    parts["dp"] = parts["dp"] + k["ring_hop_s"] * workload.replicas[0] + k["congestion"] * update["congested"]
     updating = update["optimizer"] + update["optimizer_offload"] + update["buffers"] * k["buffers_cost"]
     parts["optimizer"] = updating / k["hbm"] + k["step_s"]
     return parts

@@ -38,11 +38,12 @@ def memory_verdict(plan: Plan) -> str:
     memory, spare = plan.memory, plan.headroom_gib
     if spare is None:
         return f"The fullest rank reserves {memory.peak_reserved_gib:,.1f} GiB."
+    if memory.verdict == "too close to call":
+        least = max(rank.allocated_gib + rank.overhead_gib for rank in memory.ranks)
+        said = f"The fullest rank needs {least:,.1f} to {memory.needed_gib:,.1f} of {memory.capacity_gib:.1f} GiB"
+        return f"{said}, allowing for {memory.doubt}." if memory.doubt else f"{said}."
     left = f"{spare:,.1f} to spare" if spare >= 0 else f"{-spare:,.1f} too many"
-    said = f"The fullest rank takes {memory.peak_used_gib:,.1f} of {memory.capacity_gib:.1f} GiB: {left}."
-    if memory.verdict != "too close to call":
-        return said
-    return f"{said} It may need anything from {memory.peak_allocated_gib:,.0f} to {memory.needed_gib:,.0f}."
+    return f"The fullest rank takes {memory.peak_used_gib:,.1f} of {memory.capacity_gib:.1f} GiB: {left}."
 
 
 def speed(plan: Plan) -> str:
