@@ -10,12 +10,13 @@ import re
 
 from perf_recipes import catalog, tuning
 from perf_recipes.config import GPUS, ConfigContainer, parse_layout
+from perf_recipes.config.arithmetic import CP, EP, PP, TP, VP
 from perf_recipes.config.container import known_keys
 from perf_recipes.errors import ConfigError
-from perf_recipes.resolve import Resolution, derive, shape
+from perf_recipes.resolve import Resolution, derive
 
 _PRECISIONS = {"fp8": "fp8cs", "mxfp8": "fp8mx", "fp16": "bf16"}  # FP16 has the sizes and the peak rate of BF16.
-_LAYOUT = {"tp": shape.TP, "pp": shape.PP, "vp": shape.VP, "cp": "model.context_parallel_size", "ep": shape.EP}
+_LAYOUT = {"tp": TP, "pp": PP, "vp": VP, "cp": CP, "ep": EP}
 _BATCH = {"seq_length": "model.seq_length", "micro": "train.micro_batch_size", "global": "train.global_batch_size"}
 _KEYS = frozenset(known_keys())
 _GPT2_VOCABULARY = 50257
@@ -116,11 +117,11 @@ def _from_recipe(row):
     cfg = max((catalog.load_recipe(recipe.name) for recipe in recipes if kinship(recipe) == closest), key=likeness)
     if tuning.precision_of(cfg) != precision:
         tuning.set_precision(cfg, precision)
-    if row["layout"].get("fsdp") is not None or typed[shape.PP] > 1:
+    if row["layout"].get("fsdp") is not None or typed[PP] > 1:
         typed["ddp.use_megatron_fsdp"] = sharded
     resolution = Resolution(cfg)
     for key, value in typed.items():
-        if value is None or key in (shape.VP, "train.global_batch_size") or cfg.get(key) != value:
+        if value is None or key in (VP, "train.global_batch_size") or cfg.get(key) != value:
             resolution.set_typed(key, value)
     resolution.mark()
     return derive(resolution, environ={}).config

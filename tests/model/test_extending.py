@@ -14,9 +14,10 @@ from perf_recipes.model.context import Width
 from perf_recipes.model.kernels import linear, tensor_parallel
 from perf_recipes.model.layers import KINDS
 from perf_recipes.model.layers.base import DecoderLayer, Operation, Tensor
+from perf_recipes.model.spec import ModelSpec
 from perf_recipes.model.work import total
 from perf_recipes.plan import plan, tune
-from perf_recipes.runtime.checkpoints.compatibility import architecture, differences
+from perf_recipes.runtime.checkpoints.compatibility import differences
 
 DENSE = "llama3_8b_pretrain_8gpu_h100_bf16"
 HYBRID = "nemotronh_56b_pretrain_64gpu_gb300_fp8cs"
@@ -103,8 +104,8 @@ def test_a_new_layer_is_checked_shrunk_and_tuned(bottleneck):
     for width, rule in ((2047, "bottleneck-width"), (2056, "quantization-alignment")):
         (problem,) = check(layers(6, f"-tp 2 model.kv_lora_rank={width}")).errors
         assert (problem.rule, problem.keys[0]) == (rule, "model.kv_lora_rank") and problem.fix
-    wider = architecture(layers(6, "model.kv_lora_rank=4096").config)
-    assert list(differences(architecture(layers(6).config), wider)) == ["model.kv_lora_rank"]
+    wider = ModelSpec(layers(6, "model.kv_lora_rank=4096").config).architecture()
+    assert list(differences(ModelSpec(layers(6).config).architecture(), wider)) == ["model.kv_lora_rank"]
     assert resolved(f"{HYBRID} model.hybrid_layer_pattern=M*BB --proxy local").config.model.kv_lora_rank == 16
     found = tune(layers(30), top=3)
     assert len(found) == 3 and all("B" in one.plan.config.model.hybrid_layer_pattern for one in found)

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer, data_parallel_size, num_microbatches
-from perf_recipes.config.arithmetic import is_interleaved, model_parallel_size
+from perf_recipes.config.arithmetic import PP, VP, is_interleaved, model_parallel_size
 from perf_recipes.findings import Problem, error, nearest_multiples, rounded, setting
-from perf_recipes.resolve.shape import PP, VP
 
 _GROUP = "model.microbatch_group_size_per_vp_stage"
 _GLOBAL = "train.global_batch_size"

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from perf_recipes.config import GPUS, ConfigContainer, expert_tensor_parallel_size
+from perf_recipes.config.arithmetic import EP, TP
 from perf_recipes.config.container import ENV_PREFIX
 from perf_recipes.findings import Problem, error, setting, warning
-from perf_recipes.resolve.shape import EP, TP
 from perf_recipes.tuning import precision_of
 
 _RANKS = "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN"

@@ -5,6 +5,11 @@ from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer, expert_tensor_parallel_size
 from perf_recipes.config.arithmetic import (
+    CP,
+    EP,
+    ETP,
+    PP,
+    TP,
     data_parallel_size,
     expert_data_parallel_size,
     expert_grid_size,
@@ -12,17 +17,14 @@ from perf_recipes.config.arithmetic import (
     weight_shards,
 )
 from perf_recipes.findings import Problem, error, nearest_multiples, rounded, setting
-from perf_recipes.resolve.shape import EP, PP, TP, WEIGHT_SHARDS
-
-_CP = "model.context_parallel_size"
-_ETP = "model.expert_tensor_parallel_size"
+from perf_recipes.resolve.shape import WEIGHT_SHARDS
 
 
 def problems(cfg: ConfigContainer) -> Iterator[Problem]:
     """Each grid must tile the GPUs, and the sequence must split over the ranks that share it."""
     gpus, model = cfg.target.num_gpus, cfg.model
-    dense = {key: cfg.get(key) for key in (TP, PP, _CP)}
-    expert = {EP: cfg.get(EP), PP: cfg.get(PP), _ETP: expert_tensor_parallel_size(cfg)}
+    dense = {key: cfg.get(key) for key in (TP, PP, CP)}
+    expert = {EP: cfg.get(EP), PP: cfg.get(PP), ETP: expert_tensor_parallel_size(cfg)}
     grids = {model_parallel_size(cfg): dense}
     grids.setdefault(expert_grid_size(cfg), expert)
     for size, factors in grids.items():
@@ -43,7 +45,7 @@ def problems(cfg: ConfigContainer) -> Iterator[Problem]:
     pieces = {TP: model.tensor_model_parallel_size} if model.sequence_parallel else {}
     unit = pieces.get(TP, 1)
     if model.context_parallel_size > 1:  # Each rank takes one early and one late piece, to even out causal attention.
-        pieces[_CP] = model.context_parallel_size
+        pieces[CP] = model.context_parallel_size
         unit = model.context_parallel_size * (unit if unit % 2 == 0 else 2 * unit)
     if model.seq_length % unit:
         yield error(
@@ -62,7 +64,7 @@ def _sharding(cfg: ConfigContainer) -> Iterator[Problem]:
         fitting = math.gcd(weight_shards(cfg), replicas) * split
         message = f"{setting(cfg, WEIGHT_SHARDS)} must be {setting(cfg, TP)} times a divisor of DP={replicas}."
         yield error("weight-shards", (WEIGHT_SHARDS, TP), f"{message} Try {fitting}.", {WEIGHT_SHARDS: fitting})
-    common = math.gcd(replicas * cfg.get(_CP), expert_data_parallel_size(cfg))
+    common = math.gcd(replicas * cfg.get(CP), expert_data_parallel_size(cfg))
     if cfg.get(key) < 1 or common % cfg.get(key):
         fitting = math.gcd(cfg.get(key), common)
         message = (

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from perf_recipes.checks.needs import BLACKWELL, GENERATIONS, needs
 from perf_recipes.config import GPUS, ConfigContainer, Gpu, expert_tensor_parallel_size
+from perf_recipes.config.arithmetic import EP, TP
 from perf_recipes.findings import Problem, error, setting, warning
 from perf_recipes.resolve import Resolution
 from perf_recipes.resolve.overrides import parse_override
-from perf_recipes.resolve.shape import EP, TP
 
 _BACKEND = "model.moe_flex_dispatcher_backend"
 

@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from typing import Any
 
 from perf_recipes.config import GPUS, ConfigContainer
+from perf_recipes.config.arithmetic import CP, EP, PP, TP, VP
 from perf_recipes.memory import MemoryEstimate, estimate_memory
 from perf_recipes.model.spec import ModelSpec
-from perf_recipes.resolve.shape import EP, PP, TP, VP
 
 Changes = dict[str, Any]
 
 GPU_COUNT, MICRO_BATCH = "target.num_gpus", "train.micro_batch_size"
-_CP, _GRANULARITY = "model.context_parallel_size", "model.recompute_granularity"
+_GRANULARITY = "model.recompute_granularity"
 _MOST_STEPS = 24
 _WORTH_A_STEP = 0.97  # A split that leaves more than this share of the memory is not taken.
 
 
-def ways_to_fit(cfg: ConfigContainer) -> list[Changes]:
+def ways_to_fit(cfg: ConfigContainer, *, all_of_them: bool) -> list[Changes]:
     """Those that cost the least come first: a smaller microbatch, cheap recompute, splits, full recompute, GPUs."""
     trial = _Trial(cfg)
     size = cfg.train.micro_batch_size
@@ -26,8 +26,9 @@ def ways_to_fit(cfg: ConfigContainer) -> list[Changes]:
     least = smaller[-1] if smaller else {}
     full = least | {_GRANULARITY: "full"}
     found += [changes for changes in _selective(cfg, least) if trial.estimate(changes).fits]
-    found += trial.split(least, more_gpus=False)
-    if not cfg.model.recompute_num_layers:
+    if all_of_them or not found:
+        found += trial.split(least, more_gpus=False)
+    if (all_of_them or not found) and not cfg.model.recompute_num_layers:
         found += trial.split(full, more_gpus=False)
     return found or trial.split(least, more_gpus=True) or trial.split(full, more_gpus=True)
 
@@ -84,12 +85,12 @@ class _Trial:
             TP: (groups, cfg.target.gpus_per_node),
             PP: (0, model.num_layers // 2),
             EP: (model.num_moe_experts or 1, domain if cfg.get(EP) <= domain else cfg.target.num_gpus),
-            _CP: (model.seq_length // 2, model.seq_length // 4096),
+            CP: (model.seq_length // 2, model.seq_length // 4096),
         }
         for key, (whole, most) in limits.items():
             size = 2 * self._value(changes, key)
             step = changes | {key: size} | ({VP: None} if key == PP and cfg.get(VP) else {})
-            dense = math.prod(self._value(step, each) for each in (TP, PP, _CP))
+            dense = math.prod(self._value(step, each) for each in (TP, PP, CP))
             experts = (model.expert_tensor_parallel_size or self._value(step, TP)) * self._value(step, EP)
             grids = math.lcm(dense, experts * self._value(step, PP))
             if size <= most and whole % size == 0 and self._value(step, GPU_COUNT) % grids == 0:

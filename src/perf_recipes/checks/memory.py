@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from perf_recipes import catalog
 from perf_recipes.checks.making_room import GPU_COUNT, MICRO_BATCH, ways_to_fit
+from perf_recipes.config.arithmetic import CP, EP, PP, TP, VP
 from perf_recipes.config.published import published_results
 from perf_recipes.findings import Problem, error, setting, warning
 from perf_recipes.memory.estimate import MemoryEstimate, estimate_memory, memory_of
 from perf_recipes.model.spec import ModelSpec
 from perf_recipes.resolve import Resolution
-from perf_recipes.resolve.shape import EP, PP, TP, VP
 
 _FSDP, _SECTIONS = "ddp.use_megatron_fsdp", ("model.", "ddp.", "optimizer.", "mixed_precision.")
 _ROUTING = ("model.moe_router_force_load_balancing", "model.moe_expert_capacity_factor")
@@ -20,7 +20,7 @@ _PUBLISHED = {
     "tp": TP,
     "pp": PP,
     "vp": VP,
-    "cp": "model.context_parallel_size",
+    "cp": CP,
     "ep": EP,
 }
 
@@ -53,7 +53,7 @@ def problems(resolution: Resolution, spec: ModelSpec) -> Iterator[Problem]:
         is_clear, verdict = False, f"The run will probably run out of memory{although}."
     else:
         verdict = "That does not fit."
-    found = ways_to_fit(cfg)
+    found = ways_to_fit(cfg, all_of_them=rank.allocated_gib > capacity)
     advice = "Keep fewer activations or split the model further." if found else "Shrink the model or the sequence."
     # The message names no change itself: the first proposal that passes every check is added to it.
     message, proposals = f"{facts} {verdict} {advice}", ({}, *found)

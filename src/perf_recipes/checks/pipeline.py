@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer, balanced_layout, full_hybrid_pattern, parse_layout
-from perf_recipes.config.arithmetic import is_interleaved, pipeline_stages
+from perf_recipes.config.arithmetic import PP, VP, is_interleaved, pipeline_stages
 from perf_recipes.config.layers import decoder_symbols, mtp_symbols
 from perf_recipes.config.layout import LAYOUT_KEY
 from perf_recipes.errors import ConfigError
 from perf_recipes.findings import Problem, error, nearest_multiples, setting
 from perf_recipes.model.spec import kinds_of
-from perf_recipes.resolve.shape import PATTERN, PP, UNEVEN_SPLITS, VP, split_pattern
+from perf_recipes.resolve.shape import PATTERN, UNEVEN_SPLITS, split_pattern
 
 _LAYERS = "model.num_layers"
 _MTP = "model.mtp_num_layers"

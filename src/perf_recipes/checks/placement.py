@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer
+from perf_recipes.config.arithmetic import EP, TP
 from perf_recipes.config.racks import Racks, block_nodes, nodes_of, nvlink_group, room_for
 from perf_recipes.findings import Problem, error, warning
-from perf_recipes.resolve.shape import EP, TP
 
 _GPUS = "target.num_gpus"
 

@@ -2,6 +2,9 @@
 
 from perf_recipes.config.container import ConfigContainer
 
+TP, CP = "model.tensor_model_parallel_size", "model.context_parallel_size"
+PP, VP = "model.pipeline_model_parallel_size", "model.virtual_pipeline_model_parallel_size"
+EP, ETP = "model.expert_model_parallel_size", "model.expert_tensor_parallel_size"
 EXPERT_ROWS = 256
 """Transformer Engine's grouped matmuls pad each expert's tokens to a multiple of this."""
 

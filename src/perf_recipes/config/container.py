@@ -11,7 +11,7 @@ from perf_recipes.config import sections
 from perf_recipes.config.model import ModelConfig
 from perf_recipes.config.section import Section
 from perf_recipes.config.spellings import ALIASES, DTYPE_KEYS, REFUSED
-from perf_recipes.config.values import conform
+from perf_recipes.config.values import conform, copied
 from perf_recipes.credentials import is_secret
 from perf_recipes.errors import ConfigError, UnknownKeyError
 
@@ -63,11 +63,12 @@ class ConfigContainer(_Tracked):
         section, _, name = home.partition(".")
         if key in DTYPE_KEYS:
             return "bfloat16" if self.mixed_precision.bf16 else "float32"
-        if home.startswith(ENV_PREFIX):
+        if section == "env_vars":
             return self.env_vars.get(name)
         if home in _DECLARED:
             return getattr(getattr(self, section), name)
-        return getattr(self, section)._undeclared.get(name, copy.copy(_megatron_fields()[home][1]))
+        values = getattr(self, section)._undeclared
+        return values[name] if name in values else copy.copy(_megatron_fields()[home][1])
 
     def set(self, key: str, value: object) -> None:
         """Set a dotted key, in any spelling, checking the type. None removes an environment variable."""
@@ -93,7 +94,7 @@ class ConfigContainer(_Tracked):
         values |= {ENV_PREFIX + name: value for name, value in self.env_vars.items()}
         if aliases:
             values |= {alias: self.get(alias) for alias in ALIASES}
-        return copy.deepcopy(values)
+        return copied(values)
 
     def copy(self) -> "ConfigContainer":
         """An equal config that shares nothing with this one."""
@@ -136,6 +137,7 @@ _SECTIONS: dict[str, Any] = {spec.name: spec.type for spec in fields(ConfigConta
 _DECLARED = {f"{name}.{key}": kind for name, cls in _SECTIONS.items() for key, kind in _field_types(cls).items()}
 
 
+@functools.cache
 def _megatron_fields() -> dict[str, tuple[Any, Any]]:
     from perf_recipes.config.megatron_fields import FIELDS  # Recipes seldom need the table.
 

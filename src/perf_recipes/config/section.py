@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from perf_recipes.config.values import conform
+from perf_recipes.config.values import conform, copied
 from perf_recipes.errors import UnknownKeyError
 
 if TYPE_CHECKING:
@@ -35,13 +35,16 @@ class Section:
     def _from_values(cls, values: dict[str, Any]) -> Self:
         """They come from another section, which has checked them."""
         self = object.__new__(cls)
-        for name, value in values.items():
+        for name, value in (values | {"_owner": None}).items():
             object.__setattr__(self, name, value)
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copy and pickle the values alone, without the container that holds this section."""
         return self._from_values, ({name: getattr(self, name) for name in self.__dataclass_fields__},)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self._from_values(copied(self.__reduce__()[1][0]))
 
     if not TYPE_CHECKING:  # Hidden from type checkers, so that they go on rejecting misspelt attributes.
 

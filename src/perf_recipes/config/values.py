@@ -1,5 +1,6 @@
 """Checks a plain value against a type annotation, so that a field's annotation is its only specification."""
 
+import copy
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ DType = Literal["float32", "bfloat16", "float16", "uint8"]
 
 # Other ways to write a choice: Megatron's command line says bf16, and Megatron-Bridge's YAML says torch.bfloat16.
 _SYNONYMS = {"fp32": "float32", "float32": "fp32", "bf16": "bfloat16", "fp16": "float16", "fp8": "uint8"}
+_SCALARS = (int, float, str, NoneType)
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", NoneType: "null"}
 
 
@@ -50,6 +52,11 @@ def conform(key: str, value: object, annotation: Any) -> Any:
         raise ConfigError(f"{key} must be {_describe(annotation)}, not {show(value, quote=True)}.", [key]) from None
 
 
+def copied(values: dict[str, Any]) -> dict[str, Any]:
+    """A deep copy that spends no time on numbers and text."""
+    return {key: one if isinstance(one, _SCALARS) else copy.deepcopy(one) for key, one in values.items()}
+
+
 def show(value: object, quote: bool = False) -> str:
     """Write a value as it would be typed in an override."""
     if value is None:
@@ -62,11 +69,11 @@ def show(value: object, quote: bool = False) -> str:
 
 
 def _convert(value: object, annotation: Any) -> Any:
-    origin, args = get_origin(annotation), get_args(annotation)
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
         raise OverflowError
-    if annotation is Any:
+    if annotation is Any or (type(value) is annotation and annotation is not float):
         return value
+    origin, args = get_origin(annotation), get_args(annotation)
     if origin is Annotated and isinstance(args[1], OneOf):
         if isinstance(value, str) and value in args[1].choices:
             return value
@@ -91,11 +98,8 @@ def _convert(value: object, annotation: Any) -> Any:
         return [_convert(item, args[0]) for item in value]
     elif origin is dict and isinstance(value, dict):
         return {_convert(name, args[0]): _convert(item, args[1]) for name, item in value.items()}
-    elif annotation is float:
-        if isinstance(value, int | float) and not isinstance(value, bool) and not math.isnan(value):
-            return float(value)
-    elif type(value) is annotation:
-        return value
+    elif annotation is float and isinstance(value, int | float) and not (isinstance(value, bool) or math.isnan(value)):
+        return float(value)
     raise _MismatchError
 
 

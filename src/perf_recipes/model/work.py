@@ -31,8 +31,11 @@ class Work(dict[str | Collective, float]):
 
     def add(self, other: "Work", times: float = 1) -> Self:
         """Add `other` in place."""
+        if times == 1 and not self:
+            self.update(other)
+            return self
         for name, amount in other.items():
-            self[name] = self.get(name, 0.0) + times * amount
+            self[name] = self[name] + times * amount if name in self else times * amount
         return self
 
     def forward(self) -> "Work":

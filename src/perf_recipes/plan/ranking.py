@@ -7,6 +7,7 @@ from typing import Any
 
 from perf_recipes.checks import Racks, check
 from perf_recipes.config import GPUS, ConfigContainer
+from perf_recipes.config.arithmetic import CP, EP, PP, TP, VP
 from perf_recipes.config.values import show
 from perf_recipes.errors import ConfigError
 from perf_recipes.plan.calibration import Calibration
@@ -14,9 +15,8 @@ from perf_recipes.plan.hardware import hardware_of
 from perf_recipes.plan.prediction import Plan, is_about_memory, predict
 from perf_recipes.plan.pricing import PARTS
 from perf_recipes.plan.search import Search, is_sound
-from perf_recipes.plan.space import BATCH, CP, MICRO, Changes, Sizes, Space
+from perf_recipes.plan.space import BATCH, MICRO, Changes, Sizes, Space
 from perf_recipes.resolve import Resolution
-from perf_recipes.resolve.shape import EP, PP, TP, VP
 
 _MOST_REFUSALS = 20
 _LAYOUT_RULES = {

@@ -13,6 +13,7 @@ from statistics import fmean
 
 from perf_recipes.checks import alignment, grids, pipeline
 from perf_recipes.config import ConfigContainer
+from perf_recipes.config.arithmetic import VP
 from perf_recipes.memory import estimate_memory
 from perf_recipes.model.pipeline import stages
 from perf_recipes.model.spec import ModelSpec
@@ -22,7 +23,6 @@ from perf_recipes.plan.pricing import CostModel, pipeline_seconds, step_parts
 from perf_recipes.plan.space import BATCH, Changes, Sizes, Space
 from perf_recipes.plan.variants import Variants
 from perf_recipes.plan.workload import block_load, overlapped, workload_of
-from perf_recipes.resolve.shape import VP
 
 _RECUT = 1.15
 """The most by which another cut or interleaving lowers the memory of a plain pipeline's first rank."""

@@ -5,13 +5,14 @@ from itertools import product
 from typing import NamedTuple
 
 from perf_recipes.config import GPUS, parse_layout
+from perf_recipes.config.arithmetic import CP, EP, PP, TP, VP
 from perf_recipes.config.layout import LAYOUT_KEY
 from perf_recipes.config.racks import Racks, block_nodes, nodes_of
 from perf_recipes.model.spec import ModelSpec
 from perf_recipes.resolve import Resolution
-from perf_recipes.resolve.shape import EP, PATTERN, PP, TP, UNEVEN_SPLITS, VP
+from perf_recipes.resolve.shape import PATTERN, UNEVEN_SPLITS
 
-CP, MICRO, BATCH = "model.context_parallel_size", "train.micro_batch_size", "train.global_batch_size"
+MICRO, BATCH = "train.micro_batch_size", "train.global_batch_size"
 GRANULARITY, MODULES = "model.recompute_granularity", "model.recompute_modules"
 Changes = dict[str, object]
 

@@ -3,10 +3,11 @@
 import math
 
 from perf_recipes.config import ConfigContainer
+from perf_recipes.config.arithmetic import TP, VP
 from perf_recipes.errors import ConfigError
 from perf_recipes.plan.space import BATCH, Changes, Sizes, Space
 from perf_recipes.resolve import Resolution
-from perf_recipes.resolve.shape import TP, VP, WEIGHT_SHARDS
+from perf_recipes.resolve.shape import WEIGHT_SHARDS
 from perf_recipes.resolve.stages import derive_again
 
 _TP_OVERLAP = "comm_overlap.tp_comm_overlap"
@@ -34,7 +35,8 @@ class Variants:
             self._resolved[kind] = self.resolve(typed)[0].config
         cfg = self._resolved[kind]
         for key, value in changes.items():
-            cfg.set(key, value)
+            if cfg.get(key) != value:
+                cfg.set(key, value)
         return cfg
 
     def extras(self, sizes: Sizes) -> Changes:

@@ -3,9 +3,10 @@
 import copy
 from collections import Counter
 
-from perf_recipes.config import ConfigContainer, data_parallel_size, num_microbatches, parse_layout
+from perf_recipes.config import ConfigContainer, data_parallel_size, num_microbatches
 from perf_recipes.config.arithmetic import is_interleaved
-from perf_recipes.config.layers import moe_layer_mask
+from perf_recipes.config.layers import decoder_symbols, symbols_per_layer
+from perf_recipes.model.pipeline import stages
 from perf_recipes.rehearsal.ledger import Tally
 
 
@@ -24,23 +25,11 @@ def telling_ranks(cfg: ConfigContainer) -> list[int]:
 
     Between equally full stages the earlier one wins, as it keeps more microbatches in flight.
     """
-    loads = _loads(cfg)
-    between = sorted(range(1, len(loads) - 1), key=lambda stage: loads[stage], reverse=True)[:1]
+    loads, symbols, width = [""] * cfg.model.pipeline_model_parallel_size, decoder_symbols(cfg), symbols_per_layer(cfg)
+    for stage in stages(cfg):
+        loads[stage.rank] += symbols[width * stage.layers.start : width * stage.layers.stop]
+    between = sorted(range(1, len(loads) - 1), key=lambda at: (loads[at].count("E"), len(loads[at])), reverse=True)[:1]
     return sorted({0, cfg.target.num_gpus - 1, *(first_rank_of(cfg, stage) for stage in between)})
-
-
-def _loads(cfg: ConfigContainer) -> list[tuple[int, int]]:
-    """For each pipeline rank, its MoE layers and all its layers. An even split gives them all the same."""
-    model, ranks = cfg.model, cfg.model.pipeline_model_parallel_size
-    chunks: list[list[int]] = []
-    if model.hybrid_layer_pattern is not None:
-        segments = model.hybrid_layer_pattern.partition("/")[0].split("|")
-        chunks = [[symbol == "E" for symbol in segment] for segment in segments]
-    elif model.pipeline_model_parallel_layout is not None:
-        layers = iter(moe_layer_mask(cfg))
-        stages = parse_layout(model.pipeline_model_parallel_layout)
-        chunks = [[next(layers) for _ in range(stage.count("t"))] for stage in stages]
-    return [(sum(map(sum, chunks[rank::ranks])), sum(map(len, chunks[rank::ranks]))) for rank in range(ranks)]
 
 
 def steps_to_settle(cfg: ConfigContainer) -> int:

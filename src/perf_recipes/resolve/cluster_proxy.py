@@ -7,14 +7,12 @@ pipeline, the width of the expert groups, and depth.
 import math
 
 from perf_recipes.config import GPUS, ConfigContainer, data_parallel_size, num_microbatches
-from perf_recipes.config.arithmetic import expert_tensor_parallel_size, weight_shards
+from perf_recipes.config.arithmetic import CP, EP, PP, TP, expert_tensor_parallel_size, weight_shards
 from perf_recipes.config.layers import decoder_symbols
 from perf_recipes.memory import estimate_memory, state_gib
 from perf_recipes.resolve import shape
 from perf_recipes.resolve.resolution import Resolution
-from perf_recipes.resolve.shape import EP, PP, TP, WEIGHT_SHARDS
-
-_CP = "model.context_parallel_size"
+from perf_recipes.resolve.shape import WEIGHT_SHARDS
 
 
 def shrink_to_cluster(resolution: Resolution) -> None:
@@ -36,7 +34,7 @@ def _share_gpus(resolution: Resolution) -> None:
     resolution.adapt(PP, 1, "a proxy has no pipeline")
     left, why = max(gpus // cfg.get(PP), 1), f"as much of the recipe's parallelism as {gpus} GPUs can hold"
     resolution.adapt(TP, math.gcd(cfg.get(TP), left), why)
-    resolution.adapt(_CP, math.gcd(cfg.get(_CP), max(left // cfg.get(TP), 1)), why)
+    resolution.adapt(CP, math.gcd(cfg.get(CP), max(left // cfg.get(TP), 1)), why)
     resolution.adapt(EP, math.gcd(cfg.get(EP), max(left // expert_tensor_parallel_size(cfg), 1)), why)
 
 
@@ -90,10 +88,10 @@ def _not_represented(recipe: ConfigContainer, proxy: ConfigContainer) -> str:
     missing = []
     if recipe.get(PP) > proxy.get(PP):
         missing.append("pipeline traffic and bubbles")
-    for key, what in ((EP, "token exchange"), (TP, "tensor parallelism"), (_CP, "context parallelism")):
+    for key, what in ((EP, "token exchange"), (TP, "tensor parallelism"), (CP, "context parallelism")):
         if recipe.get(key) > proxy.get(key):
             missing.append(f"{what} among {recipe.get(key)} ranks (it has {proxy.get(key)})")
-    if recipe.get(TP) * recipe.get(_CP) > proxy.get(TP) * proxy.get(_CP):
+    if recipe.get(TP) * recipe.get(CP) > proxy.get(TP) * proxy.get(CP):
         missing.append("the matmul shapes that go with that split")
     for key, noun in (("model.num_moe_experts", "experts"), ("model.num_layers", "layers")):
         if (recipe.get(key) or 0) > (proxy.get(key) or 0):

@@ -3,16 +3,12 @@
 from itertools import cycle, islice
 
 from perf_recipes.config import ConfigContainer, balanced_layout, parse_layout
-from perf_recipes.config.arithmetic import is_interleaved, pipeline_stages
+from perf_recipes.config.arithmetic import PP, TP, VP, is_interleaved, pipeline_stages
 from perf_recipes.config.layers import decoder_symbols
 from perf_recipes.config.layout import LAYOUT_KEY
 from perf_recipes.errors import ConfigError
 from perf_recipes.resolve.resolution import Resolution
 
-TP = "model.tensor_model_parallel_size"
-PP = "model.pipeline_model_parallel_size"
-VP = "model.virtual_pipeline_model_parallel_size"
-EP = "model.expert_model_parallel_size"
 WEIGHT_SHARDS = "model.tensor_parallel_num_weight_shards"
 PATTERN = "model.hybrid_layer_pattern"
 UNEVEN_SPLITS = (

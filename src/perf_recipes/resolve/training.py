@@ -3,11 +3,9 @@
 import math
 
 from perf_recipes.config import GPUS, data_parallel_size, expert_data_parallel_size
-from perf_recipes.config.arithmetic import is_interleaved
+from perf_recipes.config.arithmetic import CP, is_interleaved
 from perf_recipes.resolve.pretrain import becomes_pretraining, fit_warmup
 from perf_recipes.resolve.resolution import Resolution
-
-_CP = "model.context_parallel_size"
 
 
 def follow_gpu_count(resolution: Resolution) -> None:
@@ -19,7 +17,7 @@ def follow_gpu_count(resolution: Resolution) -> None:
     if gpus < cfg.target.gpus_per_node:
         resolution.adapt("target.gpus_per_node", gpus, "the job is smaller than a node")
     _follow_replicas(resolution)
-    lost_context = resolution.changed(_CP) and not resolution.is_typed(_CP)
+    lost_context = resolution.changed(CP) and not resolution.is_typed(CP)
     if (gpus == tuned_for and not lost_context) or resolution.changed("train.global_batch_size"):
         return
     if resolution.is_typed("target.proxy") and cfg.target.proxy:  # The proxy has chosen its own batch.
@@ -30,14 +28,14 @@ def follow_gpu_count(resolution: Resolution) -> None:
         smallest *= cfg.model.pipeline_model_parallel_size
     batch = max(scaled // smallest, 1) * smallest
     why = f"the batch scales with the GPU count, from {tuned_for} to {gpus}"
-    why = why if gpus != tuned_for else f"the batch follows {_CP}"
+    why = why if gpus != tuned_for else f"the batch follows {CP}"
     resolution.adapt("train.global_batch_size", batch, why + ("" if batch == scaled else ", in whole microbatches"))
 
 
 def _follow_replicas(resolution: Resolution) -> None:
     """Hybrid sharding has no more groups than there are copies of each weight."""
     cfg, key, why = resolution.config, "ddp.num_distributed_optimizer_instances", "there are fewer ranks to shard over"
-    copies = math.gcd(data_parallel_size(cfg) * cfg.get(_CP), expert_data_parallel_size(cfg))
+    copies = math.gcd(data_parallel_size(cfg) * cfg.get(CP), expert_data_parallel_size(cfg))
     if resolution.adapt(key, math.gcd(cfg.get(key), copies), why) and cfg.get(key) == 1:
         for outer in filter(cfg.get, ("ddp.outer_dp_sharding_strategy", "ddp.expert_outer_dp_sharding_strategy")):
             resolution.adapt(outer, "no_shard", why)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
+from perf_recipes.config.arithmetic import CP, TP
 from perf_recipes.findings import Problem, error, must_divide, setting
 from perf_recipes.model.context import Matrix, Width
 from perf_recipes.model.kernels import elementwise, linear, tensor_parallel
@@ -15,8 +16,7 @@ from perf_recipes.model.layers.base import DecoderLayer, Operation, Tensor
 from perf_recipes.model.precision import FP32, MXFP8
 from perf_recipes.model.work import Collective, Work, total
 
-HEADS, GROUPS, _TP = "model.num_attention_heads", "model.num_query_groups", "model.tensor_model_parallel_size"
-_CP, _CP_METHOD = "model.context_parallel_size", "model.cp_comm_type"
+HEADS, GROUPS, _CP_METHOD = "model.num_attention_heads", "model.num_query_groups", "model.cp_comm_type"
 _TILE = 128  # Masked parts of the tiles at the edges are computed too.
 
 
@@ -96,10 +96,10 @@ class Attention(DecoderLayer):
 
     def constraints(self) -> Iterator[Problem]:
         cfg, model, rotated = self.cfg, self.model, self.rotary_key
-        yield from must_divide(cfg, "heads-per-rank", HEADS, _TP)
+        yield from must_divide(cfg, "heads-per-rank", HEADS, TP)
         yield from must_divide(cfg, "heads-per-group", HEADS, GROUPS)
         if model.tensor_model_parallel_size % model.num_query_groups:  # Otherwise ranks share a key-value head.
-            yield from must_divide(cfg, "heads-per-rank", GROUPS, _TP)
+            yield from must_divide(cfg, "heads-per-rank", GROUPS, TP)
         if model.position_embedding_type != "none" and cfg.get(rotated) % 2:
             message = f"{setting(cfg, rotated)} is odd, but rotary embeddings turn pairs. Try {cfg.get(rotated) + 1}."
             yield error("rotary-pairs", (rotated,), message, {rotated: cfg.get(rotated) + 1})
@@ -120,16 +120,16 @@ class Attention(DecoderLayer):
             yield from self._context_constraints(cfg.get(_CP_METHOD) or "p2p")
 
     def _context_constraints(self, method: object) -> Iterator[Problem]:
-        model, parts = self.model, setting(self.cfg, _CP)
+        model, parts = self.model, setting(self.cfg, CP)
         groups, has_sinks = int(self._local_heads()[1]), model.softmax_type != "vanilla"
         if method == "a2a":  # It trades each rank's part of the sequence for a part of the heads.
             if groups % model.context_parallel_size:
                 message = f"{_CP_METHOD}=a2a splits a rank's {groups} key-value heads over {parts}."
-                fix: dict[str, object] = {_CP: math.gcd(groups, model.context_parallel_size)}
-                yield error("context-heads", (_CP, _CP_METHOD, GROUPS), f"{message} Try a divisor of {groups}.", fix)
+                fix: dict[str, object] = {CP: math.gcd(groups, model.context_parallel_size)}
+                yield error("context-heads", (CP, _CP_METHOD, GROUPS), f"{message} Try a divisor of {groups}.", fix)
         elif isinstance(method, str) and (has_sinks or (model.window_size and method != "all_gather")):
             message = f"{parts} with {_CP_METHOD}={method} has no sinks or sliding windows. Try {_CP_METHOD}=a2a."
-            yield error("context-method", (_CP_METHOD, _CP), message, {_CP_METHOD: "a2a"})
+            yield error("context-method", (_CP_METHOD, CP), message, {_CP_METHOD: "a2a"})
 
     def _normed_width(self) -> int:
         return 2 * self.model.kv_channels

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from perf_recipes.config.arithmetic import round_up
+from perf_recipes.config.arithmetic import TP, round_up
 from perf_recipes.config.layers import mamba_heads
 from perf_recipes.findings import Problem, must_divide
 from perf_recipes.model.context import Matrix, Width
@@ -67,7 +67,7 @@ class Mamba(DecoderLayer):
     def constraints(self) -> Iterator[Problem]:
         cfg, groups = self.cfg, "model.mamba_num_groups"
         yield from must_divide(cfg, "mamba-groups", "model.mamba_num_heads", groups, mamba_heads(cfg))
-        yield from must_divide(cfg, "mamba-groups", groups, "model.tensor_model_parallel_size")
+        yield from must_divide(cfg, "mamba-groups", groups, TP)
 
     def _widths(self) -> tuple[int, int, int]:
         """The heads, the inner width, and the width of what is convolved."""

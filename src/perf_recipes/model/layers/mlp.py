@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
+from perf_recipes.config.arithmetic import TP
 from perf_recipes.findings import Problem, must_divide
 from perf_recipes.model.context import Context, Matrix, Width
 from perf_recipes.model.kernels import elementwise, linear, tensor_parallel
@@ -34,7 +35,7 @@ class Mlp(DecoderLayer):
         return {"mlp": "heavy"}
 
     def constraints(self) -> Iterator[Problem]:
-        return must_divide(self.cfg, "mlp-width", "model.ffn_hidden_size", "model.tensor_model_parallel_size")
+        return must_divide(self.cfg, "mlp-width", "model.ffn_hidden_size", TP)
 
 
 def mlp_matrices(ctx: Context, path: str, outer: Width, inner: Width, experts: int = 0) -> list[Matrix]:

@@ -3,15 +3,12 @@
 from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer, expert_tensor_parallel_size
+from perf_recipes.config.arithmetic import EP, ETP, TP
 from perf_recipes.config.layers import decoder_symbols, mtp_symbols
 from perf_recipes.findings import Problem, error, must_divide, setting
 
-EP, TP = "model.expert_model_parallel_size", "model.tensor_model_parallel_size"
-_EXPERTS = "model.num_moe_experts"
-_ETP = "model.expert_tensor_parallel_size"
-_TOPK = "model.moe_router_topk"
-_GROUPS = "model.moe_router_num_groups"
-_GROUP_TOPK = "model.moe_router_group_topk"
+_EXPERTS, _TOPK = "model.num_moe_experts", "model.moe_router_topk"
+_GROUPS, _GROUP_TOPK = "model.moe_router_num_groups", "model.moe_router_group_topk"
 
 
 def problems(cfg: ConfigContainer) -> Iterator[Problem]:
@@ -45,7 +42,7 @@ def problems(cfg: ConfigContainer) -> Iterator[Problem]:
             )
         return
     yield from must_divide(cfg, "experts-per-rank", _EXPERTS, EP)
-    split = TP if model.expert_tensor_parallel_size is None else _ETP
+    split = TP if model.expert_tensor_parallel_size is None else ETP
     yield from must_divide(
         cfg, "expert-width", "model.moe_ffn_hidden_size", split, model.moe_ffn_hidden_size or model.ffn_hidden_size
     )
@@ -54,8 +51,8 @@ def problems(cfg: ConfigContainer) -> Iterator[Problem]:
         message = f"{setting(cfg, _TOPK)} is more than {setting(cfg, _EXPERTS)}. Lower it, or add experts."
         yield error("router-topk", (_TOPK, _EXPERTS), message, {_TOPK: model.num_moe_experts})
     if model.add_bias_linear and expert_tensor_parallel_size(cfg) > 1:
-        message = f"Experts with model.add_bias_linear=true cannot be split. Try {_ETP}=1."
-        yield error("expert-bias-split", (_ETP, "model.add_bias_linear"), message, {_ETP: 1})
+        message = f"Experts with model.add_bias_linear=true cannot be split. Try {ETP}=1."
+        yield error("expert-bias-split", (ETP, "model.add_bias_linear"), message, {ETP: 1})
     if model.moe_router_group_topk:
         yield from _groups(cfg, model.num_moe_experts, model.moe_router_group_topk)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from perf_recipes.config.arithmetic import padded_vocab_size, rounded_vocab_size
+from perf_recipes.config.arithmetic import TP, padded_vocab_size, rounded_vocab_size
 from perf_recipes.findings import Problem, must_divide
 from perf_recipes.model.context import Context, Matrix, Width
 from perf_recipes.model.kernels import elementwise, linear, tensor_parallel
@@ -94,4 +94,4 @@ class MtpProjection(Layer):
         yield Operation(linear(ctx, *self.weights).add(elementwise(ctx, ctx.stream, 23, 20)).add(tensor_parallel(ctx)))
 
     def constraints(self) -> Iterator[Problem]:
-        return must_divide(self.cfg, "mtp-width", "model.hidden_size", "model.tensor_model_parallel_size")
+        return must_divide(self.cfg, "mtp-width", "model.hidden_size", TP)

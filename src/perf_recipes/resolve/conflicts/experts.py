@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer, expert_tensor_parallel_size
-from perf_recipes.config.arithmetic import EXPERT_ROWS, is_interleaved
+from perf_recipes.config.arithmetic import EP, ETP, EXPERT_ROWS, VP, is_interleaved
 from perf_recipes.resolve.conflicts.conflict import (
     BF16,
     COMBINED,
@@ -20,13 +20,11 @@ from perf_recipes.resolve.conflicts.conflict import (
     needs,
     without,
 )
-from perf_recipes.resolve.shape import EP, VP
 
 _CAPACITY = "model.moe_expert_capacity_factor"
 _PADDED = "model.moe_pad_expert_input_to_capacity"
 _GROUPED_GEMM = "model.moe_grouped_gemm"
 _GROUPED_TENSOR = "model.moe_use_grouped_tensor"
-_ETP = "model.expert_tensor_parallel_size"
 _SHARED_OVERLAP = "model.moe_shared_expert_overlap"
 
 
@@ -112,7 +110,7 @@ def _kernels(cfg: ConfigContainer) -> Iterator[Conflict]:
     )
     if model.num_moe_experts and model.moe_grouped_gemm:
         yield from needs(
-            cfg, "fused-experts", FUSER, expert_tensor_parallel_size(cfg) == 1, "fused experts cannot be split", _ETP
+            cfg, "fused-experts", FUSER, expert_tensor_parallel_size(cfg) == 1, "fused experts cannot be split", ETP
         )
         gated = model.gated_linear_unit and model.activation_func in ("silu", "quick_gelu")
         squared = model.activation_func == "squared_relu" and model.use_fused_weighted_squared_relu

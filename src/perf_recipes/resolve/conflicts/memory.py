@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer
+from perf_recipes.config.arithmetic import PP
 from perf_recipes.resolve.conflicts.conflict import (
     COMBINED,
     FINE_OFFLOAD,
@@ -17,7 +18,6 @@ from perf_recipes.resolve.conflicts.conflict import (
     needs,
     without,
 )
-from perf_recipes.resolve.shape import PP
 
 _LAYER_OFFLOAD = "model.cpu_offloading"
 _IN_EXPERTS = {"expert_fc1", "moe_act", "fused_group_mlp"}

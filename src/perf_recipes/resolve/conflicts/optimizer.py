@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer
-from perf_recipes.config.arithmetic import is_interleaved, weight_shards
+from perf_recipes.config.arithmetic import PP, VP, is_interleaved, weight_shards
 from perf_recipes.resolve.conflicts.conflict import (
     BF16,
     FP4,
@@ -16,7 +16,7 @@ from perf_recipes.resolve.conflicts.conflict import (
     Conflict,
     needs,
 )
-from perf_recipes.resolve.shape import PP, VP, WEIGHT_SHARDS
+from perf_recipes.resolve.shape import WEIGHT_SHARDS
 
 _PRECISION_AWARE = "optimizer.use_precision_aware_optimizer"
 _DISTRIBUTED = "optimizer.use_distributed_optimizer"

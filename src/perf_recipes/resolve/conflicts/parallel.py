@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer
-from perf_recipes.config.arithmetic import is_interleaved, weight_shards
+from perf_recipes.config.arithmetic import PP, TP, VP, is_interleaved, weight_shards
 from perf_recipes.config.layers import decoder_symbols, mtp_symbols
 from perf_recipes.resolve.conflicts.conflict import (
     DELAYED_WGRAD,
@@ -12,7 +12,7 @@ from perf_recipes.resolve.conflicts.conflict import (
     Conflict,
     needs,
 )
-from perf_recipes.resolve.shape import PP, TP, VP, WEIGHT_SHARDS
+from perf_recipes.resolve.shape import WEIGHT_SHARDS
 
 _SP = "model.sequence_parallel"
 _TP_OVERLAP = "comm_overlap.tp_comm_overlap"

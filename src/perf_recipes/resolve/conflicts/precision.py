@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer
+from perf_recipes.config.arithmetic import PP
 from perf_recipes.resolve.conflicts.conflict import (
     BF16,
     DISPATCHER,
@@ -14,7 +15,6 @@ from perf_recipes.resolve.conflicts.conflict import (
     needs,
     without,
 )
-from perf_recipes.resolve.shape import PP
 
 
 def conflicts(cfg: ConfigContainer) -> Iterator[Conflict]:

@@ -31,11 +31,6 @@ def pretrained_candidates(cfg: ConfigContainer) -> list[Path]:
     return store.under(Path(source)) if source else []
 
 
-def architecture(cfg: ConfigContainer) -> dict[str, Any]:
-    """The values that a checkpoint and a run must share."""
-    return ModelSpec(cfg).architecture()
-
-
 def _row_order(cfg: ConfigContainer) -> dict[str, Any]:
     """The fused expert MLP interleaves gate and up rows within each shard, and Megatron-Core stores them so."""
     order = {key: cfg.get(key) for key in _INTERLEAVED}
@@ -97,7 +92,7 @@ def _first_readable(paths: list[Path]) -> tuple[Path, ConfigContainer] | None:
 
 
 def _mismatches(saved: ConfigContainer, cfg: ConfigContainer, path: Path, *, resuming: bool) -> Iterator[Problem]:
-    if changed := differences(architecture(saved), architecture(cfg)):
+    if changed := differences(ModelSpec(saved).architecture(), ModelSpec(cfg).architecture()):
         yield Problem(
             tuple(changed),
             f"The checkpoint {path} is of another architecture: {'; '.join(changed.values())}. "
