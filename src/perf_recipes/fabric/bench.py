@@ -2,7 +2,6 @@
 
 import datetime
 import os
-import socket
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -15,6 +14,7 @@ from perf_recipes.errors import ConfigError, TrainingError
 from perf_recipes.fabric.collectives import Collective
 from perf_recipes.fabric.runs import bus_factor
 from perf_recipes.fabric.traffic import Traffic
+from perf_recipes.runtime.machine import node_name
 from perf_recipes.runtime.ranks import Ranks
 
 _HEADER = """#
@@ -51,7 +51,7 @@ def bench(
         dist.destroy_process_group()
     except RuntimeError as error:
         cause = str(error).strip().partition("\n")[0]
-        print(f"\n{socket.gethostname()}: Test failure rank:{ranks.rank} '{cause}'", flush=True)
+        print(f"\n{node_name()}: Test failure rank:{ranks.rank} '{cause}'", flush=True)
         advice = "Lower --max-bytes." if "memory" in cause else "Look for the first rank that failed."
         raise TrainingError(f"The benchmark failed on rank {ranks.rank}: {cause} {advice}") from None
     return wrong
@@ -72,7 +72,7 @@ def _place(device: torch.device) -> str:
     if device.type == "cuda":
         properties = torch.cuda.get_device_properties(device)
         bus, name = getattr(properties, "pci_bus_id", 0), properties.name
-    return f"Pid {os.getpid():6} on {socket.gethostname():>10} device {device.index or 0:2} [0x{bus:02x}] {name}"
+    return f"Pid {os.getpid():6} on {node_name():>10} device {device.index or 0:2} [0x{bus:02x}] {name}"
 
 
 def _heading(traffic: Traffic, places: list[str], iters: int, warmup: int) -> str:

@@ -58,7 +58,7 @@ def check_nodes(sources: Iterable[Source], cfg: ConfigContainer | None = None) -
     """Find the cliques and what is missing from them, and whether a resolved recipe can be placed."""
     items = [item for source in sources for item in _items(source)]
     try:
-        nodes = _gpu_nodes({item["metadata"]["name"]: item for item in items if item["kind"] == "Node"})
+        nodes = gpu_nodes({item["metadata"]["name"]: item for item in items if item["kind"] == "Node"})
         classes = {item["metadata"]["name"] for item in items if item["kind"] == "DeviceClass"}
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
         raise ConfigError(f"The input is not a list of Kubernetes nodes. Give the output of `{COMMAND}`.") from None
@@ -100,7 +100,7 @@ def _items(source: Source) -> list[dict[str, Any]]:
     return items
 
 
-def _gpu_nodes(items: dict[str, dict[str, Any]]) -> list[Node]:
+def gpu_nodes(items: dict[str, dict[str, Any]]) -> list[Node]:
     """A node whose driver is down has no GPU labels. It is known by sharing an instance type with one that has."""
     labels = {name: item["metadata"].get("labels") or {} for name, item in items.items()}
     counts = {name: int(item.get("status", {}).get("allocatable", {}).get(_GPU, 0)) for name, item in items.items()}

@@ -6,7 +6,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from perf_recipes import catalog
@@ -36,6 +36,23 @@ class RecipeFile:
 
 
 @dataclass(frozen=True, slots=True)
+class Program:
+    """A module of this package, to be run in place of training, with the same software and network.
+
+    Attributes:
+        gpu: `None` for CPU nodes.
+        ranks: Whether torchrun starts it once for each GPU. Otherwise each node runs it once.
+    """
+
+    module: str
+    words: Sequence[str]
+    gpu: str | None
+    nodes: int
+    gpus_per_node: int
+    ranks: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Job:
     """What to run.
 
@@ -58,6 +75,7 @@ class Job:
     mounts: list[Mount]
     network: clouds.Network
     problems: list[Problem] = field(default_factory=list)
+    program: Program | None = None
 
     @property
     def cfg(self) -> ConfigContainer:
@@ -85,7 +103,8 @@ class Job:
         kind = "rank" if target.proxy == "local" else f"{target.gpu or ''} GPU".strip()
         nodes = f"{shape.nodes} node{'s' * (shape.nodes > 1)}"
         each = f"{shape.gpus_per_node} {kind}{'s' * (shape.gpus_per_node > 1)}"
-        return f"{ascii(target.recipe or 'A recipe')[1:-1]} on {nodes} of {each}, from `perf-recipes launch`."
+        what = self.program.module if self.program else target.recipe or "A recipe"
+        return f"{ascii(what)[1:-1]} on {nodes} of {each}, from `perf-recipes launch`."
 
     def warn(self, flag: str, message: str) -> None:
         self.problems.append(Problem((flag,), message, is_warning=True))
@@ -117,8 +136,10 @@ class Job:
         return list(dict.fromkeys(problem.message for problem in self.problems))
 
 
-def prepare(words: Sequence[str], site: Site, *, container: bool = True, kubernetes: bool = True) -> Job:
+def prepare(words: Sequence[str] | Program, site: Site, *, container: bool = True, kubernetes: bool = True) -> Job:
     """Resolve and check `run_script.py`'s command line as the cluster will: this shell's variables play no part."""
+    if isinstance(words, Program):
+        return _program_job(words, site, container=container, kubernetes=kubernetes)
     args, racks = _parse(words), racks_of(site)
     resolution, left_out = resolve_on_image(args, site.image if container else None, site.env)
     cfg, findings = resolution.config, check(resolution, racks=racks)
@@ -131,14 +152,30 @@ def prepare(words: Sequence[str], site: Site, *, container: bool = True, kuberne
     if cfg.target.backend is None:  # A node whose GPUs are gone would otherwise choose its CPU.
         resolution.set_typed("target.backend", "nvidia", "--backend")
         rest += ["--backend", "nvidia"]
+    job = _placed(resolution, site, rest, container=container, kubernetes=kubernetes)
+    return replace(job, recipe_file=recipe_file, out=args.out, problems=[*findings.warnings, *left_out, *job.problems])
+
+
+def _program_job(program: Program, site: Site, *, container: bool, kubernetes: bool) -> Job:
+    """Its config holds a target and nothing else, and needs no library of the image but torch."""
+    cfg = ConfigContainer()
+    cfg.target.gpu, cfg.target.gpus_per_node = program.gpu, program.gpus_per_node
+    cfg.target.num_gpus, cfg.target.backend = program.nodes * program.gpus_per_node, "portable"
+    cfg.target.proxy = None if program.gpu else "local"
+    job = _placed(Resolution(cfg), site, list(program.words), container=container, kubernetes=kubernetes)
+    return replace(job, program=program)
+
+
+def _placed(resolution: Resolution, site: Site, words: list[str], *, container: bool, kubernetes: bool) -> Job:
+    cfg = resolution.config
     image, lacks = choose_image(cfg, site.image) if container else (None, [])
-    name, shape = site.name or _default_name(cfg), shape_of(cfg, racks)
+    name, shape = site.name or _default_name(cfg), shape_of(cfg, racks_of(site))
     network = clouds.network_of(site, cfg.target.gpu, shape.nodes, kubernetes=kubernetes)
     variables = environment.job_variables(cfg, site, network, container=container)
     site = clouds.with_network(site, network)
     mounts = parse_mounts(site.mounts)
-    job = Job(resolution, site, name, rest, recipe_file, args.out, shape, image, variables, mounts, network)
-    job.problems.extend([*findings.warnings, *left_out, *environment.problems(variables, site)])
+    job = Job(resolution, site, name, words, None, None, shape, image, variables, mounts, network)
+    job.problems.extend(environment.problems(variables, site))
     for problem in lacks:
         (job.warn if problem.is_warning else job.refuse)("--image", problem.message)
     _check_network(job, kubernetes)

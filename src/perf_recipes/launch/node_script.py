@@ -38,6 +38,9 @@ def node_script(job: Job, *, python: str, sources: software.Sources, out: str) -
     lines += [*software.gathering(job, sources), ""]
 
     words = [quote(_for_torchrun(word)) for word in job.words]
+    if other := job.program:
+        start = f"perf_recipes.cli.torchrun --module -- {other.module}" if other.ranks else other.module
+        return "\n".join([*lines, f'exec "$python" -u -m {start} \\', f"  {wrapped(words)}"]) + "\n"
     if file := job.recipe_file:
         lines += [_writing(file), ""]
         words.insert(0, f'--recipe="$work/{file.name}"' + (quote(f":{file.function}") if file.function else ""))

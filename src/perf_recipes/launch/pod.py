@@ -82,7 +82,9 @@ def finish(launcher: str, job: Job, documents: list[Manifest], notes: list[str])
         notes = [*notes, "They fetch Megatron-Core with pip. With no internet, give --stage or --package installed."]
     text = to_yaml(documents, "\n".join([job.summary, *notes]))
     devices = tuple(name for name, count in job.site.limits.items() if "/" in name and count != "0")
-    return Launch(launcher, job.name, text, warnings, job.resolution, needs_package=ours, resources=devices)
+    return Launch(
+        launcher, job.name, text, warnings, job.resolution, needs_package=ours, resources=devices, image=job.image
+    )
 
 
 def _create(job: Job) -> str:

@@ -20,6 +20,7 @@ class Launch:
         staging: What `submit_job` puts on a Slurm cluster's shared folder first.
         out: The run folder of a Slurm job, with `%j` for its number and `%%` for a percent sign.
         resources: The devices that its pods ask for, beside GPUs.
+        image: Its container's, if it has one.
     """
 
     launcher: str
@@ -31,3 +32,4 @@ class Launch:
     staging: Staging | None = None
     out: str | None = None
     resources: tuple[str, ...] = ()
+    image: str | None = None

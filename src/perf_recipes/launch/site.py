@@ -81,6 +81,7 @@ class Site:
     restarts: str | None = _setting("--restarts", "N", "after a failure (default: 3 if it saves, else 0)", _KUBERNETES)
 
     cloud: str | None = _setting("--cloud --csp", "NAME", "aws, gcp, azure, oci or infiniband: sets up its network")
+    gpu: str | None = _setting("--cluster-gpu", "GPU", "its GPU, such as gb300, or cpu; `accept` reads it")
     cluster_nodes: str | None = _setting("--cluster-nodes", "N", "its GPU nodes (default: the fewest racks' worth)")
     rack_nodes: str | None = _setting("--rack-nodes", "N", "the nodes of one NVLink domain (default: a full rack)")
     arch: str | None = _setting("--arch", "ARCH", "the nodes' x86_64 or aarch64 (default: that of the GPU's system)")

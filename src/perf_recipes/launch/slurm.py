@@ -11,7 +11,7 @@ from perf_recipes.errors import ConfigError
 from perf_recipes.launch import package, sbatch, software, staging
 from perf_recipes.launch.clocks import clock_lines
 from perf_recipes.launch.environment import NAME
-from perf_recipes.launch.job import Job, prepare
+from perf_recipes.launch.job import Job, Program, prepare
 from perf_recipes.launch.mounts import Mount, holder
 from perf_recipes.launch.node_script import node_script
 from perf_recipes.launch.placement import sufficient_seconds
@@ -50,7 +50,7 @@ if [ "$status" = 75 ] && [ -z "$cancelled" ]; then
 fi"""
 
 
-def slurm_script(words: Sequence[str], site: Site) -> Launch:
+def slurm_script(words: Sequence[str] | Program, site: Site) -> Launch:
     """A script for `sbatch`. Relative paths are from the folder in which it is submitted."""
     job = prepare(words, site, container=not site.no_container, kubernetes=False)
     header, secrets = _header(job), _secrets(site)
@@ -76,7 +76,7 @@ def slurm_script(words: Sequence[str], site: Site) -> Launch:
     ending = ["trap 'kill -USR1 $step' USR1", _WAIT, _REQUEUE] if job.resumes else [_WAIT]
     text = "\n\n".join(parts) + "\n" + "\n".join([*ending, 'exit "$status"\n'])
     out = job.out.replace("%", "%%") if job.out else _folder_stem(job).replace("%", "%%") + "-%j"
-    return Launch(SLURM, job.name, text, job.conclude(), job.resolution, staging=plan, out=out)
+    return Launch(SLURM, job.name, text, job.conclude(), job.resolution, staging=plan, out=out, image=job.image)
 
 
 def _staging(job: Job) -> staging.Staging:

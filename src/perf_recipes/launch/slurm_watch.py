@@ -10,8 +10,8 @@ from perf_recipes.launch.submit import answer_of
 from perf_recipes.launch.submitted import Ending, Submitted
 
 _FAILED = ("FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE", "PREEMPTED")
-_ENDED = ("COMPLETED", *_FAILED)
-_FORGOTTEN = "FORGOTTEN"
+ENDED = ("COMPLETED", *_FAILED)
+FORGOTTEN = "FORGOTTEN"
 _LONGEST_PAUSE = 15  # Everyone shares the controller.
 
 
@@ -20,9 +20,9 @@ def watch(job: Submitted) -> Generator[str, None, Ending]:
     log, began, due, said = _Tail(Path(job.log or "")), time.monotonic(), 0.0, ""
     while True:
         if (now := time.monotonic()) >= due:
-            state, reason = _state(job.job)
+            state, reason = state_of(job.job)
             due = now + min(1 + (now - began) / 60, _LONGEST_PAUSE)
-            if state in (*_ENDED, _FORGOTTEN):
+            if state in (*ENDED, FORGOTTEN):
                 break
             if (words := f"Job {job.job} is {state}{f' ({reason})' * (reason not in ('', 'None'))}.\n") != said:
                 yield (said := words)
@@ -30,12 +30,12 @@ def watch(job: Submitted) -> Generator[str, None, Ending]:
         time.sleep(0.25)
     time.sleep(1)  # for the last lines to reach this host
     yield from log.lines(last=True)
-    if state == _FORGOTTEN:
+    if state == FORGOTTEN:
         return Ending(None, f"Slurm no longer knows job {job.job}")
     return Ending(state == "COMPLETED", f"Job {job.job} ended as {state}")
 
 
-def _state(number: str) -> tuple[str, str]:
+def state_of(number: str) -> tuple[str, str]:
     """A controller that does not answer has not ended the job."""
     try:
         answer = answer_of(["squeue", "--noheader", "--states=all", f"--jobs={number}", "--format=%T|%r"]).strip()
@@ -46,7 +46,7 @@ def _state(number: str) -> tuple[str, str]:
     if not answer:  # Minutes after its end, only the accounts have it.
         with contextlib.suppress(TrainingError, ConfigError):
             answer = answer_of(["sacct", "--noheader", "-XP", f"--jobs={number}", "--format=State"]).strip()
-        answer = next((word for word in answer.split()[:1] if word in _ENDED), _FORGOTTEN)
+        answer = next((word for word in answer.split()[:1] if word in ENDED), FORGOTTEN)
     state, _, reason = answer.splitlines()[0].partition("|")
     return state, reason
 

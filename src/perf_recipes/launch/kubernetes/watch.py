@@ -6,7 +6,7 @@ import subprocess
 import threading
 import time
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from pathlib import Path
 
 from perf_recipes.errors import TrainingError
@@ -23,64 +23,88 @@ _PAUSE = 2
 def watch(job: Submitted, logs: Path) -> Generator[str, None, Ending]:
     """The pods' lines, and one for each change of state. `logs` gets a folder for each group of pods."""
     kubectl = ["kubectl", *([f"--namespace={job.namespace}"] if job.namespace else [])]
-    copiers, lines, said = dict[str, _Copier](), queue.SimpleQueue[str](), ""
+    copies, said = PodLogs(kubectl, logs), ""
     try:
         while True:
             try:
                 found = json.loads(answer_of([*kubectl, "get", job.job, "--ignore-not-found", "-o", "json"]) or "null")
-                listed = json.loads(answer_of([*kubectl, "get", "pods", "-l", _JOB_SET, "-o", "json"]))["items"]
+                listed = pods_of_jobs(kubectl)
             except TrainingError as error:
                 if "Forbidden" in str(error) or "doesn't have a resource type" in str(error):
                     raise
                 ending, words = None, f"The cluster is out of reach: {str(error).strip()[-200:]}\n"
             else:
-                pods = [pod for pod in listed if _is_of(pod, job.name)]
-                for pod in filter(_has_started, pods):
-                    if (uid := pod["metadata"]["uid"]) not in copiers:
-                        copiers[uid] = _Copier(kubectl, pod, logs, lines)
-                    copiers[uid].resume(running=pod["status"]["phase"] == "Running")
-                ending, words = _ending(job, found), f"{job.name}: {_states(pods)}.\n"
+                copies.follow(pods := listed.get(job.name, []))
+                ending = Ending(None, f"{job.job} is gone") if found is None else ending_of(found)
+                words = f"{job.name}: {states_of(pods)}.\n"
             if ending:
                 break
             yield from [said := words] if words != said else []
             until = time.monotonic() + _PAUSE
             while time.monotonic() < until:
-                yield from _drained(lines)
+                yield from copies.new_lines()
                 time.sleep(0.1)
-        until = time.monotonic() + 30  # Pods may outlive their job's end.
-        while time.monotonic() < until and any(copier.is_busy for copier in copiers.values()):
-            time.sleep(0.1)
+        copies.finish()
     finally:
-        for copier in copiers.values():
-            copier.stop()
-    yield from _drained(lines)
+        copies.stop()
+    yield from copies.new_lines()
     return ending
 
 
-def _drained(lines: queue.SimpleQueue[str]) -> Iterator[str]:
-    while not lines.empty():
-        yield lines.get()
+class PodLogs:
+    """The copies of one job's logs."""
+
+    def __init__(self, kubectl: list[str], folder: Path) -> None:
+        self._kubectl, self._folder = kubectl, folder
+        self._copiers, self._lines = dict[str, _Copier](), queue.SimpleQueue[str]()
+
+    def follow(self, pods: list[Manifest]) -> None:
+        """Call it with each new listing of the job's pods."""
+        for pod in filter(_has_started, pods):
+            if (uid := pod["metadata"]["uid"]) not in self._copiers:
+                self._copiers[uid] = _Copier(self._kubectl, pod, self._folder, self._lines)
+            self._copiers[uid].resume(running=pod["status"]["phase"] == "Running")
+
+    def new_lines(self) -> list[str]:
+        """Those copied since the last call."""
+        return [self._lines.get() for _ in range(self._lines.qsize())]
+
+    def finish(self) -> None:
+        """Wait a little for the last lines. Pods may outlive their job's end."""
+        until = time.monotonic() + 30
+        while time.monotonic() < until and any(copier.is_busy for copier in self._copiers.values()):
+            time.sleep(0.1)
+
+    def stop(self) -> None:
+        for copier in self._copiers.values():
+            copier.stop()
 
 
-def _is_of(pod: Manifest, name: str) -> bool:
-    return any({"name": JOB, "value": name} in one.get("env", ()) for one in pod["spec"]["containers"])
+def pods_of_jobs(kubectl: list[str]) -> dict[str, list[Manifest]]:
+    """The namespace's pods that a launcher of ours made, by their job's name."""
+    found: dict[str, list[Manifest]] = {}
+    for pod in json.loads(answer_of([*kubectl, "get", "pods", "-l", _JOB_SET, "-o", "json"]))["items"]:
+        entries = [entry for one in pod["spec"]["containers"] for entry in one.get("env", ())]
+        for name in {entry.get("value", "") for entry in entries if entry["name"] == JOB}:
+            found.setdefault(name, []).append(pod)
+    return found
 
 
 def _has_started(pod: Manifest) -> bool:
     return pod.get("status", {}).get("phase") in ("Running", "Succeeded", "Failed")
 
 
-def _ending(job: Submitted, found: Manifest | None) -> Ending | None:
-    if found is None:
-        return Ending(None, f"{job.job} is gone")
+def ending_of(found: Manifest) -> Ending | None:
+    """`None` while the job goes on."""
     holding = {one["type"]: one for one in found.get("status", {}).get("conditions", ()) if one["status"] == "True"}
     if (kind := next((kind for kind in _ENDINGS if kind in holding), None)) is None:
         return None
     why = (holding[kind].get("message") or "").rstrip(".")
-    return Ending(_ENDINGS[kind], f"{job.name} ended as {kind}" + f": {why}" * bool(why))
+    return Ending(_ENDINGS[kind], f"{found['metadata']['name']} ended as {kind}" + f": {why}" * bool(why))
 
 
-def _states(pods: list[Manifest]) -> str:
+def states_of(pods: list[Manifest]) -> str:
+    """In a few words."""
     counts = Counter(map(_state, pods))
     return ", ".join(f"{count} pod{'s' * (count > 1)} {state}" for state, count in counts.items()) or "no pods yet"
 
