@@ -70,6 +70,11 @@ def compare(
     )
 
 
+def published_for(cfg: ConfigContainer) -> Published | None:
+    """The result that a run of this config on its own GPUs would be compared with."""
+    return compare(cfg, cfg.target.gpu, 1).published
+
+
 def is_reduced(cfg: ConfigContainer) -> bool:
     """Whether it has clearly fewer parameters than the model that its recipe is named for."""
     model = _model_of(cfg)

@@ -92,3 +92,16 @@ def test_completion(tmp_path, typed, completed):
     }
     subprocess.run([sys.executable, "-m", "perf_recipes.cli"], env=os.environ | shell, check=True)
     assert answer.read_text().strip().endswith(completed)
+
+
+def test_list_filters_by_published_result_and_size_and_show_gives_the_figure(capsys):
+    """The figure is that of Megatron-Bridge's performance summary for 26.08."""
+    assert main(["list", "-g", "gb300", "--published", "--max-gpus", "8", "--json"]) == 0
+    found = {row["name"]: row for row in json.loads(capsys.readouterr().out)}
+    assert found["qwen3_30b_a3b_pretrain_8gpu_gb300_fp8mx"]["published"]["tokens_per_s_per_gpu"] == 44544
+    assert all(row["published"] and row["num_gpus"] <= 8 for row in found.values())
+    assert main(["list", "-m", "llama3_8b", "-g", "gb300", "--min-gpus", "9", "--published"]) == 0
+    assert capsys.readouterr().out == ""
+    for more, said in (([], "44,544 tokens/s/GPU (NeMo 26.08)"), (["-ng", "16"], "the number of GPUs differs")):
+        assert main(["show", "qwen3_30b_a3b_pretrain_8gpu_gb300_fp8mx", *more]) == 0
+        assert said in capsys.readouterr().out

@@ -4,6 +4,7 @@ import argparse
 import json
 import textwrap
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 from perf_recipes.checks import check
@@ -12,6 +13,7 @@ from perf_recipes.config import ConfigContainer
 from perf_recipes.config.values import show
 from perf_recipes.credentials import masked
 from perf_recipes.describe import describe
+from perf_recipes.published_runs import compare, published_for
 from perf_recipes.resolve import add_flags, resolve
 from perf_recipes.resolve.explain import explain
 from perf_recipes.resolve.origin import why
@@ -36,7 +38,8 @@ def main(args: argparse.Namespace) -> int:
         return 0
     findings = check(resolution)
     findings.raise_errors()
-    facts = describe(cfg)
+    published = published_for(cfg)
+    facts = describe(cfg) | {"published": published and asdict(published)}
     if args.json:
         print(json.dumps(facts | {"config": masked(cfg.flat())}, indent=2))
     else:
@@ -46,7 +49,7 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _lines(cfg: ConfigContainer, facts: dict[str, Any]) -> Iterator[str]:
-    model, train = cfg.model, cfg.train
+    model, train, found = cfg.model, cfg.train, compare(cfg, cfg.target.gpu, 1)
     experts = f", top {model.moe_router_topk} of {model.num_moe_experts} experts" if model.num_moe_experts else ""
     sizes = {name.upper().replace("EXPERT_", "expert "): size for name, size in facts["parallel"].items() if size}
     rows = {
@@ -58,6 +61,7 @@ def _lines(cfg: ConfigContainer, facts: dict[str, Any]) -> Iterator[str]:
         "Step": f"{train.global_batch_size} sequences of {model.seq_length} tokens: {facts['microbatches']} "
         f"microbatches of {train.micro_batch_size} on each rank",
         "Memory": f"about {facts['static_memory_gib']} GiB of weights, gradients and optimizer state on a GPU",
+        "Published": result.words if (result := found.published) else f"nothing comparable: {found.why_not}",
         "Features": "; ".join(_features(cfg)) or "none",
     }
     for rank in range(model.pipeline_model_parallel_size):

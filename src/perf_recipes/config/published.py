@@ -49,6 +49,11 @@ class Published:
         return tuple(map(int, self.container.split(".")))
 
     @property
+    def words(self) -> str:
+        """The figure with its unit and its container."""
+        return f"{self.tokens_per_s_per_gpu:,} tokens/s/GPU (NeMo {self.container})"
+
+    @property
     def step_s(self) -> float:
         """The step time that the rate implies."""
         return self.global_batch_size * self.seq_length / (self.tokens_per_s_per_gpu * self.num_gpus)
