@@ -2,18 +2,20 @@
 
 import base64
 import gzip
+import itertools
 import json
-import os
-import shutil
 import subprocess
 import sys
-from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import pytest
+from support.browser import in_chromium, needs_chromium, printed_pages
 from support.training_logs import Log, healthy
 
 from perf_recipes.cli import main
+from perf_recipes.config import save_config
+from perf_recipes.report import report, to_html, to_text
+from perf_recipes.resolve import resolve
 
 MARKUP = "<img src=x onerror=alert(1)><b>$_$ &amp;"
 NCCL = """\
@@ -84,33 +86,7 @@ def test_the_page_names_its_extra(log, capsys, monkeypatch):
     assert "perf-recipes[html]" in capsys.readouterr().err
 
 
-class Document(HTMLParser):
-    def __init__(self, text):
-        super().__init__()
-        self.images, self.text = {}, ""
-        self.feed(text)
-
-    def handle_starttag(self, tag, attrs):
-        if tag == "img":
-            self.images[dict(attrs).get("alt")] = dict(attrs)["src"]
-
-    def handle_data(self, data):
-        self.text += data
-
-
-def in_chromium(page):
-    """The document as the browser built it, and its console. No name resolves."""
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-    flags += ["--disable-sync", "--disable-component-update", "--enable-logging=stderr", "--dump-dom"]
-    flags += ["--no-sandbox"] * (os.geteuid() == 0)
-    flags += ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={page.with_suffix('.profile')}"]
-    done = subprocess.run(["chromium", *flags, page.as_uri()], capture_output=True, text=True, timeout=120, check=True)
-    return Document(done.stdout), [line for line in done.stderr.splitlines() if ":CONSOLE" in line]
-
-
-@pytest.mark.skipif(
-    not (shutil.which("chromium") or os.environ.get("REQUIRE_TESTBEDS")), reason="needs Chromium on the PATH"
-)
+@needs_chromium
 def test_the_page_stands_alone_and_markup_stays_text(log, tmp_path):
     failed = Log(batch=256).raw(f"  save ...... {MARKUP}1").start().steps(1, 30).raw(f"ValueError: {MARKUP}2")
     name = failed.write(tmp_path, f"{MARKUP}3.log").name
@@ -128,3 +104,25 @@ def test_the_page_stands_alone_and_markup_stays_text(log, tmp_path):
     # The page's policy turns anything that it would fetch or run into a console error, so that check can fail.
     (control := tmp_path / "control.html").write_text(page.read_text() + '<img src="beside.png">')
     assert in_chromium(control)[1]
+
+
+@needs_chromium
+def test_nine_runs_of_different_models_fit_a_terminal_and_a_few_pages(tmp_path):
+    models = ["llama3_8b_pretrain_8gpu_gb300_bf16", "qwen3_30b_a3b_pretrain_8gpu_gb300_bf16"]
+    models.append("nemotron_3_nano_pretrain_8gpu_gb300_bf16")
+    folders = []
+    for name, gpus in itertools.product(models, (8, 32, 64)):
+        cfg = resolve([name, "-ng", str(gpus)]).config
+        (folder := tmp_path / f"{name}-{gpus}").mkdir()
+        Log(batch=cfg.train.global_batch_size, world=gpus).start().steps(1, 50, 12 + gpus / 50).write(
+            folder, "train.log"
+        )
+        save_config(cfg, folder / "config.yaml")
+        folders.append(folder)
+    found = report(folders)
+    table = to_text(found).split("\n\n")[-2]
+    assert max(map(len, table.splitlines())) <= 120 and "target.num_gpus: 8 (A, D, G); 32 (B, E, H)" in table
+    (page := tmp_path / "page.html").write_text(to_html(found))
+    document, _ = in_chromium(page)
+    assert "Scaling" in document.images and all(folder.name in document.text for folder in folders)
+    assert printed_pages(page) <= 4

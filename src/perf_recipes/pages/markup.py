@@ -21,10 +21,17 @@ header { border-left: 6px solid; padding: 10px 16px; border-radius: 4px }
 .cards { display: grid; grid-template-columns: repeat(auto-fit, minmax(210px, 1fr)); gap: 8px; margin-top: 8px }
 .cards div { border: 1px solid #dde2e8; border-radius: 4px; padding: 8px 12px; font-size: 13px }
 .cards b { display: block; font-size: 21px } .cards small { font-size: 12px }
-.plots { display: flex; flex-wrap: wrap; gap: 0 16px } figure { margin: 0; flex: 1 1 380px } .wide { flex-basis: 100% }
-img { width: 100%; max-height: 320px } table { border-collapse: collapse; margin-top: 6px } pre { overflow-x: auto }
-th, td { text-align: left; padding: 3px 24px 3px 0; border-bottom: 1px solid #dde2e8 }
+.plots { display: flex; flex-wrap: wrap; gap: 0 16px } figure { margin: 0; flex: 1 1 380px; max-width: 520px }
+figure.wide { flex-basis: 100%; max-width: none }
+img { width: 100%; max-height: 320px } table { border-collapse: collapse; margin-top: 6px }
+pre { white-space: pre-wrap } td span { padding: 0 5px; border-radius: 3px }
+th, td { text-align: left; padding: 3px 16px 3px 0; border-bottom: 1px solid #dde2e8 }
+th, td:not(:first-child, :last-child) { overflow-wrap: normal } td:first-child { min-width: 2em }
 footer { font-size: 12px; margin-top: 20px }
+@page { margin: 12mm }
+@media print { * { print-color-adjust: exact } body { font-size: 10px; margin: 0; padding: 0 } h1 { font-size: 18px }
+  h2 { font-size: 13px } h3 { font-size: 11px } h2, h3 { break-after: avoid } figure, tr { break-inside: avoid }
+  figure { flex: 0 1 48% } footer { font-size: 9px } }
 </style>"""
 
 
@@ -44,9 +51,14 @@ def bullets(items: Sequence[str]) -> str:
 
 
 def table(rows: Sequence[Iterable[str]]) -> str:
-    """The first row is the heading."""
-    cells = ("".join(tag("td" if index else "th", cell) for cell in row) for index, row in enumerate(rows))
+    """The first row is the heading. A cell that is a verdict has its colour."""
+    cells = ("".join(_cell(cell) if index else tag("th", cell) for cell in row) for index, row in enumerate(rows))
     return f"<table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
+
+
+def _cell(text: str) -> str:
+    is_verdict = text in ("PASSED", "FAILED", "INCOMPLETE")
+    return f'<td><span class="{text}">{text}</span></td>' if is_verdict else tag("td", text)
 
 
 def figure(title: str, svg: str, *, wide: bool) -> str:

@@ -9,8 +9,9 @@ from perf_recipes.pages import bullets, check_plotting, figure, head, table, tag
 from perf_recipes.report import wording
 from perf_recipes.report.reporting import Report
 from perf_recipes.report.run_report import RunReport
-from perf_recipes.report.text import headline, side_by_side
+from perf_recipes.report.text import MOST_COLUMNS, differences, grouped, headline, in_rows, side_by_side
 
+_MOST_ON_TOP = 8
 _METHOD = (
     "Made by perf-recipes. Figures are measured from the log, unless marked as published or predicted. Goodput is the "
     "share of the wall time that went to steps that were kept, at their usual pace. Published results are NVIDIA's, "
@@ -33,21 +34,32 @@ def _parts(report: Report) -> Iterator[str]:
     warning = None if report.reasons else report.speed_warning
     colour, banner = ("caution", f"{report.result}, but {warning}") if warning else (report.result, report.result)
     yield f'<header class="{colour}">' + tag("h1", banner) + tag("p", summary[0].upper() + summary[1:])
-    yield bullets(report.reasons) + "</header>"
-    if several:
+    yield bullets(report.reasons[:_MOST_ON_TOP]) + "</header>"
+    if others := report.reasons[_MOST_ON_TOP:]:
+        yield tag("h2", "The other reasons") + bullets(others)
+    if many := len(report.runs) > MOST_COLUMNS:
+        yield tag("h2", "Runs") + table(in_rows(report))
+    elif several:
         yield tag("h2", "Side by side") + table([["", *names], *side_by_side(report)[1:]])
     for run, name in zip(report.runs, names, strict=True):
-        yield from _run(run, name)
+        yield from _briefly(run, name) if many else _run(run, name)
     yield '<div class="plots">'
     for title, svg, wide in plots(report.runs):
         yield figure(title, svg, wide=wide)
     yield "</div>"
     if report.differences:
-        rows = [[key, *map(show, values)] for key, values in report.differences.items()]
-        yield tag("h2", "What differs") + table([["", *names], *rows])
+        changed, more = differences(report)
+        rows = [[key, *([grouped(values)] if many else map(show, values))] for key, values in changed.items()]
+        yield tag("h2", "What differs") + table([["", *(["Values"] if many else names)], *rows])
+        yield from (tag("p", sentence) for sentence in more)
     if report.fabric:
         yield tag("h2", "Fabric") + tag("pre", "\n".join(logs_text(report.fabric)))
     yield tag("footer", _METHOD) + "</body></html>"
+
+
+def _briefly(run: RunReport, name: str) -> Iterator[str]:
+    yield tag("h3", name) + f'<p class="quiet">{escape(wording.subtitle(run))}</p>'
+    yield bullets([*(label.text for label in run.labels), *wording.remarks(run)])
 
 
 def _run(run: RunReport, name: str) -> Iterator[str]:

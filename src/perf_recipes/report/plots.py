@@ -7,12 +7,13 @@ from dataclasses import asdict
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from perf_recipes.config import flops_per_token
 from perf_recipes.pages.drawing import new_axes, style, svg
 from perf_recipes.report import wording
 from perf_recipes.report.run_report import RunReport
 from perf_recipes.results.timing import Point
 
-_RUN_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_RUN_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#882255", "#999933")
 _TIME_COLOURS = ("#009e73", "#56b4e9", "#0072b2", "#e69f00", "#d55e00", "#555555", "#c4c4c4")
 _MOST_DRAWN = 1500
 
@@ -25,6 +26,8 @@ def plots(runs: Sequence[RunReport]) -> Iterator[tuple[str, str, bool]]:
             drawn.append(("Loss", _loss(runs), False))
         if any(run.timing for run in runs):
             drawn.append(("Step time", _step_time(runs), False))
+        if series := _by_size(runs):
+            drawn.append(("Scaling", _scaling(series), False))
         if any(run.spent for run in runs):
             drawn.append(("Where the time went", _time(runs), True))
     yield from drawn
@@ -60,6 +63,27 @@ def _step_time(runs: Sequence[RunReport]) -> str:
         axes.yaxis.set_major_formatter("{x:g}")
     else:
         axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
+    return _svg(axes, legend=True)
+
+
+def _by_size(runs: Sequence[RunReport]) -> list[list[tuple[int, float, int]]]:
+    """The GPUs, rate and index of the runs of each model, GPU and precision that ran at more than one size."""
+    alike: dict[object, list[tuple[int, float, int]]] = {}
+    for index, report in enumerate(runs):
+        run, rate = report.run, report.rates.tokens_per_s
+        if run.config and run.num_gpus and rate:
+            key = flops_per_token(run.config), run.gpu, run.precision
+            alike.setdefault(key, []).append((run.num_gpus, rate, index))
+    return [sorted(points) for points in alike.values() if len({gpus for gpus, _, _ in points}) > 1]
+
+
+def _scaling(series: list[list[tuple[int, float, int]]]) -> str:
+    axes = new_axes(5.1, 2.5)
+    for points in series:
+        shares = [100 * rate / points[0][1] for _, rate, _ in points]
+        label = ", ".join(wording.letter(index) for *_, index in points)
+        axes.plot([gpus for gpus, _, _ in points], shares, marker="o", markersize=3, label=label)
+    axes.set(xlabel="GPUs", ylabel="% of the smallest's rate per GPU", ylim=(0, None))
     return _svg(axes, legend=True)
 
 
@@ -105,5 +129,5 @@ def _over_steps(unit: str) -> Axes:
 
 def _svg(axes: Axes, *, legend: bool) -> str:
     if legend:
-        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4, frameon=False, borderaxespad=0)
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=6, frameon=False, borderaxespad=0, columnspacing=1)
     return svg(axes)

@@ -9,6 +9,8 @@ from perf_recipes.report import wording
 from perf_recipes.report.reporting import Report
 
 _WIDTH, _MOST_DIFFERENCES = 120, 40
+MOST_COLUMNS = 3
+"""With more runs than this, each has a row in place of a column."""
 
 
 def to_text(report: Report) -> str:
@@ -28,12 +30,14 @@ def _lines(report: Report) -> Iterator[str]:
             yield from _wrap("  * ", remark)
         yield ""
     if several:
-        rows = side_by_side(report)
-        changed = [[key, *(show(value)[:32] for value in values)] for key, values in report.differences.items()]
-        yield from _table(rows + changed[:_MOST_DIFFERENCES])
-        if len(changed) > _MOST_DIFFERENCES:
-            yield f"{len(changed) - _MOST_DIFFERENCES} more settings differ: --json and --html have each."
-        yield ""
+        changed, more = differences(report)
+        if len(report.runs) > MOST_COLUMNS:
+            yield from _table(in_rows(report))
+            yield from (line for key, values in changed.items() for line in _wrap("  ", f"{key}: {grouped(values)}"))
+        else:
+            rows = [[key, *(show(value)[:32] for value in values)] for key, values in changed.items()]
+            yield from _table(side_by_side(report) + rows)
+        yield from [*more, ""]
     if report.fabric:
         yield "Fabric"
         yield from (f"  {line}" for line in logs_text(report.fabric))
@@ -50,6 +54,30 @@ def side_by_side(report: Report) -> list[list[str]]:
         ["Result", *("baseline" if run.is_baseline else run.result for run in report.runs)],
         *([row[0].name, *(figure.value for figure in row)] for row in zip(*columns, strict=True)),
     ]
+
+
+def in_rows(report: Report) -> list[list[str]]:
+    """The same with a row for each run, less the figures that say least."""
+    kept = [row for row in side_by_side(report) if row[0] not in ("Predicted step", "First step after")]
+    return [list(row) for row in zip(*kept, strict=True)]
+
+
+def differences(report: Report) -> tuple[dict[str, list[object]], list[str]]:
+    """The settings to show, and a sentence about the others. Of runs of different models, only the layouts matter."""
+    found, layouts = report.differences, ("target.", "train.", "model.seq_length")
+    if len(report.runs) > MOST_COLUMNS and found.keys() & {"model.hidden_size", "model.num_layers"}:
+        found = {key: values for key, values in found.items() if key.startswith(layouts) or "parallel_size" in key}
+    shown = dict(list(found.items())[:_MOST_DIFFERENCES])
+    left = len(report.differences) - len(shown)
+    return shown, [f"{left} more settings differ: --json has each."] * bool(left)
+
+
+def grouped(values: Sequence[object]) -> str:
+    """Each value with the runs that have it, such as `2 (A, C); 4 (B)`."""
+    runs: dict[str, list[str]] = {}
+    for index, value in enumerate(values):
+        runs.setdefault(show(value)[:48], []).append(wording.letter(index))
+    return "; ".join(f"{value} ({', '.join(letters)})" for value, letters in runs.items())
 
 
 def headline(report: Report) -> str:
