@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 
 .PHONY: setup demo test test-proxies test-sweeps test-gpu lint bench rehearse-all rehearse-catalogue differential faults
-.PHONY: test-layouts test-versions against-bridge fingerprints gpu-bench predictions fit golden surface testbeds testbed-slurm testbed-kubernetes
+.PHONY: test-layouts test-versions against-bridge fingerprints gpu-bench predictions isolation fit golden surface testbeds testbed-slurm testbed-kubernetes
 
 setup: $(VENV)/.installed
 
@@ -92,6 +92,9 @@ faults: setup
 predictions: setup
 	$(BIN)/python benchmarks/prediction.py
 	$(BIN)/python benchmarks/layouts.py
+
+isolation: setup
+	PYTHONPATH=tests $(BIN)/python benchmarks/isolation.py $(ARGS)
 
 fit: setup
 	$(BIN)/python benchmarks/fit_constants.py

@@ -28,7 +28,10 @@ COMMANDS = manual.commands()
 def is_heavy(words):
     trains = words[0] in ("run", "run_script") and "--dryrun" not in words
     uses_hub = "--hf-model" in words or words[0] == "data"
-    return trains or uses_hub or words[0] in ("rehearse", "export") or "bench" in words or "--measure" in words
+    accepts = words[0] == "accept" and words[1] != "plan"
+    return (
+        trains or uses_hub or accepts or words[0] in ("rehearse", "export") or "bench" in words or "--measure" in words
+    )
 
 
 def cases(commands):
@@ -76,7 +79,7 @@ def test_a_long_command_is_well_formed(command, folder):
     module.add_arguments(parser := Parser())
     args = getattr(module, "parse", parse_args)(parser, words)
     names_recipe = getattr(args, "recipe", None) or getattr(args, "model_name", None)
-    assert names_recipe or name in ("data", "export", "fabric")
+    assert names_recipe or name in ("accept", "data", "export", "fabric")
     if names_recipe and "--hf-model" not in words:
         assert check(resolve(args)).errors == []
 

@@ -15,8 +15,9 @@ from support import nccl_logs, training_logs
 from support.listings import cluster, racks
 
 MODULES = (
-    ". catalog checks config data describe errors fabric launch memory plan rehearsal report resolve resolve.origin "
-    "runtime runtime.hugging_face tuning deepseek.common gpt_oss.common llama.common nemotronh.common qwen.common"
+    ". accept catalog checks config data describe errors fabric launch memory plan rehearsal report resolve "
+    "resolve.origin runtime runtime.hugging_face tuning "
+    "deepseek.common gpt_oss.common llama.common nemotronh.common qwen.common"
 )
 # What one package exports only for another.
 INTERNAL = {
@@ -99,6 +100,7 @@ def _json(folder):
         "plan": [RECIPE],
         "tune": [RECIPE],
         "report": [training_logs.healthy().write(folder), "--threshold", "goodputRatio>=0.5"],
+        "accept plan": ["slurm", "-g", "h100", "--nodes", "2"],
         "fabric check": [folder / "nccl.log"],
         "fabric nodes": [folder / "nodes.json"],
     }

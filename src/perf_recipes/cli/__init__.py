@@ -18,6 +18,7 @@ _COMMANDS = {
     "run": "train a recipe on this machine, starting torchrun for you",
     "data": "prepare training data: tokenize text into Megatron's indexed files",
     "rehearse": "run a recipe at full size without a GPU, to see what it would do on its cluster",
+    "accept": "accept a cluster: test its nodes, fabric and training, name the bad nodes, and write a report to sign",
     "fabric": "validate a cluster's NVLink and network: its nodes, nccl-tests jobs, and their logs",
     "launch": "write a recipe's job for Slurm or Kubernetes, and submit it",
     "wait": "go back to following a job that `launch --submit --wait` submitted, and report on it",

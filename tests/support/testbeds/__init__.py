@@ -11,7 +11,7 @@ import pytest
 from support.testbeds import kubernetes_bed, slurm_bed
 
 
-def _started(bed):
+def started_or_skipped(bed):
     if reason := bed.unavailable():
         (pytest.fail if os.environ.get("REQUIRE_TESTBEDS") else pytest.skip)(reason)
     return bed.started()
@@ -19,11 +19,11 @@ def _started(bed):
 
 @pytest.fixture(scope="module")
 def slurm():
-    with _started(slurm_bed) as bed:
+    with started_or_skipped(slurm_bed) as bed:
         yield bed
 
 
 @pytest.fixture(scope="module")
 def kubernetes():
-    with _started(kubernetes_bed) as bed:
+    with started_or_skipped(kubernetes_bed) as bed:
         yield bed

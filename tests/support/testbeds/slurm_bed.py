@@ -1,4 +1,4 @@
-"""Slurm with two nodes of four make-believe GPUs, in a network namespace that has nothing but loopback."""
+"""Slurm with four nodes of four make-believe GPUs, in a network namespace that has nothing but loopback."""
 
 import contextlib
 import os
@@ -10,6 +10,7 @@ import subprocess
 
 from support.testbeds.processes import Bed, wait_for
 
+NODES = ("n1", "n2", "n3", "n4")
 _PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 _PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare", "nsenter")
 # A requeued job is held until its old credential has expired, which by default takes two minutes.
@@ -30,10 +31,13 @@ SelectType=select/cons_tres
 SchedulerParameters=sched_interval=1,batch_sched_delay=0,bf_interval=1
 SlurmdParameters=config_overrides
 ReturnToService=2
+SlurmdTimeout=30
 GresTypes=gpu
 NodeName=DEFAULT CPUs=8 RealMemory=4000 Gres=gpu:4
 NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port=26821
 NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port=26822
+NodeName=n3 NodeHostname={host} NodeAddr=127.0.0.1 Port=26823
+NodeName=n4 NodeHostname={host} NodeAddr=127.0.0.1 Port=26824
 PartitionName=batch Nodes=ALL Default=YES MaxTime=INFINITE State=UP
 """
 
@@ -67,7 +71,7 @@ def started():
     with Slurm(inherited | {"PATH": _PATH, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}) as bed:
         folder = bed.folder
         folder.chmod(0o755)
-        for name in ("state", "spool/n1", "spool/n2", "munge"):
+        for name in ("state", "munge", *(f"spool/{node}" for node in NODES)):
             (folder / name).mkdir(parents=True)
         for index in range(4):
             (folder / f"gpu{index}").touch()
@@ -85,8 +89,7 @@ def started():
         wait_for((folder / "munge" / "socket").exists, bed.logs)
         bed.prefix = ["nsenter", "--net", f"--target={munged.pid}"]
         bed.serve("slurmctld", "slurmctld", "-D")
-        for node in ("n1", "n2"):
-            bed.serve(node, "slurmd", "-D", "-N", node)
-        wait_for(lambda: bed.run("sinfo", "--noheader", "--format=%D %t").stdout == "2 idle\n", bed.logs)
+        bed.daemons = {node: bed.serve(node, "slurmd", "-D", "-N", node) for node in NODES}
+        wait_for(lambda: bed.run("sinfo", "--noheader", "--format=%D %t").stdout == "4 idle\n", bed.logs)
         bed.callback(bed.drain)
         yield bed
