@@ -184,3 +184,18 @@ def test_what_is_no_training_log_is_refused(tmp_path, content, words):
     (tmp_path / "log").write_bytes(content)
     with pytest.raises(ConfigError, match=words):
         report(tmp_path / "log")
+
+
+@pytest.mark.parametrize("cause", ["Failed to recv, got 0 bytes.", "Connection reset by peer"])
+def test_torchruns_race_at_its_exit_barrier_fails_no_finished_run(cause, tmp_path):
+    """The first node's agent can close the store while another still waits on it. The lines are from a real job."""
+    agent = "E1230 03:42:22.507000 24617 torch/distributed/elastic/agent/server/api.py:1008]"
+    lines = [
+        "Exception raised from recvBytes at torch/csrc/distributed/c10d/Utils.hpp:790 (most recent call first):",
+        "frame #0: c10::Error::Error(c10::SourceLocation, std::string) + 0x9d (0x7f7402f5e60d in libc10.so)",
+        f"{agent} Error waiting on exit barrier. Elapsed: 0.028 seconds",
+        f"{agent} Traceback (most recent call last):",
+        f"{agent} torch.distributed.DistNetworkError: {cause}",
+    ]
+    assert report(healthy().raw(*lines).write(tmp_path)).result == "PASSED"
+    assert report(healthy().raw(*lines, "RuntimeError: another").write(tmp_path)).result == "FAILED"

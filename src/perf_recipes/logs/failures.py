@@ -73,7 +73,7 @@ _WARNING = re.compile(r"(?i:\bwarn(?:ing)?\b)|[a-z]Warning: |(?<!\w)W\d{3,4} \d\
 _ROUTINE = re.compile(r"\b(?:INFO|DEBUG)\b|(?<!\w)I\d{3,4} \d\d:|\[NeMo [IW] ")
 _HARMLESS = re.compile(
     rf"\w \.{{3,}} |^\w+_\w+: \w+$|{_XID}(?:43|45|63|92|121|137)\b|Non-?fatal|Unable to register cu|\braise [A-Za-z]"
-    r"|pip's dependency resolver|fatal: (?:not a git repository|detected dubious ownership)"
+    r"|\bframe #\d+: |pip's dependency resolver|fatal: (?:not a git repository|detected dubious ownership)"
     r"|(?i:\b(?:ignor(?:ed|ing)|retry(?:ing)?|fall(?:ing|s)? ?back|skipping|optional"
     r"|(?:to|not) import|docstring|(?:0|no|without) (?:\w+ )?(?:error|fail)\w*|(?:error|fail)\w*\W+(?:count\W+)?0)\b)"
 )
@@ -88,6 +88,8 @@ HINTS = (
 """In lower case, words of which every such line has one, for a cheap first test."""
 
 _FRAME = re.compile(r'File "[^"]*", line \d+')
+_GOES_ON = ("Exception ignored ", "Error waiting on exit barrier")
+"""Python goes on after the exception that follows. So does torchrun, whose ranks have by then all succeeded."""
 _TRACEBACK = "Traceback (most recent call last)"
 _RANK = re.compile(r"\b[Rr]anks? (?:= )?(\d{1,7})\b(?: \(([\w.-]{1,253})\))?|\btasks? (\d{1,7})")
 _HOST = re.compile(r"\bnode ([\w.-]{0,63}\d[\w.-]{0,190})|srun: error: ([\w.-]{1,253}): task")
@@ -135,12 +137,13 @@ class FailureReader:
         text = body.strip()
         if _FRAME.search(text):
             self._source_line = number + 1
-        elif "Exception ignored " in text:  # Python goes on after the one that follows
+        elif any(words in text for words in _GOES_ON):
             self._swallowed = True
         elif _TRACEBACK in text:
             self._traceback = self._traceback or _located(UNKNOWN, POSSIBLE, raw, _TRACEBACK, number)
         elif (number != self._source_line or not body.startswith("  ")) and (found := _classified(text)):
-            swallowed, self._swallowed, self._traceback = self._swallowed and found[0] == "exception", False, None
+            swallowed = self._swallowed and found[0] in ("exception", "echo")
+            self._swallowed, self._traceback = False, None
             if not swallowed and not any(words in raw for words in self._ignore):
                 return _located(found[0], found[1], raw, found[2], number)
         return None
