@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
+import random
 
 import pytest
 from support.simulated_cluster import Simulation, plan_for, study
 
 from perf_recipes.accept.jobs import Outcome
 from perf_recipes.accept.plan_file import Limits
+from perf_recipes.accept.stages import benchmarks_of
 
 WHOLE = "slow on the whole cluster"
 
@@ -49,8 +51,8 @@ class Scripted(Simulation):
         return self.script(job) or super().outcome(job, rng)
 
 
-def scripted(script, plan=None):
-    simulation = Scripted(plan or plan_for("h100", 16))
+def scripted(script, plan=None, **more):
+    simulation = Scripted(plan or plan_for("h100", 16), **more)
     simulation.script = script
     return simulation.report()
 
@@ -120,3 +122,47 @@ def test_a_soak_lasts_its_time_at_the_measured_pace_and_is_not_repeated():
     report = scripted(lambda job: job.benchmark.is_soak and (seen.append(job.work.args) or Outcome("a hang")), plan)
     assert [args[-2:] for args in seen] == [("-ms", str(7200 // 5))]
     assert report["result"] == "FAILED" and report["jobs"][-1]["benchmark"] == "Health after the soak"
+
+
+@pytest.mark.parametrize(("gpu", "nodes"), [("h100", 3), ("gb300", 4), ("b200", 5)])
+def test_a_small_cluster_with_too_few_sound_nodes_blames_no_sound_one(gpu, nodes):
+    assert study(gpu, nodes, range(120))["innocent"] == 0
+
+
+@pytest.mark.parametrize(("gpu", "nodes"), [("h100", 1), ("gb300", 3), ("gb300", 37), ("h100", 11), ("cpu", 4)])
+def test_whatever_jobs_do_the_search_ends_and_its_verdict_has_reasons(gpu, nodes):
+    plan = dataclasses.replace(plan_for(gpu, nodes), soak="1h", repeats=2, pair_rounds=2)
+    benchmarks = benchmarks_of(plan)
+    for seed in range(40):
+        rng, odds = random.Random(seed), [0.01, 0.05, 0.2, 0.5, 0.9][seed % 5]
+
+        def script(job, rng=rng, odds=odds):
+            assert len(set(job.nodes)) == len(job.nodes) and job.benchmark.runs_on(len(job.nodes))
+            mishaps = [Outcome("a crash"), Outcome("cancelled", is_unknown=True), Outcome("wrong", is_wrong=True)]
+            mishaps.append(Outcome("lost", blamed={job.nodes[-1]: "it is down"}))
+            return rng.random() < odds and rng.choice(mishaps)
+
+        report = scripted(script, plan, benchmarks=benchmarks)
+        assert (report["result"] == "PASSED") == (not report["reasons"])
+        assert (report["result"] == "FAILED") == any(row["result"] == "FAILED" for row in report["criteria"])
+
+
+def test_a_node_just_under_a_limit_that_all_are_near_fails_the_cluster_and_is_not_blamed():
+    def script(job):
+        if job.benchmark.name.endswith(", 8 GPUs"):
+            floor = job.benchmark.criteria["tokens_per_s"].floor
+            return Outcome(figures={"tokens_per_s": floor * (0.99 if job.nodes == ("node03",) else 1.01)})
+
+    report = scripted(script)
+    assert (report["result"], report["failed_nodes"]) == ("FAILED", []) and "on node03" in report["reasons"][0]
+
+
+def test_a_machine_that_gets_busy_half_way_fails_no_cpu_node():
+    seen = []
+
+    def script(job):
+        if job.benchmark.name == "llama3_8b, 2 nodes":
+            seen.append(job)
+            return Outcome(figures={"tokens_per_s": 400 if seen[1:] else 1000})
+
+    assert scripted(script, plan_for("cpu", 4))["result"] == "PASSED"

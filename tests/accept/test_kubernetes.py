@@ -28,10 +28,13 @@ def bed(kubernetes):  # noqa: F811
     return kubernetes
 
 
-@pytest.mark.parametrize(("gpu", "nodes", "cloud"), [("gb300", 36, None), ("h100", 9, "aws")])
+@pytest.mark.parametrize(
+    ("gpu", "nodes", "cloud"),
+    [("gb300", 8, None), ("h100", 3, "aws"), pytest.param("gb300", 36, None, marks=pytest.mark.sweep)],
+)
 def test_every_job_of_a_plan_is_accepted_and_pinned_to_its_nodes(gpu, nodes, cloud, bed):
-    site = Site(cloud=cloud)
-    plan = accept.make_plan(accept.find_cluster("kubernetes", gpu=gpu, nodes=nodes), site=site)
+    site = Site(cloud=cloud, rack_nodes=str(nodes // 2))
+    plan = accept.make_plan(accept.find_cluster("kubernetes", site, gpu=gpu, nodes=nodes), site=site)
     jobs, texts = [job for one in benchmarks_of(plan) for job in planned_jobs(plan, one)], []
     for number, job in enumerate(jobs):
         texts.append(launching.for_kubernetes(job, plan.cluster, site, f"accept-{number}", "run")[0].text)

@@ -8,12 +8,13 @@ import functools
 import statistics
 from collections import Counter
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from perf_recipes.accept.hostlists import compress
 from perf_recipes.accept.jobs import Benchmark, Domains, Job, Nodes, Outcome
 
 type Rounds[Result] = Generator[list[Job], list[Outcome], Result]
+_NO_NODE = "No one node was found to explain it: look at the links, switches and routes between them"
 _FEW = 3
 """More bad groups than this, if they are most of all, have a cause that no node is to blame for."""
 
@@ -88,6 +89,16 @@ class Findings:
     is_finished: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class _Case:
+    """Nodes to be tried, and the limits that their group missed. One node that `is_confirming` has failed already."""
+
+    suspects: Nodes
+    limits: Mapping[str, Limit]
+    is_confirming: bool = False
+    tries: int = 0
+
+
 def number(value: float) -> str:
     """To three figures or more, with no exponent for what is large."""
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
@@ -114,9 +125,10 @@ class Search:
         self._first = trials = yield from self._round(groups * repeats, "first")
         self._find_what_is_shared()
         strikes: dict[Nodes, list[Trial]] = {}
+        for trial in trials:
+            trial.limits = self._limits(len(trial.job.nodes))
         while True:
             for trial in trials:
-                trial.limits = self._limits(len(trial.job.nodes))
                 trial.stands = trial.passed or found.is_broken or self._benchmark.is_soak
                 if not trial.passed:
                     strikes.setdefault(trial.job.nodes, []).append(trial)
@@ -126,10 +138,10 @@ class Search:
                 break
             if not (groups := (yield from self._follow_up(bad))):
                 break
-            trials = yield from self._round(groups, "repeat")
+            trials = yield from self._repeat(groups)
         for nodes, failures in strikes.items():
             if found.blamed.keys() & set(nodes):
-                failures[0].stands = True
+                next((one for one in failures if not one.outcome.is_unknown), failures[0]).stands = True
             elif wrong := next((one for one in failures if one.outcome.is_wrong and not one.stands), None):
                 self._unexplained([wrong], "It did not come back, but wrong values are never chance")
 
@@ -146,6 +158,18 @@ class Search:
                 self._found.blamed.setdefault(node, reason)
         self._found.trials += trials
         return trials
+
+    def _repeat(self, groups: list[Nodes]) -> Rounds[list[Trial]]:
+        """A group that passed runs again beside them, in case the peers' figures no longer hold."""
+        taken = {node for group in groups for node in group} | self._found.blamed.keys()
+        passed = [one.job.nodes for one in self._first if one.passed and one.limits and not taken & set(one.job.nodes)]
+        trials = yield from self._round([*groups, *passed[:1]], "repeat")
+        for trial in trials[: len(groups)]:
+            limits = self._limits(len(trial.job.nodes))
+            trial.limits = self._allowing_for(trials[-1], limits) if passed else limits
+            if trial.passed and not self._meets_fixed_limits(trial):
+                trial.limits = limits
+        return trials[: len(groups)]
 
     def _figures(self, key: str, least_nodes: float = 0) -> list[float]:
         ended = (one for one in self._first if not one.outcome.error and len(one.job.nodes) >= least_nodes)
@@ -207,7 +231,7 @@ class Search:
             elif len(nodes) == 1 and len(real) > 1 and all(one.outcome.error for one in real[-2:]):
                 blamed[nodes[0]] = real[-1].reason
             elif nodes in self._searched and real[2:]:
-                self._unexplained(real, "No one node explains it: look at the links, switches and routes between them")
+                self._unexplained(real, _NO_NODE if nodes[1:] else "Sound nodes were no faster beside it")
             else:
                 again.append(nodes)
                 to_search += real[1:][-1:]
@@ -233,61 +257,79 @@ class Search:
         return chosen
 
     def _narrow(self, failures: list[Trial]) -> Rounds[None]:
-        """A case is some suspects, the limits that they missed, and whether they are one node that has failed."""
-        cases = [(one.job.nodes, one.limits, len(one.job.nodes) == 1) for one in failures]
+        """A failure counts against its suspects only if their partners have passed."""
         self._searched.update(failure.job.nodes for failure in failures)
+        cases = [case for one in failures for case in self._after_failing(_Case(one.job.nodes, one.limits))]
         any_passed = False
-        while cases and (any_passed or len(cases) <= max(_FEW, len(failures))):
-            self._suspects = {node for suspects, _, _ in cases for node in suspects}
-            parts = [
-                (part, limits, confirming, group)
-                for suspects, limits, confirming in cases
-                for part in ([suspects] if confirming else self._halves(suspects))
-                if (group := self._made_up(part))
-            ]
-            control = self._control(next((part for part, _, confirming, _ in parts if confirming), None))
-            if not parts:
-                return
-            trials = yield from self._round([*(group for *_, group in parts), *control], "narrowing")
-            cases = []
-            for (part, limits, confirming, _), trial in zip(parts, trials, strict=False):
-                trial.limits = self._allowing_for(trials[-1], limits) if confirming and control else limits
-                if trial.passed:
+        while cases and (any_passed or len(cases) <= 2 * max(_FEW, len(failures))):
+            self._suspects = {node for case in cases for node in case.suspects}
+            made = [(case, self._made_up(case.suspects)) for case in cases]
+            ready = [(case, group) for case, group in made if group and self._is_news(case, group)]
+            control = self._control() if any(case.is_confirming for case, _ in ready) else []
+            trials = (yield from self._round([*(group for _, group in ready), *control], "narrowing")) if ready else []
+            for (case, _), trial in zip(ready, trials, strict=False):
+                with_control = case.is_confirming and control
+                trial.limits = self._allowing_for(trials[-1], case.limits) if with_control else case.limits
+                if trial.passed and self._meets_fixed_limits(trial):
                     any_passed, trial.stands = True, len(trial.job.nodes) == 1
                     self._proven.update(trial.job.nodes)
-                elif trial.outcome.is_unknown or self._found.blamed.keys() & set(trial.job.nodes):
-                    continue
-                elif confirming:
-                    partners = " with sound nodes" * (len(trial.job.nodes) > 1)
-                    self._found.blamed[part[0]] = f"{trial.reason} (confirmed by a repeat{partners})"
-                else:
-                    cases.append((part, limits, len(part) == 1))
+                    self._suspects -= set(case.suspects)
+            tried = {case.suspects: trial for (case, _), trial in zip(ready, trials, strict=False)}
+            cases = [later for case in cases for later in self._after(case, tried.get(case.suspects))]
 
-    def _halves(self, suspects: Nodes) -> list[Nodes]:
+    def _meets_fixed_limits(self, trial: Trial) -> bool:
+        """A slow control spares a node the blame. It does not lower what was agreed."""
+        fixed = {key: self._fixed(key) for key in self._benchmark.criteria.keys() - self._found.shared.keys()}
+        return all(trial.outcome.figures[key] >= limit.value for key, limit in fixed.items() if limit)
+
+    def _is_news(self, case: _Case, group: Nodes) -> bool:
+        """Running a failed group once more tells nothing, until the others in it have passed."""
+        return group not in self._searched or self._are_trusted(set(group) - set(case.suspects))
+
+    def _are_trusted(self, partners: set[str]) -> bool:
+        return partners <= self._proven and not partners & (self._suspects | self._found.blamed.keys())
+
+    def _after(self, case: _Case, trial: Trial | None) -> list[_Case]:
+        if (trial and trial.passed) or self._found.blamed.keys() & set(case.suspects):
+            return []
+        if not trial or trial.outcome.is_unknown or not self._are_trusted(set(trial.job.nodes) - set(case.suspects)):
+            return [replace(case, tries=case.tries + 1)] if case.tries < _FEW else []
+        if case.is_confirming:
+            partners = " with sound nodes" * (len(trial.job.nodes) > 1)
+            self._found.blamed[case.suspects[0]] = f"{trial.reason} (confirmed by a repeat{partners})"
+            return []
+        return self._after_failing(case)
+
+    def _after_failing(self, case: _Case) -> list[_Case]:
+        if len(suspects := case.suspects) == 1:
+            return [_Case(suspects, case.limits, is_confirming=True)]
         unit = self._benchmark.unit if len(suspects) >= 2 * self._benchmark.unit else 1
         middle = max(len(suspects) // unit // 2, 1) * unit
-        return [suspects[:middle], suspects[middle:]]
+        return [_Case(half, case.limits) for half in (suspects[:middle], suspects[middle:])]
 
-    def _control(self, beside: Nodes | None) -> list[Nodes]:
+    def _control(self) -> list[Nodes]:
         """Sound nodes that run with a confirmation, in case everything has slowed since the first round."""
-        sound = self._spare(self._domain_of, ()) if beside and self._benchmark.criteria else []
-        return [group] if sound and (group := self._made_up((sound[0],))) else []
+        sound = self._spare(self._domain_of, ()) if self._benchmark.criteria else []
+        group = self._made_up((sound[0],)) if sound else None
+        return [group] if group and self._are_trusted(set(group)) else []
 
     def _allowing_for(self, control: Trial, limits: Mapping[str, Limit]) -> dict[str, Limit]:
+        """To be blamed, a node must be clearly slower than the control, and not just across a limit from it."""
         control.purpose, allowed = "control", dict(limits)
         for key, limit in limits.items():
             share, figure = self._benchmark.criteria[key].peers or 1, control.outcome.figures.get(key)
-            if figure and figure < limit.value:
+            share = share if figure and figure < limit.value else (1 + share) / 2
+            if figure and share * figure < limit.value:
                 allowed[key] = Limit(share * figure, f"{100 * share:g}% of what sound nodes reached beside it")
         return allowed
 
     def _spare(self, among: Iterable[str], taken: Iterable[str]) -> list[str]:
-        """Nodes that passed come first, and then those that were lent least, so that a repeat has other partners."""
-        out = {*taken, *self._suspects, *self._found.blamed}
-        return sorted((n for n in among if n not in out), key=lambda node: (node not in self._proven, self._lent[node]))
+        """Those that passed come first and suspects last. Among equals, those lent least: a repeat has new partners."""
+        out, suspects, proven = {*taken, *self._found.blamed}, self._suspects, self._proven
+        return sorted((n for n in among if n not in out), key=lambda n: (n in suspects, n not in proven, self._lent[n]))
 
     def _made_up(self, part: Nodes) -> Nodes | None:
-        """With enough sound nodes for a job, or `None` if there are too few."""
+        """With enough other nodes for a job, or `None` if there are too few."""
         benchmark, nodes = self._benchmark, list(part)
         counts = Counter(self._domain_of[node] for node in part)
         for domain, count in counts.items():

@@ -117,9 +117,9 @@ def _name(plan: AcceptancePlan, workload: Workload) -> str:
 
 
 def _training(plan: AcceptancePlan, workload: Workload, name: str) -> Iterator[Benchmark]:
-    """A scale at which the jobs would be those of an earlier one is passed over."""
+    """A scale whose jobs would be as large as an earlier one's is passed over."""
     cluster, own = plan.cluster, layout_of(workload.args, plan.cluster)
-    made, base = list[list[Nodes]](), None
+    made, base = set[int](), None
     for scale in workload.scales:
         benchmark = _at_scale(plan, own, name, scale)
         if not (planned := benchmark.groups(cluster.domains())) and scale != DOMAIN:
@@ -127,9 +127,9 @@ def _training(plan: AcceptancePlan, workload: Workload, name: str) -> Iterator[B
                 f"{workload.args}: at the scale {scale} it needs {benchmark.least} nodes or more, in blocks of "
                 f"{benchmark.block} from one NVLink domain, and the cluster has no room. Give it a smaller -ng."
             )
-        if planned and planned not in made:
-            made.append(planned)
-            layout = layout_of(own.args, cluster, max(map(len, planned)))
+        if planned and (size := max(map(len, planned))) not in made:
+            made.add(size)
+            layout = layout_of(own.args, cluster, size)
             criterion = _speed(plan, benchmark.name, layout, scaled=base is not None)
             yield dataclasses.replace(benchmark, criteria={TOKENS: criterion}, base=base)
             base = base or benchmark.name
