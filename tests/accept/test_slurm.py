@@ -38,7 +38,7 @@ def bed():
 
 @contextlib.contextmanager
 def accepting(bed, folder, *words):
-    command = [*bed.prefix, *ACCEPT, "run", "slurm", *words, "--package", "installed", "--out", "out 100%"]
+    command = [*bed.prefix, *ACCEPT, "run", "slurm", *words, "--out", "out 100%"]
     with (
         (folder / "said").open("a") as said,
         subprocess.Popen(command, env=bed.env, cwd=folder, stdout=said, stderr=said) as process,

@@ -18,6 +18,7 @@ from perf_recipes.accept.text import span
 from perf_recipes.errors import TrainingError
 from perf_recipes.launch import durations
 
+_RELEASED = ".released"
 _LONGEST_PAUSE = 10  # Everyone shares the controller.
 _GRACE_S = 60
 """How long a node may be out of service, or a log be missing, before that is believed."""
@@ -39,13 +40,31 @@ class Dispatcher:
         if left := [job for job in jobs if found[job.name] is None]:
             count, sizes = len(left), span(len(job.nodes) for job in left)
             self._say(f"{jobs[0].benchmark.name}: {count} job{'s' * (count > 1)} of {sizes} node{'s' * (sizes != '1')}")
-        while left:
+        held = jobs
+        while (held := self._release(held)) or left:
             self._stop_if_cancelled()
-            if not self._step(left):
+            if not (left and self._step(left)):
                 time.sleep(min(pause + (time.monotonic() - began) / 120, _LONGEST_PAUSE))
             found |= {job.name: self._folder.outcome(job.name) for job in left}
             left = [job for job in left if found[job.name] is None]
         return [outcome for job in jobs if (outcome := found[job.name])]
+
+    def _release(self, jobs: list[Job]) -> list[Job]:
+        """Free what ended jobs hold, even if they ended before a kill. The result is those that may still hold any."""
+        held = []
+        for job in jobs:
+            folder = self._folder.job(job.name)
+            if self._folder.outcome(job.name) is None:
+                held.append(job)
+            elif not (folder / _RELEASED).exists() and (record := self._folder.record(job.name)):
+                try:
+                    self._scheduler.release(record["name"], folder)
+                except TrainingError as error:
+                    self._once(f"A job that has ended could not be removed, and that will be tried again: {error}")
+                    held.append(job)
+                else:
+                    (folder / _RELEASED).touch()
+        return held
 
     def _stop_if_cancelled(self) -> None:
         if (self._folder.path / CANCELLED).exists():
@@ -109,7 +128,7 @@ class Dispatcher:
         self._folder.finish(job.name, replace(outcome, details=outcome.details | {"image": record["image"]}))
         if outcome.error:
             self._say(f"{job.benchmark.name} on {compress(job.nodes)}: {outcome.error}")
-        self._scheduler.release(name, self._folder.job(job.name))
+        self._release([job])
         return True
 
     def _is_believed(self, node: str, words: str) -> bool:

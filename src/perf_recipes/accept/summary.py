@@ -46,7 +46,8 @@ def needs_a_limit(benchmark: Benchmark, benchmarks: list[Benchmark], plan: Accep
 
 def notes_of(plan: AcceptancePlan) -> list[str]:
     waived = f"The plan waives these checks: {', '.join(CHECKS[name] for name in plan.waive)}."
-    return [*[NO_GPUS] * (not plan.cluster.has_gpus), *plan.notes, *[waived] * bool(plan.waive)]
+    untrained = ["The plan has no training stage."] * (not plan.workloads)
+    return [*[NO_GPUS] * (not plan.cluster.has_gpus), *plan.notes, *untrained, *[waived] * bool(plan.waive)]
 
 
 def report_of(
