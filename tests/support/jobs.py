@@ -1,5 +1,6 @@
 """Whole runs, as separate processes with their own statuses, forked from a warm process to skip the imports."""
 
+import contextlib
 import os
 import sys
 import tempfile
@@ -73,11 +74,20 @@ class Job:
     def kill(self):
         for process in self.processes:
             if process.is_alive():
-                for child in psutil.Process(process.pid).children(recursive=True):
-                    child.kill()
+                for child in _descendants(process.pid):
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        child.kill()
                 process.kill()
         for process in self.processes:
             process.join()
+
+
+def _descendants(pid):
+    """A rank may end by itself at any moment once another has been killed."""
+    try:
+        return psutil.Process(pid).children(recursive=True)
+    except psutil.NoSuchProcess:
+        return []
 
 
 def command(cfg, out, *words, ranks=1):
