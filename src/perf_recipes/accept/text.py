@@ -1,20 +1,22 @@
 """A plan, a status and a report for a terminal, and the words that the page shares with them."""
 
+import functools
 import itertools
 import shlex
-import textwrap
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from perf_recipes.accept.hostlists import compress
 from perf_recipes.accept.isolation import number
+from perf_recipes.terminal import table, wrap
 
-_WIDTH, _MOST_REASONS = 120, 30
+_MOST_REASONS = 30
+_table = functools.partial(table, wrap_last=True)
 
 
 def cluster_words(gpu: str, nodes: int, domains: Sequence[int]) -> str:
-    """Such as `36 nodes of gb300, in 2 NVLink domains of 18`."""
+    """Such as `36 nodes of gb300, in NVLink domains: 2 of 18`."""
     sizes = ", ".join(f"{count} of {size}" for size, count in Counter(domains).most_common())
     return f"{nodes:,} node{'s' * (nodes > 1)} of {gpu}" + f", in NVLink domains: {sizes}" * bool(domains)
 
@@ -51,20 +53,6 @@ def _time(seconds: float) -> str:
     )
 
 
-def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    """The last column wraps."""
-    widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)][:-1]
-    for *cells, last in rows:
-        lead = "".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True))
-        yield from _wrapped(lead, last)
-
-
-def _wrapped(lead: str, text: str) -> list[str]:
-    width, indent = max(_WIDTH, len(lead) + 30), " " * len(lead)
-    lines = textwrap.wrap(text, width, initial_indent=lead, subsequent_indent=indent, break_on_hyphens=False)
-    return lines or [lead.rstrip()]
-
-
 def plan_text(preview: dict[str, Any]) -> str:
     """Alike jobs share a line."""
     jobs, recipes = [["Stage", "Benchmark", "Jobs", "Nodes", "Each", "GPU-hours"]], dict[str, str]()
@@ -89,7 +77,7 @@ def plan_text(preview: dict[str, Any]) -> str:
             *(f"The {preview['suite']} plan for {cluster}", "", *_table(jobs), ""),
             *(*_table([["Benchmark", "Recipe"], *map(list, recipes.items())]), ""),
             *(*_table([["Criterion", "Limit", "Source"], *criteria]), ""),
-            *(line for note in preview["notes"] for line in _wrapped("note: ", note)),
+            *(line for note in preview["notes"] for line in wrap("note: ", note)),
             f"{total}, and {preview['gpu_hours']:,.0f} GPU-hours in {len(preview['jobs']):,} jobs.",
         ]
     )
@@ -102,9 +90,9 @@ def report_text(report: dict[str, Any]) -> str:
     return "\n".join(
         [
             *(*_table([["Result", "Criterion", "Worst figure", "Limit"], *rows]), ""),
-            *(line for note in report["notes"] for line in _wrapped("note: ", note)),
+            *(line for note in report["notes"] for line in wrap("note: ", note)),
             f"{report['result']}: {report_cluster(report)}",
-            *(line for reason in reasons for line in _wrapped("- ", reason)),
+            *(line for reason in reasons for line in wrap("- ", reason)),
             *[f"- {more} more reasons: --json has each."] * (more > 0),
         ]
     )
@@ -119,4 +107,4 @@ def status_text(status: dict[str, Any]) -> str:
     lines += [f"Failed nodes: {compress(status['failed_nodes'])}"] * bool(status["failed_nodes"])
     flying = Counter((job["benchmark"], job["state"]) for job in status["in_flight"])
     lines += [f"In flight: {count} of {benchmark}: {state}" for (benchmark, state), count in flying.items()]
-    return "\n".join([*lines, *_wrapped("Left: ", "; ".join(status["benchmarks_left"]))])
+    return "\n".join([*lines, *wrap("Left: ", "; ".join(status["benchmarks_left"]))])

@@ -1,11 +1,12 @@
 """The reports as text. What a log says is printed as it is, never as markup."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from perf_recipes.fabric.checking import FabricReport
 from perf_recipes.fabric.nodes import NodeReport
 from perf_recipes.fabric.runs import size_text
 from perf_recipes.logs import Verdict
+from perf_recipes.terminal import table
 
 _MOST_ROWS = 40
 
@@ -21,7 +22,7 @@ def logs_text(report: FabricReport) -> Iterator[str]:
         where = run.label or ("+".join(run.hosts) if len(run.hosts) == 2 else run.source)
         rows.append([name, ranks, size_text(row.size) if row and row.size else "-", *rates, one.result, where])
     if len(report.runs) <= _MOST_ROWS:
-        yield from _table(rows)
+        yield from table(rows)
         unnamed = any(one.run.named in ("inferred", "guessed") for one in report.runs)
         yield "Bandwidths are GB/s." + " The log names no collective: * follows from its rows, ? is a guess." * unnamed
     passed = sum(one.result is Verdict.PASSED for one in report.runs)
@@ -37,17 +38,11 @@ def nodes_text(report: NodeReport) -> Iterator[str]:
             counts = len(nodes), sum(not node.faults for node in nodes), sum(node.gpus for node in nodes)
             systems = ", ".join(sorted({node.gpu for node in nodes if node.gpu})) or "-"
             rows.append([clique or "(none)", *map(str, counts), systems])
-    yield from _table(rows)
+    yield from table(rows)
     for name, present in (report.device_classes or {}).items():
         yield f"DeviceClass {name}: {'present' if present else 'missing'}"
     sound = sum(not node.faults for node in report.nodes)
     yield from _ending(report, f"{sound} of {len(report.nodes)} GPU nodes are sound.")
-
-
-def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
 
 
 def _ending(report: FabricReport | NodeReport, summary: str) -> Iterator[str]:

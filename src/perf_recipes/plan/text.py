@@ -2,16 +2,15 @@
 
 import math
 import shlex
-import textwrap
 from collections.abc import Iterator, Sequence
 
 from perf_recipes.plan.prediction import Plan
 from perf_recipes.plan.pricing import PARTS
 from perf_recipes.plan.ranking import Candidate
+from perf_recipes.terminal import wrap
 from perf_recipes.tuning import precision_of
 
 MEMORY_PARTS = ("weights", "gradients", "optimizer", "activations", "buffers")
-_WIDTH = 120
 
 
 def to_text(result: Plan | Sequence[Candidate]) -> str:
@@ -89,7 +88,7 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
     yield "\nStep time on the average GPU; traffic counts only where nothing hides it"
     yield from _table(time_rows(plan))
     yield ""
-    yield from (line for note in notes(plan) for line in _wrap("! ", note))
+    yield from (line for note in notes(plan) for line in wrap("! ", note))
     yield f"{plan.memory.verdict.upper()}. {memory_verdict(plan)}"
     yield speed(plan)
 
@@ -105,22 +104,17 @@ def _candidate_lines(candidates: Sequence[Candidate]) -> Iterator[str]:
         spare = "" if one.plan.headroom_gib is None else f", {one.plan.headroom_gib:,.1f} to spare"
         yield f"\n{place}. {one.layout}"
         yield f"   {rate} ({figures['source']}); {figures['peak_reserved_gib']:,.1f} GiB{spare} (predicted)"
-        yield from _wrap("   ", one.reason)
-        yield from (line for text in one.plan.warnings for line in _wrap("   warning: ", text))
+        yield from wrap("   ", one.reason) if one.reason else ()
+        yield from (line for text in one.plan.warnings for line in wrap("   warning: ", text))
         yield f"   {shlex.join(one.overrides)}"
     yield ""
     for note in dict.fromkeys(note for one in candidates if not one.measured_step_s for note in notes(one.plan)):
-        yield from _wrap("! ", note)
+        yield from wrap("! ", note)
     if best.measured_step_s:
         yield f"The runs are in {', '.join(sorted(one.run for one in candidates if one.run))}."
     else:
         yield f"None has been run, and a step time may be off by {best.plan.spread:.0%}. --measure K runs the best K."
     yield "To use one, add its last line to your command."
-
-
-def _wrap(lead: str, text: str) -> list[str]:
-    indent = " " * len(lead)
-    return textwrap.wrap(text, _WIDTH, initial_indent=lead, subsequent_indent=indent, break_on_hyphens=False)
 
 
 def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:

@@ -1,14 +1,14 @@
 """The report for a terminal."""
 
-import textwrap
 from collections.abc import Iterator, Sequence
 
 from perf_recipes.config.values import show
 from perf_recipes.fabric.display import logs_text
 from perf_recipes.report import wording
 from perf_recipes.report.reporting import Report
+from perf_recipes.terminal import table, wrap
 
-_WIDTH, _MOST_DIFFERENCES = 120, 40
+_MOST_DIFFERENCES = 40
 MOST_COLUMNS = 3
 """With more runs than this, each has a row in place of a column."""
 
@@ -23,20 +23,20 @@ def _lines(report: Report) -> Iterator[str]:
     for index, run in enumerate(report.runs):
         yield f"{wording.letter(index)}. " * several + f"{run.run.name}: {wording.subtitle(run)}"
         for name, value, detail in wording.figures(run):
-            yield from _wrap(f"  {name:<17} {value:<11} ", detail)
+            yield from wrap(f"  {name:<17} {value:<11} ", detail)
         for label in run.labels:
-            yield from _wrap("  ! ", label.text)
+            yield from wrap("  ! ", label.text)
         for remark in wording.remarks(run):
-            yield from _wrap("  * ", remark)
+            yield from wrap("  * ", remark)
         yield ""
     if several:
         changed, more = differences(report)
         if len(report.runs) > MOST_COLUMNS:
-            yield from _table(in_rows(report))
-            yield from (line for key, values in changed.items() for line in _wrap("  ", f"{key}: {grouped(values)}"))
+            yield from table(in_rows(report))
+            yield from (line for key, values in changed.items() for line in wrap("  ", f"{key}: {grouped(values)}"))
         else:
             rows = [[key, *(show(value)[:32] for value in values)] for key, values in changed.items()]
-            yield from _table(side_by_side(report) + rows)
+            yield from table(side_by_side(report) + rows)
         yield from [*more, ""]
     if report.fabric:
         yield "Fabric"
@@ -92,16 +92,3 @@ def headline(report: Report) -> str:
         parts.append(f"But its {warning}{'' if 'under' in warning else ': give --threshold or --baseline'}.")
     parts += [f"Lines with {' or '.join(map(repr, report.ignored))} were ignored."] * bool(report.ignored)
     return " ".join(parts)
-
-
-def _wrap(lead: str, text: str) -> list[str]:
-    indent = " " * len(lead)
-    return textwrap.wrap(text, _WIDTH, initial_indent=lead, subsequent_indent=indent, break_on_hyphens=False) or [
-        lead.rstrip()
-    ]
-
-
-def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
