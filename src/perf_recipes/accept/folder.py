@@ -17,6 +17,7 @@ from perf_recipes.accept.cluster import Launcher
 from perf_recipes.accept.jobs import Outcome
 from perf_recipes.accept.plan_file import AcceptancePlan, load_plan, save_plan
 from perf_recipes.errors import ConfigError
+from perf_recipes.files.writing import replace_text
 from perf_recipes.launch import Site
 
 FORMAT_VERSION = 1
@@ -46,10 +47,7 @@ class Setting:
 
 
 def write_json(path: Path, document: dict[str, Any]) -> None:
-    (new := path.with_name(f".{path.name}.{os.getpid()}")).write_text(
-        json.dumps({"version": FORMAT_VERSION} | document, indent=1) + "\n", encoding="utf-8"
-    )
-    new.replace(path)
+    replace_text(path, json.dumps({"version": FORMAT_VERSION} | document, indent=1) + "\n")
 
 
 def _read_json(path: Path) -> dict[str, Any]:

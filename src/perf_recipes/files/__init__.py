@@ -1,1 +1,1 @@
-"""Reading the files that users give: text however it was saved, and YAML and JSON within limits."""
+"""Reading the files that users give, however they were saved and within limits, and replacing a file whole."""

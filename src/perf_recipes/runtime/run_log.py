@@ -20,6 +20,7 @@ from typing import Any, TextIO
 from perf_recipes.config import ConfigContainer, data_parallel_size, flops_per_token, to_yaml
 from perf_recipes.credentials import masked
 from perf_recipes.errors import RunStopped, TrainingError
+from perf_recipes.files.writing import replace_text
 from perf_recipes.results.folder import CONFIG, ENVIRONMENT, LOG, METRICS
 from perf_recipes.runtime import provenance, run_folder
 from perf_recipes.runtime.ranks import Ranks
@@ -108,8 +109,8 @@ class RunLog:
 
     def _store_description(self) -> None:
         if self._environment:
-            _replace(self.folder / CONFIG, to_yaml(self._cfg))
-            _replace(self.folder / ENVIRONMENT, json.dumps(self._environment, indent=2) + "\n")
+            replace_text(self.folder / CONFIG, to_yaml(self._cfg))
+            replace_text(self.folder / ENVIRONMENT, json.dumps(self._environment, indent=2) + "\n")
         self._described = True
 
     def event(self, text: str) -> None:
@@ -211,13 +212,6 @@ def opened(cfg: ConfigContainer, ranks: Ranks, folder: Path, *, resuming: bool =
         except BaseException as error:
             log.failure(str(error) if isinstance(error, TrainingError) else f"{type(error).__name__}: {error}")
             raise
-
-
-def _replace(path: Path, text: str) -> None:
-    """A kill or a full disk leaves the old file whole."""
-    new = path.with_name(f".{path.name}.new")
-    new.write_text(text, encoding="utf-8")
-    new.replace(path)
 
 
 @contextlib.contextmanager
