@@ -83,7 +83,7 @@ def find_cluster(
     """
     site, said = site or Site(), racks_of(site or Site())
     gpu, nodes = gpu or site.gpu, said.nodes if nodes is None else nodes
-    gpu = gpu and (CPU if gpu.lower() == CPU else catalog.gpu_name(gpu))
+    gpu = gpu and gpu_or_cpu(gpu)
     if nodes is not None and not 1 <= nodes <= hostlists.MOST_NODES:
         raise ConfigError(f"--nodes must be from 1 to {hostlists.MOST_NODES:,}, not {nodes}.", ["--nodes"])
     if launcher == "kubernetes" and gpu == CPU:
@@ -100,6 +100,11 @@ def find_cluster(
     except TrainingError as error:
         raise ConfigError(f"{tool} could not list the nodes: {error}") from None
     return _chosen(found, gpu, nodes, said.rack_nodes)
+
+
+def gpu_or_cpu(text: str) -> str:
+    """What `-g` names."""
+    return CPU if text.lower() == CPU else catalog.gpu_name(text)
 
 
 def _rack_size(gpu: str, said: int | None) -> int:

@@ -17,6 +17,7 @@ from perf_recipes.accept.stages import HEALTH
 from perf_recipes.accept.text import span
 from perf_recipes.errors import TrainingError
 from perf_recipes.launch import durations
+from perf_recipes.launch.kubernetes.watch import is_lasting
 
 _RELEASED = ".released"
 _LONGEST_PAUSE = 10  # Everyone shares the controller.
@@ -32,6 +33,7 @@ class Dispatcher:
     ) -> None:
         self._folder, self._plan, self._setting, self._scheduler, self._say = folder, plan, setting, scheduler, say
         self._said, self._since = set[str](), dict[tuple[str, str], float]()
+        self._images: dict[tuple[str, int], str | None] = {}
 
     def outcomes(self, jobs: list[Job]) -> list[Outcome]:
         """Raises `TrainingError` if the scheduler refuses a job, or the acceptance is cancelled."""
@@ -91,7 +93,7 @@ class Dispatcher:
             flying = [job for job, one in known if not self._settle(job, one, states[one["name"]], down)]
         except TrainingError as error:
             self._stop_if_cancelled()
-            if "Forbidden" in str(error) or "doesn't have a resource type" in str(error):
+            if is_lasting(error):
                 raise
             self._once(f"The scheduler is out of reach, and will be asked again: {str(error)[-200:]}")
             return False
@@ -159,8 +161,9 @@ class Dispatcher:
             earlier["name"] if earlier else f"accept-{job.benchmark.stage}-{self._setting.run}-{secrets.token_hex(4)}"
         )
         about = {"benchmark": job.benchmark.name, "nodes": job.nodes, "args": job.work.args}
-        image = image_of(job, self._plan.cluster, self._setting.site, self._setting.launcher)
-        self._folder.begin(job.name, {"name": name, "at": time.time(), "image": image, **about})
+        if (kind := (job.benchmark.name, len(job.nodes))) not in self._images:  # Finding it writes the whole job.
+            self._images[kind] = image_of(job, self._plan.cluster, self._setting.site, self._setting.launcher)
+        self._folder.begin(job.name, {"name": name, "at": time.time(), "image": self._images[kind], **about})
         try:
             self._once(self._scheduler.submit(job, name, self._folder.job(job.name)))
         except TrainingError as error:

@@ -1,5 +1,6 @@
 """What a job's log says of its nodes, by the readers of `fabric`, `report` and `logs`."""
 
+import functools
 import json
 import math
 from dataclasses import asdict, replace
@@ -30,6 +31,7 @@ def outcome_of(job: Job, logs: list[Path], ending: Ending, plan: AcceptancePlan,
     if not logs:
         why = f"{ending.words}, and left no log. The nodes must share the output folder"
         return Outcome(why, is_unknown=ending.succeeded is not False)
+    first_failure = functools.cache(lambda: _first_failure(logs))
     try:
         match job.benchmark.stage:
             case "health":
@@ -41,13 +43,13 @@ def outcome_of(job: Job, logs: list[Path], ending: Ending, plan: AcceptancePlan,
             case "training":
                 found = _training(job, logs, plan)
     except ConfigError as error:
-        failure = _first_failure(logs)
+        failure = first_failure()
         found = Outcome(failure.message if failure else f"{ending.words}, and {error}")
     if not found.error and ending.succeeded is False:
-        found = replace(found, error=failure.message if (failure := _first_failure(logs)) else ending.words)
+        found = replace(found, error=failure.message if (failure := first_failure()) else ending.words)
     elif not found.error and not all(0 < found.figures.get(key, 0) < math.inf for key in job.benchmark.criteria):
         found = Outcome("its log gives no speed")
-    if found.error and (failure := _first_failure(logs)) and failure.kind == "hardware":
+    if found.error and (failure := first_failure()) and failure.kind == "hardware":
         host = job.nodes[0] if len(job.nodes) == 1 else failure.host
         found = replace(found, blamed=found.blamed or ({host: failure.message} if host and host in job.nodes else {}))
     return replace(found, error=found.error and found.error.rstrip("."))

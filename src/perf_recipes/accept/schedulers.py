@@ -14,17 +14,15 @@ from pathlib import Path
 from typing import Protocol
 
 from perf_recipes.accept import launching, local_job, probe
-from perf_recipes.accept.cluster import Cluster, Launcher, read_sinfo
+from perf_recipes.accept.cluster import Cluster, Launcher, kubernetes_nodes, read_sinfo
 from perf_recipes.accept.jobs import Job
 from perf_recipes.errors import TrainingError
-from perf_recipes.fabric.nodes import gpu_nodes
 from perf_recipes.launch import Site, slurm_watch, submit_job
-from perf_recipes.launch.kubernetes.watch import PodLogs, ending_of, pods_of_jobs, states_of
+from perf_recipes.launch.kubernetes.watch import PodLogs, ending_of, kubectl_in, pods_of_jobs, states_of
 from perf_recipes.launch.submit import answer_of
-from perf_recipes.launch.submitted import Ending
+from perf_recipes.launch.submitted import TRAINJOBS, Ending
 
 _NO_VERDICT = ("CANCELLED", "PREEMPTED", "DEADLINE")
-_TRAINJOBS = "trainjobs.trainer.kubeflow.org"
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,7 +108,7 @@ class _Slurm(_Base):
 class _Kubernetes(_Base):
     def __init__(self, cluster: Cluster, site: Site, run: str) -> None:
         super().__init__(cluster, site, run)
-        self._kubectl = ["kubectl", *([f"--namespace={site.namespace}"] if site.namespace else [])]
+        self._kubectl = kubectl_in(site.namespace)
         self._logs: dict[str, PodLogs] = {}
 
     def submit(self, job: Job, name: str, folder: Path) -> str:
@@ -122,7 +120,7 @@ class _Kubernetes(_Base):
         return "\n".join(line for line in answer.splitlines() if line.lower().startswith("warning"))
 
     def states(self, jobs: Mapping[str, Path], *, copy_logs: bool = False) -> dict[str, State]:
-        listing = answer_of([*self._kubectl, "get", _TRAINJOBS, "-l", f"{launching.LABEL}={self._run}", "-o", "json"])
+        listing = answer_of([*self._kubectl, "get", TRAINJOBS, "-l", f"{launching.LABEL}={self._run}", "-o", "json"])
         objects = {item["metadata"]["name"]: item for item in json.loads(listing)["items"]}
         all_pods, found = pods_of_jobs(self._kubectl), {}
         for name, folder in jobs.items():
@@ -139,8 +137,7 @@ class _Kubernetes(_Base):
         return found
 
     def out_of_service(self) -> dict[str, str]:
-        items = json.loads(answer_of(["kubectl", "get", "nodes", "-o", "json"]))["items"]
-        nodes = {node.name: node.faults for node in gpu_nodes({item["metadata"]["name"]: item for item in items})}
+        nodes = {node.name: node.faults for node in kubernetes_nodes(Site())}
         faults = {name: nodes.get(name, ["is no longer a GPU node of the cluster"]) for name in self._cluster.names}
         return {name: found[0].partition(". ")[0].rstrip(".") for name, found in faults.items() if found}
 

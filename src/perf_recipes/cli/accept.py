@@ -11,7 +11,7 @@ from typing import Any
 
 from perf_recipes import accept
 from perf_recipes.accept import text
-from perf_recipes.accept.cluster import LAUNCHERS
+from perf_recipes.accept.cluster import LAUNCHERS, gpu_or_cpu
 from perf_recipes.accept.folder import PAGE, Folder
 from perf_recipes.accept.page import to_html
 from perf_recipes.accept.suites import SUITES
@@ -105,11 +105,7 @@ def _chosen(args: argparse.Namespace, site: Site, begun: accept.AcceptancePlan |
     if plan is None:
         cluster = accept.find_cluster(args.launcher, site, gpu=args.gpu, nodes=args.nodes, ask=args.step == "run")
         plan = accept.make_plan(cluster, args.suite or "quick", site)
-    typed = {
-        "-g": args.gpu and args.gpu.lower().replace("vr200", "vrnvl72"),
-        "--nodes": args.nodes,
-        "--suite": args.suite,
-    }
+    typed = {"-g": args.gpu and gpu_or_cpu(args.gpu), "--nodes": args.nodes, "--suite": args.suite}
     for (flag, value), own in zip(typed.items(), (plan.cluster.gpu, plan.cluster.nodes, plan.suite), strict=True):
         if value not in (None, own):
             where, fix = (args.plan, "edit the plan") if args.plan else (args.out, "choose another folder")

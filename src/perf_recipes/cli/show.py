@@ -13,7 +13,7 @@ from perf_recipes.config import ConfigContainer
 from perf_recipes.config.values import show
 from perf_recipes.credentials import masked
 from perf_recipes.describe import describe
-from perf_recipes.published_runs import compare, published_for
+from perf_recipes.published_runs import Comparison, compare
 from perf_recipes.resolve import add_flags, resolve
 from perf_recipes.resolve.explain import explain
 from perf_recipes.resolve.origin import why
@@ -38,18 +38,18 @@ def main(args: argparse.Namespace) -> int:
         return 0
     findings = check(resolution)
     findings.raise_errors()
-    published = published_for(cfg)
-    facts = describe(cfg) | {"published": published and asdict(published)}
+    found = compare(cfg, cfg.target.gpu, 1)
+    facts = describe(cfg) | {"published": found.published and asdict(found.published)}
     if args.json:
         print(json.dumps(facts | {"config": masked(cfg.flat())}, indent=2))
     else:
-        print("\n".join([*_lines(cfg, facts), *explain(resolution)]))
+        print("\n".join([*_lines(cfg, facts, found), *explain(resolution)]))
     report(findings)
     return 0
 
 
-def _lines(cfg: ConfigContainer, facts: dict[str, Any]) -> Iterator[str]:
-    model, train, found = cfg.model, cfg.train, compare(cfg, cfg.target.gpu, 1)
+def _lines(cfg: ConfigContainer, facts: dict[str, Any], found: Comparison) -> Iterator[str]:
+    model, train = cfg.model, cfg.train
     experts = f", top {model.moe_router_topk} of {model.num_moe_experts} experts" if model.num_moe_experts else ""
     sizes = {name.upper().replace("EXPERT_", "expert "): size for name, size in facts["parallel"].items() if size}
     rows = {

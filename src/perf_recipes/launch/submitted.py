@@ -15,6 +15,7 @@ from perf_recipes.launch.site import API_GROUPS, SLURM, TRAINJOB, WORKLOADRUN, S
 from perf_recipes.launch.submit import answer_of
 
 FORMAT_VERSION = 1
+TRAINJOBS = "trainjobs.trainer.kubeflow.org"
 _RECORD, _CONFIG = "job.json", "job.yaml"
 
 
@@ -55,7 +56,7 @@ class Submitted:
             folder = Path(site.log_dir or "runs", f"{job.name}-{found[1]}.job")
         else:
             kind = f"workloadruns.{site.api_group or API_GROUPS[0]}"
-            kind = "trainjobs.trainer.kubeflow.org" if job.launcher == TRAINJOB else kind
+            kind = TRAINJOBS if job.launcher == TRAINJOB else kind
             tests = site.thresholds if job.launcher == WORKLOADRUN else {}
             one = Submitted(job.launcher, job.name, f"{kind}/{job.name}", site.namespace, None, None, tests)
             folder = Path("runs", f"{job.name}-{datetime.datetime.now():%Y%m%d-%H%M%S}.job")

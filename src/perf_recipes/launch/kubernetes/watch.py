@@ -22,7 +22,7 @@ _PAUSE = 2
 
 def watch(job: Submitted, logs: Path) -> Generator[str, None, Ending]:
     """The pods' lines, and one for each change of state. `logs` gets a folder for each group of pods."""
-    kubectl = ["kubectl", *([f"--namespace={job.namespace}"] if job.namespace else [])]
+    kubectl = kubectl_in(job.namespace)
     copies, said = PodLogs(kubectl, logs), ""
     try:
         while True:
@@ -30,7 +30,7 @@ def watch(job: Submitted, logs: Path) -> Generator[str, None, Ending]:
                 found = json.loads(answer_of([*kubectl, "get", job.job, "--ignore-not-found", "-o", "json"]) or "null")
                 listed = pods_of_jobs(kubectl)
             except TrainingError as error:
-                if "Forbidden" in str(error) or "doesn't have a resource type" in str(error):
+                if is_lasting(error):
                     raise
                 ending, words = None, f"The cluster is out of reach: {str(error).strip()[-200:]}\n"
             else:
@@ -49,6 +49,16 @@ def watch(job: Submitted, logs: Path) -> Generator[str, None, Ending]:
         copies.stop()
     yield from copies.new_lines()
     return ending
+
+
+def kubectl_in(namespace: str | None) -> list[str]:
+    """The start of a command. With no namespace, kubectl supplies its own."""
+    return ["kubectl", *([f"--namespace={namespace}"] if namespace else [])]
+
+
+def is_lasting(error: TrainingError) -> bool:
+    """Whether asking again would get the same refusal."""
+    return "Forbidden" in str(error) or "doesn't have a resource type" in str(error)
 
 
 class PodLogs:
