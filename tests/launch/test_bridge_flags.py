@@ -97,6 +97,10 @@ def test_clocks_are_set_before_training_and_put_back_even_after_a_failure(record
     calls = [f"-n nvidia-smi {words}" for words in (*setting, *resetting, "-rgc", "-rmc")]
     assert (recorder.folder / "sudo.log").read_text().splitlines() == calls
     done = recorder.run(text, {"REFUSE": "yes"})
-    assert (done.returncode, "needs sudo" in done.stderr, (recorder.folder / "words").exists()) == (2, True, False)
+    assert (done.returncode, "requires passwordless sudo" in done.stderr, (recorder.folder / "words").exists()) == (
+        2,
+        True,
+        False,
+    )
     assert (recorder.folder / "sudo.log").read_text().splitlines()[-3:] == calls[-3:]
     assert "sudo" not in written(f"slurm {LLAMA} --enable_vboost false -lmc -1")

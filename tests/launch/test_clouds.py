@@ -100,4 +100,4 @@ def test_a_sourced_file_sets_variables_under_the_sites_own(recorder, launcher):
     assert (recorder.variables["A"], recorder.variables["B"]) == ("/a", "typed")
     file.unlink()
     done = recorder.run(text if launcher == "slurm" else script_and_variables(by_kind(text))[0])
-    assert (done.returncode, "is to be sourced" in done.stderr) == (2, True)
+    assert (done.returncode, "cannot be sourced" in done.stderr) == (2, True)

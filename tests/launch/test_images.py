@@ -40,7 +40,7 @@ def test_every_recipes_default_meets_its_needs_or_is_said_not_to():
         (NCCL_EP, "mirror.example/ngc/nvidia/nemo:26.06.01", 2, "found 2.16"),
         (NCCL_EP, "/images/nvidia+nemo+26.04.01.sqsh", 2, "found 2.14"),
         (NCCL_EP, f"{NEMO}:26.08", 0, "may name more than one image"),
-        (NCCL_EP, f"{NEMO}:26.08.01", 0, "NCCL 2.30.4 or newer, and whether"),
+        (NCCL_EP, f"{NEMO}:26.08.01", 0, "NCCL 2.30.4 or newer, and the image is not known"),
         (NCCL_EP, f"{NEMO}:27.02.00", 0, "not checked"),
         (NCCL_EP, f"{NEMO}:26.10", 0, None),
         (RUBIN, f"{NEMO}:26.08.01", 2, "Rubin needs CUDA 13.4"),
@@ -72,7 +72,7 @@ def test_a_feature_that_no_image_has_is_refused_unless_forced():
 
 def test_a_model_named_with_an_older_image_leaves_out_what_it_cannot_run_unless_that_is_typed(recorder):
     line = f"-mr deepseek_v3 -g gb300 -c fp8_mx -ng 256 -i {NEMO}:26.04"
-    assert "not the tuned recipe" in command(f"slurm {line}")[2]
+    assert "differs from the tuned recipe" in command(f"slurm {line}")[2]
     recorder.launch("slurm", line)
     cfg = resolve(recorder.words[:-1], environ=recorder.variables).config
     assert max(release(need.libraries.get(needs.ENGINE, "")) for need in needs.needs(cfg)) <= (2, 14)

@@ -43,7 +43,7 @@ def test_the_container_options_are_those_that_pyxis_documents(recorder):
     assert options["--container-mounts"].split(",") == [f"{here}:{here}", "/data:/mnt/data:ro", f"{out}:{out}", package]
     assert (options["--container-env"], options["--mpi"], out.is_dir()) == ("HF_TOKEN", "pmix", True)
     assert recorder.variables["HF_TOKEN"] == "hf_value"
-    assert "export it before sbatch" in recorder.run(text).stderr
+    assert "export this variable before running sbatch" in recorder.run(text).stderr
     assert "container" not in written(f"slurm {LLAMA} --no-container").partition("\nsrun ")[2]
 
 
@@ -57,7 +57,7 @@ def test_a_folder_above_that_of_submission_is_mounted(tmp_path, monkeypatch):
     ("line", "nodes", "segment"),
     [
         (DEEPSEEK, "64", "16"),
-        (f"{DEEPSEEK} -ng 1152 -ep 32", "288", "16"),  # 18 divides the job too, and would cut groups of 8 nodes
+        (f"{DEEPSEEK} -ng 1152 -ep 32", "288", "16"),  # 18 divides the job too, and would split groups of 8 nodes
         (f"{DEEPSEEK} -ng 288 -ep 32 -pp 1 model.hidden_size=1024", "72", "8"),
         (f"{LLAMA} -ng 144", "36", "18"),
         (f"{DEEPSEEK} --segment 0", "64", None),
@@ -175,7 +175,7 @@ def test_a_site_file_serves_every_launcher_and_flags_win(tmp_path, monkeypatch):
     [
         ("acount: a", "Did you mean account?"),
         ("version: 2", "format version 2"),
-        ("- a", "holds no settings"),
+        ("- a", "contains no settings"),
         ("a: [", "not valid YAML"),
         ("time: 1h\ntime: 2h", "more than once"),
         ("mounts: {a: b}", "SRC:DST"),
@@ -197,8 +197,8 @@ def test_a_bad_site_file_is_named(tmp_path, text, words):
         (f"slurm {LLAMA} --partiton a", "Did you mean --partition?"),
         (f"slurm {LLAMA} --account --submit", "needs a value"),
         (f"slurm {LLAMA} --queue a", "is for workloadrun and trainjob"),
-        (f"slurm {LLAMA} --no-container --image a", "Keep one"),
-        (f"slurm {LLAMA} --time soon", "not a length of time"),
+        (f"slurm {LLAMA} --no-container --image a", "Use only one"),
+        (f"slurm {LLAMA} --time soon", "not a valid duration"),
         (f"slurm {LLAMA} --segment 3", "does not divide"),
         (f"slurm {DEEPSEEK} --segment 32", "nodes of a rack"),
         (f"slurm {LLAMA} --sbatch --nodes=3", "cannot set nodes"),
@@ -206,17 +206,17 @@ def test_a_bad_site_file_is_named(tmp_path, text, words):
         (f"slurm {LLAMA} --mount '/a b:/c'", "pyxis cannot mount"),
         (f"slurm {LLAMA} --mount /a:/a:ro --out /a/b", "read-only"),
         (f"slurm {LOCAL} --time 10m --save-time 10m", "no time to train"),
-        (f"slurm {LLAMA} --package perf-recipes", "on no index"),
-        (f"slurm {LLAMA} --branch a", "Give --clone"),
-        (f"slurm {LLAMA} --env PET_NNODES=3", "sets PET_NNODES itself"),
-        (f"slurm {LLAMA} --env 'a;b=3'", "no name for a variable"),
+        (f"slurm {LLAMA} --package perf-recipes", "not on PyPI"),
+        (f"slurm {LLAMA} --branch a", "requires --clone"),
+        (f"slurm {LLAMA} --env PET_NNODES=3", "PET_NNODES is set by the launcher"),
+        (f"slurm {LLAMA} --env 'a;b=3'", "not a valid environment variable name"),
         (f"slurm {LLAMA} --env HF_TOKEN=SECRETVALUE", "with --secret"),
-        (f"slurm {LLAMA} --secret HF_TOKEN=SECRETVALUE", "name alone"),
+        (f"slurm {LLAMA} --secret HF_TOKEN=SECRETVALUE", "only a variable's name"),
         (f"trainjob {LLAMA} env_vars.WANDB_API_KEY=SECRETVALUE", "looks like a secret"),
         (f"trainjob {LLAMA} --secret HF_TOKEN=SECRETVALUE", "NAME=SECRET:KEY"),
-        (f"trainjob {LLAMA} --clone https://me:SECRETVALUE@git.example/a", "has credentials"),
-        (f"slurm {LLAMA} --wait", "Add --submit"),
-        (f"slurm {LLAMA} --submit --dryrun", "Keep one"),
+        (f"trainjob {LLAMA} --clone https://me:SECRETVALUE@git.example/a", "contains credentials"),
+        (f"slurm {LLAMA} --wait", "requires --submit"),
+        (f"slurm {LLAMA} --submit --dryrun", "Use only one"),
         (f"slurm {LLAMA} --cloud ibm", "Choose from aws"),
         (f"slurm {LLAMA} --arch mips", "x86_64 or aarch64"),
         (f"slurm {LLAMA} --rack-nodes 0", "1 or more"),
@@ -225,13 +225,13 @@ def test_a_bad_site_file_is_named(tmp_path, text, words):
         (f"slurm {LLAMA} --hf_token SECRETVALUE", "no place for a secret"),
         (f"slurm {LLAMA} -cb export HF_TOKEN=SECRETVALUE", "with --secret"),
         (f"trainjob {LLAMA} -vb true", "is for slurm"),
-        (f"trainjob {LLAMA} --runtime-class NVIDIA", "No RuntimeClass"),
-        (f"trainjob {LLAMA} --save_interval 10", "lost with its pods"),
+        (f"trainjob {LLAMA} --runtime-class NVIDIA", "RuntimeClass name 'NVIDIA' is invalid"),
+        (f"trainjob {LLAMA} --save_interval 10", "lost when the pods are deleted"),
         (f"trainjob {LLAMA} --name My_Run", "lower-case"),
-        (f"trainjob {LLAMA} --name {'a' * 50}", "has room for 48"),
-        (f"trainjob {LLAMA} --limit memory=800GB", "not an amount"),
-        (f"trainjob {LLAMA} --limit memory=1Ti --request memory=1100G", "above its limit"),
-        (f"trainjob {LLAMA} --limit nvidia.com/gpu=8", "give -gn"),
+        (f"trainjob {LLAMA} --name {'a' * 50}", "limit for this TrainJob is 48"),
+        (f"trainjob {LLAMA} --limit memory=800GB", "not a valid quantity"),
+        (f"trainjob {LLAMA} --limit memory=1Ti --request memory=1100G", "exceeds its limit"),
+        (f"trainjob {LLAMA} --limit nvidia.com/gpu=8", "per node with -gn"),
         (f"trainjob {LLAMA} --toleration a:Never", "NoSchedule"),
         (f"trainjob {LLAMA} --mount /a:/config", "Two volumes are mounted"),
         (f"trainjob {LLAMA} --image /images/nemo.sqsh", "cannot pull"),
@@ -256,17 +256,17 @@ def test_bad_input_gets_a_sentence_and_no_job(line, words):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        (f"slurm {DEEPSEEK} --segment 8", "--segment 16 keeps them whole"),
+        (f"slurm {DEEPSEEK} --segment 8", "--segment 16 keeps each group in one rack"),
         (f"slurm {DEEPSEEK} -ms 5000 --time 10", "too short"),
         (f"slurm {LLAMA} -i mine/image:1", "not checked until the job starts"),
-        (f"slurm {LLAMA} --no-container --arch {OTHER_ARCH}", "Name theirs with --python"),
-        (f"slurm {LLAMA} --nsys_trace cuda", "nothing without -en"),
+        (f"slurm {LLAMA} --no-container --arch {OTHER_ARCH}", "Set --python to the nodes' Python"),
+        (f"slurm {LLAMA} --nsys_trace cuda", "no effect unless profiling is enabled with -en"),
         (f"workloadrun {LLAMA}", "deletes the pods"),
-        (f"workloadrun {DEEPSEEK}", "cut groups of 64 ranks"),
-        (f"trainjob {LLAMA} --stage /stage", "is on no --mount"),
-        (f"trainjob {LLAMA} --data indexed --dataset_paths /data/web", "on no --mount"),
+        (f"workloadrun {DEEPSEEK}", "split groups of 64 ranks"),
+        (f"trainjob {LLAMA} --stage /stage", "is not under any --mount"),
+        (f"trainjob {LLAMA} --data indexed --dataset_paths /data/web", "not under any --mount"),
         (f"trainjob {DEEPSEEK}", "spans racks"),
-        (f"workloadrun {LLAMA} --mount a:/a --out /a/b", "the same folder"),
+        (f"workloadrun {LLAMA} --mount a:/a --out /a/b", "the same directory"),
     ],
 )
 def test_warnings(line, words):
@@ -281,7 +281,7 @@ def test_a_recipe_that_needs_its_neighbours_is_refused(tmp_path):
         "from pathlib import Path\nfrom perf_recipes.catalog import load_recipe\n"
         "def mine(): return load_recipe(Path(__file__).with_name('name').read_text())"
     )
-    assert "copied alone" in command(f"slurm {tmp_path}/mine.py:mine")[2]
+    assert "without the files around it" in command(f"slurm {tmp_path}/mine.py:mine")[2]
 
 
 def test_launching_loads_no_torch_and_says_when_there_is_no_sbatch():

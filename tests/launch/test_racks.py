@@ -95,5 +95,5 @@ def test_segments_follow_slurms_version(recorder, monkeypatch, version, has_segm
     recorder.program("sbatch", f"echo {version}")
     monkeypatch.setenv("PATH", f"{recorder.folder}:/usr/bin:/bin")
     _, script, said = command(f"slurm {DEEPSEEK}")
-    assert ("--segment=16" in script, "may be cut" in said) == (has_segments, not has_segments)
+    assert ("--segment=16" in script, "may be split" in said) == (has_segments, not has_segments)
     assert command(f"slurm {DEEPSEEK} --segment 16")[0] == (0 if has_segments else 2)

@@ -122,7 +122,7 @@ def test_a_refusal_by_sbatch_is_passed_on_with_a_remedy(slurm, tmp_path):
     assert (done.returncode, done.stdout) == (1, "")
     assert "invalid partition" in done.stderr
     done = slurm.run(*LAUNCH, "slurm", RACK, "--no-container", "--gres=fpga:1", "--submit", cwd=tmp_path)
-    assert (done.returncode, "give --no-gres" in done.stderr) == (1, True), done.stderr
+    assert (done.returncode, "use --no-gres" in done.stderr) == (1, True), done.stderr
     assert (
         slurm.run("sbatch", "--test-only", input=written(f"slurm {RACK} --segment 0 -a any -p batch")).returncode == 0
     )
@@ -130,7 +130,11 @@ def test_a_refusal_by_sbatch_is_passed_on_with_a_remedy(slurm, tmp_path):
 
 def test_submitting_a_container_job_warns_where_there_is_no_pyxis(slurm, tmp_path):
     done = slurm.run(*LAUNCH, "slurm", RACK, "--segment=0", "--sbatch=hold", "--submit", cwd=tmp_path)
-    assert (done.returncode, "Submitted batch job" in done.stdout, "give --no-container" in done.stdout) == (0, 1, 1)
+    assert (done.returncode, "Submitted batch job" in done.stdout, "resubmit with --no-container" in done.stdout) == (
+        0,
+        1,
+        1,
+    )
 
 
 def test_a_segment_is_asked_only_of_a_slurm_that_has_them(slurm, tmp_path):
@@ -164,7 +168,7 @@ def test_a_job_is_staged_followed_left_found_again_and_reported(slurm, bare_pyth
         waiting.send_signal(signal.SIGINT)
         said += waiting.stdout.read()
     assert (waiting.returncode, "warning" in said) == (130, False), said
-    again = re.search("Come back with `perf-recipes (wait .*?)`", said)[1]
+    again = re.search("Follow it with `perf-recipes (wait .*?)`", said)[1]
     done = slurm.run(*LAUNCH[:-1], *again.split(), cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     log, _, report = done.stdout.partition("ended as COMPLETED")
@@ -252,7 +256,7 @@ def test_our_checks_catch_what_the_server_lets_through(cluster):
         "No container uses": (job, lambda k: pod_template(k)["spec"]["containers"][0]["resources"].pop("claims")),
         "at most 63": (job, lambda k: pod_template(k)["metadata"]["labels"].update(team="a" * 64)),
         "does not have": (job, lambda k: pod_template(k)["spec"]["volumes"].pop()),
-        "has room for": (job, lambda k: k["TrainJob"]["metadata"].update(name="a" * 55)),
+        "the limit for this": (job, lambda k: k["TrainJob"]["metadata"].update(name="a" * 55)),
     }
     texts = []
     for words, (sound, spoil) in mistakes.items():
@@ -277,7 +281,7 @@ def test_submit_creates_the_job_with_its_package_or_nothing(cluster):
     cluster.kubectl("delete", "configmap", "first", "-n", "team")
     again = cluster.run(*LAUNCH, *line)
     assert again.returncode == 1
-    assert "give another --name" in again.stderr
+    assert "Choose another --name" in again.stderr
     assert cluster.kubectl("get", "configmap", "first", "-n", "team").returncode == 1
 
 
@@ -341,7 +345,7 @@ def test_waiting_keeps_the_logs_of_pods_that_are_then_deleted(cluster, tmp_path,
             waiting.kill()
     said = (tmp_path / "said").read_text()
     assert (waiting.returncode, f"ended as {ending}: So." in said, "PASSED" in said) == (status, True, True), said
-    assert ("FAILED all the same" in said) == bool(status)
+    assert ("FAILED: the log passes, but" in said) == bool(status)
 
 
 def test_trainjobs_fit_the_older_trainer_and_driver_too(cluster, trainjobs):

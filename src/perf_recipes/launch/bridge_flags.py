@@ -76,15 +76,17 @@ def take_bridge_flags(args: argparse.Namespace, *, slurm: bool) -> list[str]:
             if isinstance(value, list):
                 value = [*(earlier or ()), *value]
             elif earlier not in (None, value):
-                raise ConfigError(f"{flag} and --{name.replace('_', '-')} disagree. Keep one.", [flag])
+                raise ConfigError(f"{flag} and --{name.replace('_', '-')} conflict. Use only one of them.", [flag])
             setattr(args, f"site_{name}", value if slurm or value else earlier)
     notes = {
-        "--enable_pct_binding true: ranks are bound to their GPU's NUMA node, not to priority cores": (
+        "--enable_pct_binding true has no effect: ranks are bound to their GPU's NUMA node, not to priority cores": (
             args.enable_pct_binding
         ),
-        "--packager git: the job gets this copy of the package, or --package or --clone": args.packager == "git",
-        "--max_retries: a failed Slurm job is not tried again, so that its fault is seen": slurm and args.max_retries,
-        "--dump_env: the run folder's environment.json always has the variables": args.dump_env,
+        "--packager git has no effect: use --package or --clone to choose the job's code": args.packager == "git",
+        "--max_retries has no effect: a failed Slurm job is not retried, so that the failure stays visible": (
+            slurm and args.max_retries
+        ),
+        "--dump_env has no effect: the run's environment.json always records the environment variables": args.dump_env,
     }
     return [f"{text}." for text, applies in notes.items() if applies]
 

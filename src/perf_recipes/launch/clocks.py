@@ -18,7 +18,7 @@ def clock_lines(site: Site) -> list[str]:
     if not changes:
         return []
     setting, resetting = ([f"sudo -n nvidia-smi {words}" for words in side] for side in (changes, changes.values()))
-    message = "The GPUs' boost or clocks could not be set. That needs sudo for nvidia-smi, with no password."
+    message = "Could not set the GPU clocks or vboost. This requires passwordless sudo for nvidia-smi."
     return [
         f"reset_clocks() {{ {_ON_EACH} {quote('; '.join(resetting))}; }}",
         "trap reset_clocks EXIT",
@@ -29,5 +29,5 @@ def clock_lines(site: Site) -> list[str]:
 
 def _megahertz(text: str, flag: str) -> int:
     if not (rate := whole_number(text, flag)):
-        raise ConfigError(f"{flag} must be above 0 MHz. Leave it out to lock nothing.", [flag])
+        raise ConfigError(f"{flag} must be above 0 MHz. Omit {flag} to leave the clock unlocked.", [flag])
     return rate

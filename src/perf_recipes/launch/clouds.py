@@ -158,13 +158,13 @@ def has_cards(site: Site) -> bool:
 def network_warnings(site: Site, network: Network, gpu: GpuName | None, *, kubernetes: bool) -> Iterator[str]:
     """For a job that leaves its NVLink domain, on a site that `with_network` has filled in."""
     if kubernetes and not (has_cards(site) or network.claim):
-        fix = "Give" if site.cloud else f"Give --cloud {'|'.join(CLOUDS)}, or"
+        fix = "Request" if site.cloud else f"Use --cloud {'|'.join(CLOUDS)}, or request"
         yield (
-            "The pods ask for no RDMA network card, so unless the cluster adds one, NCCL joins the nodes by TCP, which "
-            f"is many times slower. {fix} your cluster's resource, as in --limit rdma/ib=1."
+            "The pods request no RDMA NIC, so unless the cluster injects one, NCCL uses TCP between nodes, which is "
+            f"many times slower. {fix} your cluster's RDMA resource, as in --limit rdma/ib=1."
         )
     if cloud_of(site) == "azure" and gpu in ("a100", "h100", "h200") and "NCCL_TOPO_FILE" not in site.env:
         yield (
-            "Azure's virtual machines hide their PCI tree from NCCL, which is then slower. Mount the machine's "
-            "topology file, and name it with --env NCCL_TOPO_FILE=PATH."
+            "Azure VMs hide their PCI topology from NCCL, which slows NCCL down. Mount the VM's topology file, and "
+            "set --env NCCL_TOPO_FILE=PATH."
         )

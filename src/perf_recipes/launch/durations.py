@@ -14,7 +14,7 @@ def seconds(text: str, flag: str) -> int:
     )
     days, hours, minutes, rest = (int(part or 0) for part in (found.groups() if found else "0000"))
     if not (total := ((days * 24 + hours) * 60 + minutes) * 60 + rest):
-        raise ConfigError(f"{flag} {text!r} is not a length of time. Write it like 90m, 4h or 04:00:00.", [flag])
+        raise ConfigError(f"{flag} {text!r} is not a valid duration. Write it like 90m, 4h or 04:00:00.", [flag])
     return total
 
 

@@ -38,15 +38,26 @@ def problems(variables: dict[str, str], site: Site) -> Iterator[Problem]:
     """No message repeats what may be a secret."""
     for name, value in variables.items():
         if not re.fullmatch(NAME, name):
-            yield Problem(("--env",), f"{name!r} is no name for a variable. Use letters, digits and underscores.")
+            yield Problem(
+                ("--env",), f"{name!r} is not a valid environment variable name. Use letters, digits and underscores."
+            )
         elif _OURS.fullmatch(name):
-            yield Problem(("--env",), f"The launcher sets {name} itself. Leave it out.")
+            yield Problem(("--env",), f"{name} is set by the launcher and cannot be overridden. Remove it from --env.")
         elif holds_secret(name, value):
-            yield Problem(("--env",), f"{name} looks like a secret, which a job must not hold. Give it with --secret.")
+            yield Problem(
+                ("--env",),
+                f"{name} looks like a secret, and would be stored in the job in plain text. Pass it with --secret "
+                "instead.",
+            )
     for name, value in re.findall(rf"({NAME})=(\S*)", " ".join(site.setup)):
         if not value.lstrip("\"'").startswith("$") and holds_secret(name, value):
-            yield Problem(("--setup",), f"--setup sets {name}, which looks like a secret. Give it with --secret.")
+            yield Problem(
+                ("--setup",), f"--setup sets {name}, which looks like a secret. Pass it with --secret instead."
+            )
     for flag, url in (("--package", site.package), ("--clone", site.clone)):
         if holds_secret("", url):
-            message = f"The URL of {flag} has credentials, which a job must not hold. Give --secret GIT_TOKEN instead."
+            message = (
+                f"The URL of {flag} contains credentials, which would be stored in the job in plain text. Use "
+                "--secret GIT_TOKEN instead."
+            )
             yield Problem((flag,), message)

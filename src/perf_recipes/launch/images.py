@@ -81,7 +81,10 @@ def choose_image(cfg: ConfigContainer, typed: str | None) -> tuple[str, list[Pro
         return typed, image_problems(cfg, typed)
     found = {one.tag: _lacks(cfg, one) for one in reversed(IMAGES)}
     tag = next((tag for tag in found if all(problem.is_warning for problem in found[tag])), IMAGES[-1].tag)
-    words = {True: "No released image is known to have all that this needs.", False: "No released image will do."}
+    words = {
+        True: "No released image is known to have every library that this config requires.",
+        False: "No released image supports this config.",
+    }
     return f"{NEMO}:{tag}", [replace(one, message=f"{words[one.is_warning]} {one.message}") for one in found[tag]]
 
 
@@ -91,14 +94,14 @@ def image_problems(cfg: ConfigContainer, image: str) -> list[Problem]:
         return []
     tag, candidates = tag_of(image), images_named(image)
     if tag and tag[:5] < IMAGES[0].tag[:5]:
-        message = f"NeMo {tag} is too old for the NVIDIA backend. Give --image {NEMO}:{IMAGES[-1].tag}."
+        message = f"NeMo {tag} is too old for the NVIDIA backend. Use --image {NEMO}:{IMAGES[-1].tag}."
         return [Problem((_FLAG,), message)]
     if not candidates:
-        message = f"The libraries of {image} are not known here, so they are not checked until the job starts."
+        message = f"The library versions in {image} are unknown, so they are not checked until the job starts."
         return [Problem((_FLAG,), message, is_warning=True)]
     oldest, newest = (_lacks(cfg, one) for one in (candidates[0], candidates[-1]))
     if all(one.is_warning for one in newest) and (lacks := [one for one in oldest if not one.is_warning]):
-        words = f"The tag {tag} may name more than one image. Give --image {NEMO}:{candidates[-1].tag}."
+        words = f"The tag {tag} may name more than one image. Use --image {NEMO}:{candidates[-1].tag}."
         return [replace(one, message=f"{words} {one.message}", is_warning=True) for one in lacks]
     return newest
 
@@ -129,8 +132,8 @@ def _avoidable(resolution: Resolution, image: Image) -> Problem | None:
         words = tuple(need.without.split())
         if all("=" in word and not resolution.is_typed(word.partition("=")[0]) for word in words):
             message = (
-                f"NeMo {image.tag}: {sentence} So {need.without} is added, and the run is not the tuned recipe. "
-                "A newer image avoids it."
+                f"NeMo {image.tag}: {sentence} Added {need.without} to turn that feature off, so this run differs "
+                "from the tuned recipe. Use a newer image to keep the feature."
             )
             return Problem((need.key,), message, is_warning=True, fix=words)
     return None
@@ -142,7 +145,7 @@ def _lacks(cfg: ConfigContainer, image: Image) -> list[Problem]:
     stated, found = image.stated(), missing(cfg, image.software())
     on_rubin = cfg.target.gpu is not None and GPUS[cfg.target.gpu].architecture == "Rubin"
     if on_rubin and release(image.cuda) < release(_RUBIN_CUDA):
-        message = f"Rubin needs CUDA {_RUBIN_CUDA} or newer (found {image.cuda}). Give --image {NEMO}:{IMAGES[-1].tag}."
+        message = f"Rubin needs CUDA {_RUBIN_CUDA} or newer (found {image.cuda}). Use --image {NEMO}:{IMAGES[-1].tag}."
         found.append(Problem((_FLAG,), message))
     lacking = {problem.keys[0] for problem in found}
     for need in (need for need in needs.needs(cfg) if need.key not in lacking):
@@ -152,9 +155,11 @@ def _lacks(cfg: ConfigContainer, image: Image) -> list[Problem]:
             if name in stated and stated[name] is None and (least or name == needs.DEEP_EP_2)
         ]
         if doubts:
-            message = f"{need.feature} needs {' and '.join(doubts)}, and whether the image has that is not known."
-            found.append(Problem((need.key,), f"{message} To do without it, add: {need.without}", is_warning=True))
+            message = f"{need.feature} needs {' and '.join(doubts)}, and the image is not known to have that."
+            found.append(
+                Problem((need.key,), f"{message} To turn the feature off, add: {need.without}", is_warning=True)
+            )
         if image.tag.startswith("26.02") and needs.DEEP_EP in need.libraries:
-            message = f"Its release notes call DeepEP unsupported. To do without it, add: {need.without}"
+            message = f"The image's release notes list DeepEP as unsupported. To turn DeepEP off, add: {need.without}"
             found.append(Problem((need.key,), message, is_warning=True))
     return [replace(problem, message=f"NeMo {image.tag}: {problem.message}") for problem in found]

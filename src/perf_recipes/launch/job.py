@@ -121,14 +121,20 @@ class Job:
         least = seconds_at_peak(self.cfg) / (6 if precision.fp4 else 2 if precision.fp8 else 1)
         if given < least and not requeues:
             needed = durations.for_go(int(least))
-            self.warn("--time", f"--time {self.site.time} is too short: at the GPUs' peak, the steps take {needed}.")
+            self.warn(
+                "--time",
+                f"--time {self.site.time} is too short: even at the GPUs' peak FLOP/s, training takes {needed}.",
+            )
         return given
 
     def warn_of_unmounted_paths(self, mounts: Sequence[Mount], *, relative_too: bool) -> None:
         """For a job in a container. A path may yet be in its image."""
         for key, path in _inputs(self.resolution):
             if (relative_too or path.startswith(("/", ".."))) and not holder(path, mounts):
-                self.warn("--mount", f"{key} {path!r} is on no --mount, so the job finds it only if the image has it.")
+                self.warn(
+                    "--mount",
+                    f"{key} {path!r} is not under any --mount, so the job will find it only if it is in the image.",
+                )
 
     def conclude(self) -> list[str]:
         """Raise every error at once, or return the warnings."""
@@ -180,9 +186,9 @@ def _placed(resolution: Resolution, site: Site, words: list[str], *, container: 
         (job.warn if problem.is_warning else job.refuse)("--image", problem.message)
     _check_network(job, kubernetes)
     if site.nsys and not cfg.profiling.use_nsys_profiler:
-        job.warn("--nsys", "The options for nsys do nothing without -en.")
+        job.warn("--nsys", "--nsys has no effect unless profiling is enabled with -en.")
     if site.branch and not site.clone:
-        raise ConfigError("--branch names a branch of nothing. Give --clone URL too.", ["--branch"])
+        raise ConfigError("--branch requires --clone URL.", ["--branch"])
     return job
 
 
@@ -196,8 +202,9 @@ def _check_network(job: Job, kubernetes: bool) -> None:
     if deep_ep and not job.network.verbs and model.expert_model_parallel_size > shape.rack_nodes * shape.gpus_per_node:
         job.warn(
             "--cloud",
-            f"Expert groups leave NVLink, where DeepEP and HybridEP need InfiniBand or RoCE, and {job.cfg.target.gpu} "
-            f"on {job.site.cloud} has neither. Lower -ep, or add model.moe_flex_dispatcher_backend=null.",
+            "Expert-parallel groups span more than one NVLink domain, so DeepEP and HybridEP require InfiniBand or "
+            f"RoCE, but {job.cfg.target.gpu} on {job.site.cloud} has neither. Lower -ep, or add "
+            "model.moe_flex_dispatcher_backend=null.",
         )
 
 
@@ -238,8 +245,9 @@ def _recipe_file(spec: str | None) -> RecipeFile | None:
             travels = False
     if not travels:
         raise ConfigError(
-            f"{path} gives another config when it is copied alone, as it would be into the job. Save it with "
-            f"`run_script.py --recipe {spec} --dryrun > recipe.yaml`, and launch that.",
+            f"{path} does not produce the same config without the files around it, and only this file is copied into "
+            f"the job. Save the config with `run_script.py --recipe {spec} --dryrun > recipe.yaml`, and launch "
+            "recipe.yaml.",
             ["--recipe"],
         )
     return RecipeFile("recipe.py", text, function)

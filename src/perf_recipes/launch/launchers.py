@@ -13,16 +13,20 @@ from perf_recipes.launch.staging import stage
 from perf_recipes.launch.submit import answer_of, hand_over
 
 _REMEDIES = {
-    "--segment": "This Slurm has no --segment, or no block topology. Give --segment 0.",
-    "topology configuration": "If this Slurm has no block topology, give --segment 0.",
-    "Invalid generic resource": "If this Slurm does not count GPUs, give --no-gres.",
+    "--segment": "This Slurm does not support --segment, or has no block topology. Use --segment 0 to omit it.",
+    "topology configuration": "If this Slurm has no block topology, use --segment 0.",
+    "Invalid generic resource": "If this Slurm has no GPU GRES configured, use --no-gres.",
     'no matches for kind "WorkloadRun"': "Install the Cluster Readiness Engine, or try the other --api-group.",
     'no matches for kind "Train': "Install Kubeflow Trainer 2.",
     'no matches for kind "ComputeDomain"': "Install NVIDIA's DRA driver for GPUs.",
-    "already exists": "Delete the earlier job, or give another --name.",
+    "already exists": (
+        "A job with this name already exists. Choose another --name, or delete the earlier job once it has ended and "
+        "its logs are saved."
+    ),
 }
 _NO_PYXIS = (
-    "warning: srun here has no --container-image. If the nodes lack pyxis too, cancel and give --no-container.\n"
+    "warning: srun on this host has no --container-image option (pyxis). If the compute nodes do not have pyxis "
+    "either, cancel the job and resubmit with --no-container.\n"
 )
 
 
@@ -79,7 +83,8 @@ def _submit_script(job: Launch, site: Site) -> str:
     if site.log_dir and shutil.which("sbatch"):
         Path(site.log_dir).mkdir(parents=True, exist_ok=True)
     said = "".join(
-        f"warning: {failure}. The job will try for itself, which needs a route out.\n" for failure in failures
+        f"warning: {failure}. The job will try to fetch it, which requires internet access from the nodes.\n"
+        for failure in failures
     )
     said += "" if site.no_container or _has_pyxis() else _NO_PYXIS
     return said + hand_over(["sbatch"], job.text, variables)
@@ -96,7 +101,8 @@ def _unoffered(job: Launch) -> str:
     offered = {name for node in nodes for name in node.get("status", {}).get("allocatable", {})}
     absent = [name for name in job.resources if nodes and name not in offered]
     return "".join(
-        f"warning: No node offers {name}, so the pods will wait. Check --cloud and --limit.\n" for name in absent
+        f"warning: No node offers {name}, so the pods will stay Pending. Check --cloud and --limit.\n"
+        for name in absent
     )
 
 

@@ -31,7 +31,7 @@ def parse_mounts(entries: Iterable[str]) -> list[Mount]:
         mode = parts.pop() if len(parts) > 1 and parts[-1] in ("ro", "rw") else "rw"
         if len(parts) > 2 or not parts[0] or not parts[-1].startswith("/"):
             raise ConfigError(
-                f"--mount {text!r} is not SRC:DST or SRC:DST:ro. DST must be a full path, with no comma or colon.",
+                f"--mount {text!r} is not SRC:DST or SRC:DST:ro. DST must be an absolute path, with no comma or colon.",
                 ["--mount"],
             )
         target = posixpath.normpath(parts[-1])

@@ -61,7 +61,10 @@ def site_lines(site: Site, network: Network) -> list[str]:
         lines.append(f'export LD_LIBRARY_PATH={network.libraries}"${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"')
     steps = []
     for path in filter(None, (network.source, site.source)):
-        message = f"{path} is to be sourced, and is not on the node. Check --source, --cloud and --mount."
+        message = (
+            f"{path} cannot be sourced: the file is missing or unreadable on this node. Check --source, --cloud and "
+            "--mount."
+        )
         file = quote(path if "/" in path else f"./{path}")
         steps += [f"[ -r {file} ] || {failing(message)}", f". {file}"]
     for command in site.setup:

@@ -31,6 +31,6 @@ mkdir -p -- "$PERF_RECIPES_PROFILES"
 exec nsys profile {wrapped(words)} "$@"
 """
     return f"""\
-command -v nsys >/dev/null || {failing("-en needs nsys, which the node lacks. Leave it out.")}
+command -v nsys >/dev/null || {failing("-en requires nsys on the node. Use an image that has it, or remove -en.")}
 export PERF_RECIPES_PROFILES={out}/{PROFILES}
 cat > {WRAPPER} {here_document(script, "END_OF_WRAPPER")}"""

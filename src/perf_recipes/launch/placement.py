@@ -56,7 +56,8 @@ def shape_of(cfg: ConfigContainer, racks: Racks | None = None) -> Shape:
     nodes, each = nodes_of(cfg)
     if cfg.target.num_gpus % each:
         raise ConfigError(
-            f"{cfg.target.num_gpus} GPUs are not a whole number of nodes of {each}. Change -ng or -gn.",
+            f"{cfg.target.num_gpus} GPUs do not fill a whole number of nodes at {each} GPUs per node. Change -ng or "
+            "-gn.",
             ["target.num_gpus", "target.gpus_per_node"],
         )
     return Shape(nodes, each, (racks or Racks()).size(cfg), nvlink_group(cfg))

@@ -76,10 +76,16 @@ def finish(launcher: str, job: Job, documents: list[Manifest], notes: list[str])
     job.problems.extend(Problem((), message) for message in manifest_problems(documents))
     warnings, ours = job.conclude(), job.site.package is None
     if ours:
-        notes = [*notes, "Its pods take perf-recipes from a ConfigMap. --submit creates that, and so does:"]
+        notes = [
+            *notes,
+            "The pods load perf-recipes from a ConfigMap. --submit creates it; to create it yourself, run:",
+        ]
         notes.append(f"  {_create(job)}")
     if job.site.package != "installed" and not job.site.stage:
-        notes = [*notes, "They fetch Megatron-Core with pip. With no internet, give --stage or --package installed."]
+        notes = [
+            *notes,
+            "The pods install Megatron-Core with pip. Without internet access, use --stage or --package installed.",
+        ]
     text = to_yaml(documents, "\n".join([job.summary, *notes]))
     devices = tuple(name for name, count in job.site.limits.items() if "/" in name and count != "0")
     return Launch(
@@ -95,19 +101,28 @@ def _check_storage(job: Job) -> None:
     job.warn_of_unmounted_paths(job.mounts, relative_too=True)
     source = job.site.package or ""
     if source not in ("", "installed") and "://" not in source and not holder(source, job.mounts):
-        job.warn("--package", f"--package {source!r} is on no --mount, so the job finds it only if the image has it.")
+        job.warn(
+            "--package",
+            f"--package {source!r} is not under any --mount, so the job will find it only if it is in the image.",
+        )
     if job.site.stage and not holder(job.site.stage, job.mounts):
-        job.warn("--stage", f"--stage {job.site.stage!r} is on no --mount, so the pods find it only in their image.")
+        job.warn(
+            "--stage",
+            f"--stage {job.site.stage!r} is not under any --mount, so the pods will find it only if it is in the "
+            "image.",
+        )
     flag, out = ("--out", job.out) if job.out else ("--log-dir", job.site.log_dir)
     folder = job.cfg.checkpoint.save or out
     mount = holder(folder, job.mounts) if folder else None
     if job.cfg.checkpoint.save_interval and (mount is None or mount.read_only):
         job.refuse(
             "--out",
-            "The run saves checkpoints, and they would be lost with its pods. Put them on a volume that every node "
-            "can write: --mount CLAIM:/runs --out /runs/NAME.",
+            "The run saves checkpoints, but not to a writable volume, so they would be lost when the pods are "
+            "deleted. Put them on a volume that every node can write: --mount CLAIM:/runs --out /runs/NAME.",
         )
     if out and (mount := holder(out, job.mounts)) and mount.read_only:
-        job.refuse(flag, f"{flag} {out!r} is on a read-only mount. Choose another folder.")
+        job.refuse(flag, f"{flag} {out!r} is on a read-only mount. Choose another directory.")
     elif out and mount is None and not job.cfg.checkpoint.save_interval:
-        job.warn(flag, f"{flag} {out!r} is on no --mount, so the run folder will be lost with its pod.")
+        job.warn(
+            flag, f"{flag} {out!r} is not under any --mount, so the run directory will be lost when its pod is deleted."
+        )

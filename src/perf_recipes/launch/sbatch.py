@@ -31,9 +31,11 @@ def header(
     Slurm fails a job without a word if its log's folder is missing, so by default that is the folder of submission.
     """
     if not re.fullmatch(r"[^/%\\]+", name):
-        raise ConfigError(f"--name {name!r} names the log file too, so it cannot hold /, % or \\.", ["--name"])
+        raise ConfigError(f"--name {name!r} is also the log file's name, so it cannot contain /, % or \\.", ["--name"])
     if segment and nodes % segment:
-        raise ConfigError(f"--segment {segment} does not divide the job's {nodes} nodes. Change it.", ["--segment"])
+        raise ConfigError(
+            f"--segment {segment} does not divide the job's {nodes} nodes. Use a divisor of {nodes}.", ["--segment"]
+        )
     shape = {"nodes": nodes, "ntasks-per-node": tasks_per_node, "time": durations.for_slurm(seconds)}
     wanted = {"job-name": name, "account": site.account, "partition": site.partition, **shape}
     wanted |= {"gpus-per-node": None if site.no_gres else gpus_per_node, "segment": segment}
@@ -41,7 +43,11 @@ def header(
     options |= {"exclusive": None, "mem": "0", "output": log_pattern(site), **(more or {})}
     added = dict(long_option(text, "--sbatch") for text in site.sbatch)
     if clash := added.keys() & {*shape, "ntasks"}:
-        raise ConfigError(f"--sbatch cannot set {min(clash)}, which follows from the job. See --help.", ["--sbatch"])
+        raise ConfigError(
+            f"--sbatch cannot set {min(clash)}, which the launcher sets from -ng, -gn and --time. Use those flags "
+            "instead.",
+            ["--sbatch"],
+        )
     for ours, rivals in (("gpus-per-node", {"gres", "gpus"}), ("mem", {"mem-per-cpu", "mem-per-gpu"})):
         if added.keys() & rivals:
             options.pop(ours, None)
@@ -51,7 +57,10 @@ def header(
 def log_pattern(site: Site) -> str:
     """The job's log, with Slurm's `%x` for its name and `%j` for its number."""
     if "\\" in (site.log_dir or ""):
-        raise ConfigError("Slurm cannot write a log under a folder with a backslash. Change --log-dir.", ["--log-dir"])
+        raise ConfigError(
+            "--log-dir contains a backslash, which Slurm does not support in log paths. Choose another directory.",
+            ["--log-dir"],
+        )
     return (f"{site.log_dir.replace('%', '%%').rstrip('/')}/" if site.log_dir else "") + "%x-%j.log"
 
 
@@ -64,7 +73,8 @@ def segment_of(site: Site, best: int | None) -> int | None:
     if site.segment is None:
         return None
     raise ConfigError(
-        f"--segment needs Slurm 24.05 or newer, and this is {version[0]}.{version[1]:02}. Leave it out.", ["--segment"]
+        f"--segment needs Slurm 24.05 or newer, but this is {version[0]}.{version[1]:02}. Remove --segment.",
+        ["--segment"],
     )
 
 
@@ -135,7 +145,7 @@ def _directive(key: str, value: str | None) -> str:
     if value is None:
         return f"#SBATCH --{key}"
     if not value.isprintable():
-        raise ConfigError(f"An #SBATCH line cannot hold {value!r}. Remove its control characters.", [f"--{key}"])
+        raise ConfigError(f"An #SBATCH line cannot contain {value!r}. Remove its control characters.", [f"--{key}"])
     if not re.fullmatch(r"[\w%@:,./+=-]+", value):
         value = '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
     return f"#SBATCH --{key}={value}"
@@ -145,8 +155,8 @@ def mount_entry(mount: Mount) -> str:
     """One entry of `--container-mounts`."""
     if mount.is_claim or NOT_IN_MOUNTS.search(mount.source + mount.target):
         raise ConfigError(
-            f"pyxis cannot mount {mount.source!r} at {mount.target!r}. Give full paths with no space or backslash, "
-            "such as that of a folder above it.",
+            f"pyxis cannot mount {mount.source!r} at {mount.target!r}. Use absolute paths with no spaces or "
+            "backslashes; for example, mount a parent directory.",
             ["--mount"],
         )
     return f"{mount.source}:{mount.target}{':ro' * mount.read_only}"

@@ -12,7 +12,9 @@ _WIDTH = 100
 def quote(text: str) -> str:
     """One word, on one printable line: sbatch refuses a carriage return, and YAML would fold a line break."""
     if "\0" in text:
-        raise ConfigError(f"{text!r} has a NUL character, which no command line can hold. Remove it.")
+        raise ConfigError(
+            f"{text!r} contains a NUL character, which is not allowed on a command line. Remove that character."
+        )
     if text.isprintable():
         return shlex.quote(text)
     escaped = (

@@ -35,65 +35,109 @@ class Site:
     """Where and how a job runs. Values are text, as on a command line; `perf-recipes launch --help` explains each."""
 
     name: str | None = _setting("--name", "NAME", "the job's name (default: from the recipe)")
-    time: str | None = _setting("-t --time --time_limit", "TIME", "the limit, such as 4h (default: from the recipe)")
-    image: str | None = _setting("-i --image --container_image", "IMAGE", "default: a NeMo image")
+    time: str | None = _setting(
+        "-t --time --time_limit", "TIME", "the time limit, such as 4h (default: from the recipe)"
+    )
+    image: str | None = _setting("-i --image --container_image", "IMAGE", "the container image (default: a NeMo image)")
     mounts: list[str] = _setting(
         "--mount -cm", "SRC:DST[:ro]", "a host path or, on Kubernetes, a volume claim's name", kind=list
     )
-    env: dict[str, str] = _setting("-E --env", "NAME=VALUE", "a variable for the job", kind=dict)
+    env: dict[str, str] = _setting("-E --env", "NAME=VALUE", "an environment variable for the job", kind=dict)
     secrets: list[str] = _setting(
-        "--secret", "NAME[=SECRET:KEY]", "a variable from a Kubernetes secret, or on Slurm from your shell", kind=list
+        "--secret",
+        "NAME[=SECRET:KEY]",
+        "an environment variable from a Kubernetes secret, or on Slurm from your shell",
+        kind=list,
     )
     package: str | None = _setting(
-        "--package", "SOURCE", "a wheel, a checkout or a git+https URL, or 'installed' (default: this copy)"
+        "--package",
+        "SOURCE",
+        "where the job gets perf-recipes: a wheel, a checkout, a git+https URL, or 'installed' (default: this "
+        "installation)",
     )
-    clone: str | None = _setting("--clone", "URL", "a git repository whose scripts/performance/run_script.py runs")
+    clone: str | None = _setting(
+        "--clone", "URL", "a git repository to clone; the job runs its scripts/performance/run_script.py"
+    )
     branch: str | None = _setting("--branch", "BRANCH", "the branch or tag to clone")
     python: str | None = _setting("--python", "PATH", "the job's Python (default: the image's, or else this one)")
     save_time: str | None = _setting(
-        "--save-time", "TIME", "what a step and a save may take when the job must end (default: 10m)"
+        "--save-time", "TIME", "time reserved before the job ends for one step and a checkpoint save (default: 10m)"
     )
 
     account: str | None = _setting("-a --account", "ACCOUNT", "the account to charge", (SLURM,))
     partition: str | None = _setting("-p --partition", "PARTITION", "the partition", (SLURM,))
-    segment: str | None = _setting("--segment", "N", "nodes kept in one NVLink domain; 0 for no --segment", (SLURM,))
+    segment: str | None = _setting(
+        "--segment", "N", "Slurm's --segment: nodes to keep in one NVLink domain; 0 omits it", (SLURM,)
+    )
     sbatch: list[str] = _setting("--sbatch", "OPTION", "another #SBATCH option, such as qos=high", (SLURM,), list)
     srun: list[str] = _setting("--srun", "OPTION", "another srun option, such as mpi=pmix", (SLURM,), list)
-    no_container: bool = _setting("--no-container", "", "run on the nodes themselves, without pyxis", (SLURM,), bool)
-    no_gres: bool = _setting("--no-gres", "", "ask for no GPUs, where Slurm does not count them", (SLURM,), bool)
+    no_container: bool = _setting("--no-container", "", "run directly on the nodes, without pyxis", (SLURM,), bool)
+    no_gres: bool = _setting("--no-gres", "", "do not request GPUs, for a Slurm without GPU GRES", (SLURM,), bool)
 
-    namespace: str | None = _setting("-n --namespace", "NAMESPACE", "default: kubectl's own", _KUBERNETES)
-    pull_secrets: list[str] = _setting("--pull-secret", "SECRET", "for the image's registry", _KUBERNETES, list)
+    namespace: str | None = _setting(
+        "-n --namespace", "NAMESPACE", "the namespace (default: kubectl's current one)", _KUBERNETES
+    )
+    pull_secrets: list[str] = _setting("--pull-secret", "SECRET", "an image pull secret", _KUBERNETES, list)
     scheduler: str | None = _setting("--scheduler", "NAME", "a gang scheduler, such as kai-scheduler", _KUBERNETES)
-    queue: str | None = _setting("--queue", "QUEUE", "its queue; implies kai-scheduler", _KUBERNETES)
-    node_selector: dict[str, str] = _setting("--node-selector", "LABEL=VALUE", "only these nodes", _KUBERNETES, dict)
-    nodes: list[str] = _setting("--node", "NAME", "only these nodes", _KUBERNETES, list)
-    tolerations: list[str] = _setting("--toleration", "KEY[=VALUE][:EFFECT]", "a taint to accept", _KUBERNETES, list)
-    requests: dict[str, str] = _setting("--request", "RESOURCE=AMOUNT", "such as memory=500Gi", _KUBERNETES, dict)
-    limits: dict[str, str] = _setting("--limit", "RESOURCE=AMOUNT", "such as cpu=128", _KUBERNETES, dict)
+    queue: str | None = _setting("--queue", "QUEUE", "the gang scheduler's queue; implies kai-scheduler", _KUBERNETES)
+    node_selector: dict[str, str] = _setting(
+        "--node-selector", "LABEL=VALUE", "run only on these nodes", _KUBERNETES, dict
+    )
+    nodes: list[str] = _setting("--node", "NAME", "run only on these nodes", _KUBERNETES, list)
+    tolerations: list[str] = _setting("--toleration", "KEY[=VALUE][:EFFECT]", "a taint to tolerate", _KUBERNETES, list)
+    requests: dict[str, str] = _setting(
+        "--request", "RESOURCE=AMOUNT", "a pod resource request, such as memory=500Gi", _KUBERNETES, dict
+    )
+    limits: dict[str, str] = _setting(
+        "--limit", "RESOURCE=AMOUNT", "a pod resource limit, such as cpu=128", _KUBERNETES, dict
+    )
 
     api_group: str | None = _setting(
         "--api-group", "GROUP", "nvcre.nvidia.com (the default) or the older cre.nvidia.com", (WORKLOADRUN,)
     )
-    thresholds: dict[str, str] = _setting("--threshold", "TEST", "such as 'avgTFLOPsPerGPU>=500'", (WORKLOADRUN,), dict)
-    labels: dict[str, str] = _setting("--label", "KEY=VALUE", "for the TrainJob and its pods", (TRAINJOB,), dict)
-    annotations: dict[str, str] = _setting("--annotation", "KEY=VALUE", "for its pods", _KUBERNETES, dict)
-    restarts: str | None = _setting("--restarts", "N", "after a failure (default: 3 if it saves, else 0)", _KUBERNETES)
+    thresholds: dict[str, str] = _setting(
+        "--threshold", "TEST", "a pass criterion, such as 'avgTFLOPsPerGPU>=500'", (WORKLOADRUN,), dict
+    )
+    labels: dict[str, str] = _setting(
+        "--label", "KEY=VALUE", "a label for the TrainJob and its pods", (TRAINJOB,), dict
+    )
+    annotations: dict[str, str] = _setting("--annotation", "KEY=VALUE", "an annotation for the pods", _KUBERNETES, dict)
+    restarts: str | None = _setting(
+        "--restarts", "N", "restarts after a failure (default: 3 if the run saves checkpoints, else 0)", _KUBERNETES
+    )
 
-    cloud: str | None = _setting("--cloud --csp", "NAME", "aws, gcp, azure, oci or infiniband: sets up its network")
-    gpu: str | None = _setting("--cluster-gpu", "GPU", "its GPU, such as gb300, or cpu; `accept` reads it")
-    cluster_nodes: str | None = _setting("--cluster-nodes", "N", "its GPU nodes (default: the fewest racks' worth)")
-    rack_nodes: str | None = _setting("--rack-nodes", "N", "the nodes of one NVLink domain (default: a full rack)")
-    arch: str | None = _setting("--arch", "ARCH", "the nodes' x86_64 or aarch64 (default: that of the GPU's system)")
-    source: str | None = _setting("--source", "FILE", "a shell file that each node sources, as the job sees it")
+    cloud: str | None = _setting(
+        "--cloud --csp", "NAME", "aws, gcp, azure, oci or infiniband: configures NCCL and the job for that network"
+    )
+    gpu: str | None = _setting(
+        "--cluster-gpu", "GPU", "the cluster's GPU type, such as gb300, or cpu; used by `accept`"
+    )
+    cluster_nodes: str | None = _setting(
+        "--cluster-nodes", "N", "GPU nodes in the cluster (default: the fewest full racks that fit the job)"
+    )
+    rack_nodes: str | None = _setting("--rack-nodes", "N", "nodes per NVLink domain (default: a full rack)")
+    arch: str | None = _setting(
+        "--arch", "ARCH", "the nodes' CPU architecture, x86_64 or aarch64 (default: inferred from the GPU type)"
+    )
+    source: str | None = _setting(
+        "--source", "FILE", "a shell file that each node sources; the path is the one inside the job"
+    )
     setup: list[str] = _setting("--setup", "COMMAND", "a shell command that each node runs first", kind=list)
-    stage: str | None = _setting("--stage", "DIR", "the shared folder of the job's software (Slurm: .perf-recipes)")
-    log_dir: str | None = _setting("-l --log-dir --log_dir", "DIR", "where run folders and Slurm's logs go")
-    offline: bool = _setting("--offline", "", "take Hugging Face's files from its cache alone", kind=bool)
+    stage: str | None = _setting(
+        "--stage", "DIR", "shared directory where the job's software is staged (default on Slurm: .perf-recipes)"
+    )
+    log_dir: str | None = _setting("-l --log-dir --log_dir", "DIR", "where run directories and Slurm's logs go")
+    offline: bool = _setting("--offline", "", "read Hugging Face files from the local cache only", kind=bool)
     nsys: list[str] = _setting("--nsys", "OPTION", "with -en, an option of nsys, such as trace=cuda", kind=list)
-    vboost: bool = _setting("--vboost", "", "give the tensor cores more of the power; needs sudo", (SLURM,), bool)
-    gpu_clock: str | None = _setting("-lgc --gpu-clock --lock_gpu_freq", "MHZ", "lock it; needs sudo", (SLURM,))
-    memory_clock: str | None = _setting("-lmc --memory-clock --peak_mem_clk", "MHZ", "lock it; needs sudo", (SLURM,))
+    vboost: bool = _setting(
+        "--vboost", "", "shift GPU power to the tensor cores (nvidia-smi boost-slider); requires sudo", (SLURM,), bool
+    )
+    gpu_clock: str | None = _setting(
+        "-lgc --gpu-clock --lock_gpu_freq", "MHZ", "lock the GPU clock; requires sudo", (SLURM,)
+    )
+    memory_clock: str | None = _setting(
+        "-lmc --memory-clock --peak_mem_clk", "MHZ", "lock the GPU memory clock; requires sudo", (SLURM,)
+    )
     runtime_class: str | None = _setting("--runtime-class", "NAME", "the pods' RuntimeClass", _KUBERNETES)
     topology: str | None = _setting("--topology", "NAME", "KAI Scheduler's Topology of the racks", (TRAINJOB,))
 
@@ -109,7 +153,9 @@ def flag_of(name: str) -> str:
 
 def add_site_flags(parser: argparse.ArgumentParser, names: Collection[str] = SETTINGS) -> None:
     """Add `--site`, and the flags of these settings. `site_from` reads them."""
-    add = parser.add_argument_group("the site", "A flag wins over the site file, and adds to its lists.").add_argument
+    add = parser.add_argument_group(
+        "site settings", "A flag overrides the site file; a repeatable flag adds to the file's list."
+    ).add_argument
     add("--site", metavar="FILE", help=f"a YAML file of these settings (default: ${SITE_VARIABLE})")
     for name in names:
         about = SETTINGS[name]
@@ -141,7 +187,8 @@ def load_site(path: str | os.PathLike[str]) -> Site:
     document = _read(Path(path))
     if (version := document.pop("version", str(FORMAT_VERSION))) != str(FORMAT_VERSION):
         raise ConfigError(
-            f"{path} has format version {version}, and this perf-recipes reads version {FORMAT_VERSION}. Upgrade it."
+            f"{path} has format version {version}, but this perf-recipes reads version {FORMAT_VERSION}. Upgrade "
+            "perf-recipes."
         )
     values = {}
     for key, value in document.items():
@@ -178,7 +225,7 @@ def _read(path: Path) -> dict[str, Any]:
     except ConfigError as error:
         raise ConfigError(str(error).replace("Cannot read", "Cannot read the site file"), ["--site"]) from None
     if not isinstance(document, dict):
-        raise ConfigError(f"{path} holds no settings. Write one on each line, as in `partition: batch`.", ["--site"])
+        raise ConfigError(f"{path} contains no settings. Write one on each line, as in `partition: batch`.", ["--site"])
     names = [key.replace("-", "_") for key in document]
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise ConfigError(f"{path} sets {twice[0]} more than once, in two spellings. Keep one.", ["--site"])

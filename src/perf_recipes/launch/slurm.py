@@ -30,7 +30,7 @@ export PET_MASTER_ADDR=${MASTER_ADDR:-$(sinfo --all --noheader --Node --nodes="$
 export PET_MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}"""
 
 _TASK = """\
-# srun ends every task when one fails, and reports the highest status. So the first to fail records its own.
+# srun kills all tasks when one fails and reports the highest exit status, so the first task to fail records its own.
 record=$PWD/.status-$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}
 task='trap : USR1 TERM; bash -c "$1"; status=$?
 [ $status = 0 ] || (set -C; echo $status > "$2") 2>/dev/null; exit $status'"""
@@ -45,7 +45,7 @@ rm -f "$record\""""
 
 _REQUEUE = """\
 if [ "$status" = 75 ] && [ -z "$cancelled" ]; then
-  echo "The run saved and stopped early. Job $SLURM_JOB_ID is requeued to resume it."
+  echo "The run saved a checkpoint and stopped early. Job $SLURM_JOB_ID is requeued to resume it."
   scontrol requeue "$SLURM_JOB_ID"
 fi"""
 
@@ -55,7 +55,7 @@ def slurm_script(words: Sequence[str] | Program, site: Site) -> Launch:
     job = prepare(words, site, container=not site.no_container, kubernetes=False)
     header, secrets = _header(job), _secrets(site)
     srun = ["srun", "--kill-on-bad-exit=1", "--cpu-bind=none", "--export=ALL"]
-    before = [f': "${{{name}:?export it before sbatch}}"' for name in secrets]
+    before = [f': "${{{name}:?export this variable before running sbatch}}"' for name in secrets]
     plan = _staging(job)
     if plan.this_copy:
         copy = f"{sbatch.stage_folder(site)}/{package.config_map_name()}/perf_recipes"
@@ -85,8 +85,8 @@ def _staging(job: Job) -> staging.Staging:
     if site.no_container and not site.python and arch != platform.machine():
         job.warn(
             "--python",
-            f"This Python is for {platform.machine()}, and {target.gpu} nodes are {arch}. Name theirs with --python, "
-            "or give --arch.",
+            f"This Python is for {platform.machine()}, and {target.gpu} nodes are {arch}. Set --python to the nodes' "
+            "Python, or correct --arch.",
         )
     return staging.Staging(
         site.stage or staging.DEFAULT_FOLDER,
@@ -112,16 +112,23 @@ def _header(job: Job) -> list[str]:
     if job.resumes:
         notice = job.save_seconds if site.save_time else min(job.save_seconds, seconds // 4)
         if notice >= min(seconds, _LONGEST_NOTICE):
-            raise ConfigError(f"--save-time {site.save_time} leaves no time to train. Shorten it.", ["--save-time"])
+            raise ConfigError(
+                f"--save-time {site.save_time} leaves no time to train, or exceeds the longest signal notice that "
+                "Slurm allows. Lower --save-time.",
+                ["--save-time"],
+            )
         more |= {"requeue": None, "signal": f"B:USR1@{notice}"}
     segment = sbatch.segment_of(site, shape.segment)
     if shape.links_nodes and not (segment and shape.keeps_groups(segment)) and shape.group > shape.gpus_per_node:
-        fix = f" --segment {shape.segment} keeps them whole." if shape.segment else ""
+        fix = f" --segment {shape.segment} keeps each group in one rack." if shape.segment else ""
         if site.segment is None and shape.segment:
-            fix = f" Slurm 24.05's --segment is not used, so give --nodelist with {shape.segment} nodes of each rack."
-        job.warn("--segment", f"Groups of {shape.group} ranks need NVLink, and may be cut between racks.{fix}")
+            fix = (
+                f" --segment (Slurm 24.05 or newer) is not in use, so set --nodelist with {shape.segment} nodes from "
+                "each rack."
+            )
+        job.warn("--segment", f"Groups of {shape.group} ranks require NVLink, but may be split across racks.{fix}")
     elif shape.links_nodes and segment and segment > shape.rack_nodes:
-        job.refuse("--segment", f"--segment {segment} is more than the {shape.rack_nodes} nodes of a rack. Lower it.")
+        job.refuse("--segment", f"--segment {segment} exceeds the {shape.rack_nodes} nodes of a rack. Lower --segment.")
     return sbatch.header(
         site,
         name=job.name,
@@ -139,7 +146,7 @@ def _secrets(site: Site) -> list[str]:
     found = [re.fullmatch(rf"({NAME})(=[a-z0-9.-]+:[\w.-]+)?", text) for text in site.secrets]
     if not all(found):
         raise ConfigError(
-            "On Slurm, --secret is a variable's name alone. Export its value before sbatch.", ["--secret"]
+            "On Slurm, --secret takes only a variable's name. Export its value before sbatch.", ["--secret"]
         )
     return [match[1] for match in found if match]
 
@@ -148,7 +155,7 @@ def _container(job: Job, secrets: list[str]) -> tuple[list[str], list[str]]:
     """Commands that make the folders to be mounted, and options for `srun`."""
     here, mounts, made = Path.cwd(), list(job.mounts), []
     if sbatch.NOT_IN_MOUNTS.search(str(here)):
-        job.warn("--mount", f"pyxis cannot mount {str(here)!r}. Submit from a folder with no space, comma or colon.")
+        job.warn("--mount", f"pyxis cannot mount {str(here)!r}. Submit from a directory with no space, comma or colon.")
     for folder in filter(None, (job.out or job.site.log_dir, job.cfg.checkpoint.save, job.site.stage)):
         if not os.path.normpath(folder).startswith(("/", "..")):
             continue
@@ -159,9 +166,14 @@ def _container(job: Job, secrets: list[str]) -> tuple[list[str], list[str]]:
             mounts.append(Mount(place, place))
             made.append(f"mkdir -p {quote(str(plain))}")
         elif mount.read_only and folder != job.site.stage:
-            job.refuse("--mount", f"The run writes to {folder!r}, which is mounted read-only. Choose another folder.")
+            job.refuse(
+                "--mount", f"The run writes to {folder!r}, which is mounted read-only. Choose another directory."
+            )
     if job.site.package is None and not _can_mount(package.FOLDER):
-        raise ConfigError(f"pyxis cannot mount this copy, in {str(package.FOLDER)!r}. Give --package.", ["--package"])
+        raise ConfigError(
+            f"pyxis cannot mount this installation of perf-recipes at {str(package.FOLDER)!r}. Use --package.",
+            ["--package"],
+        )
     # A file to source that is not here may be in the image. Path.is_file raises where a folder cannot be read.
     source = job.site.source if os.path.isfile(job.site.source or "") else None  # noqa: PTH113
     for path in (job.site.package, source):
@@ -182,7 +194,7 @@ def _node(job: Job) -> str:
     exports = [f"export {name}={quote(value)}" for name, value in job.variables.items()]
     sources = software.Sources(
         this_copy=f'ln -s {_PACKAGE if job.image else f'"${_COPY}"'} "$work/lib/perf_recipes"',
-        if_absent="Submit from a folder that the nodes share, or give --stage or --package.",
+        if_absent="Submit from a directory that the nodes share, or use --stage or --package.",
         stage=sbatch.stage_folder(job.site),
         fills_stage=True,
     )

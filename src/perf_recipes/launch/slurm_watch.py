@@ -31,7 +31,7 @@ def watch(job: Submitted) -> Generator[str, None, Ending]:
     time.sleep(1)  # for the last lines to reach this host
     yield from log.lines(last=True)
     if state == FORGOTTEN:
-        return Ending(None, f"Slurm no longer knows job {job.job}")
+        return Ending(None, f"Slurm no longer has a record of job {job.job}")
     return Ending(state == "COMPLETED", f"Job {job.job} ended as {state}")
 
 
@@ -41,7 +41,7 @@ def state_of(number: str) -> tuple[str, str]:
         answer = answer_of(["squeue", "--noheader", "--states=all", f"--jobs={number}", "--format=%T|%r"]).strip()
     except TrainingError as error:
         if "Invalid job id" not in str(error):
-            return "out of reach", str(error).rpartition("\n")[2]
+            return "in an unknown state, as Slurm is unreachable", str(error).rpartition("\n")[2]
         answer = ""
     if not answer:  # Minutes after its end, only the accounts have it.
         with contextlib.suppress(TrainingError, ConfigError):

@@ -46,7 +46,10 @@ def gathering(job: Job, sources: Sources) -> list[str]:
     if site.package != "installed":
         # A clone that holds the whole package is run whole.
         path = f'{sources.clone}/src:"$work/lib"' if site.clone and site.package is None else '"$work/lib"'
-        lines += ["", "# This package and its Megatron-Core go ahead of whatever is installed, which is left as it is."]
+        lines += [
+            "",
+            "# perf-recipes and its Megatron-Core go first on PYTHONPATH; installed packages are not modified.",
+        ]
         if sources.stage:
             lines += _staged(sources.stage, sources.fills_stage)
             path += ':"$libraries"'
@@ -85,8 +88,8 @@ def _package(site: Site, sources: Sources) -> str:
     if source.startswith(("/", ".")):
         return f'cp -r {quote(source)}/src/perf_recipes "$work/lib"'
     raise ConfigError(
-        f"--package {source!r} is not a wheel, the full path of a checkout, a git+https URL or 'installed'. "
-        "The package is on no index, so a name would fetch someone else's.",
+        f"--package {source!r} is not a wheel, the absolute path of a checkout, a git+https URL or 'installed'. "
+        "perf-recipes is not on PyPI, so installing by name could fetch an unrelated package.",
         ["--package"],
     )
 
@@ -94,7 +97,10 @@ def _package(site: Site, sources: Sources) -> str:
 def _staged(stage: str, fills: bool) -> list[str]:
     """The node names its own Python and processor, so a wrong guess of them at staging costs only a fetch."""
     wanted = [quote(name + versions) for name, versions in staging.REQUIREMENTS.items()]
-    advice = "Run `perf-recipes launch stage` with the job's flags, where pip works, and --arch if it is another"
+    advice = (
+        "Run `perf-recipes launch stage` with the job's flags on a host where pip works; add --arch if that host's "
+        "CPU architecture differs"
+    )
     complaint = f'echo "error: $libraries is missing." {quote(f"{advice}.")} >&2; exit 2'
     lines = [
         f'libraries={stage}/{staging.LIBRARIES}-$("$python" -c {quote(staging.PLATFORM)})',
@@ -105,7 +111,7 @@ def _staged(stage: str, fills: bool) -> list[str]:
     pip = wrapped(['"$python" -m pip install --quiet --retries 1 --no-deps --target "$new"', *wanted], "      ")
     return [
         *lines,
-        '  if [ "$SLURM_NODEID" = 0 ]; then  # Nothing was staged, so one node fetches for all.',
+        '  if [ "$SLURM_NODEID" = 0 ]; then  # Nothing was staged, so node 0 installs for all nodes.',
         '    new=$libraries.$SLURM_JOB_ID; mkdir -p "$new"',
         f"    {pip} ||",
         f'      {{ rm -rf "$new"; {complaint}; }}',

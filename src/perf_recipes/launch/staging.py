@@ -96,7 +96,7 @@ def stage(plan: Staging) -> tuple[dict[str, str], list[str]]:
             failures.append(f"{what} could not be staged in {folder}: {error}")
 
     if plan.this_copy and not (copy := folder / package.config_map_name()).is_dir():
-        with trying("This package"), _whole(copy) as new:
+        with trying("perf-recipes"), _whole(copy) as new:
             shutil.copytree(package.FOLDER, new / "perf_recipes", ignore=shutil.ignore_patterns("__pycache__"))
     if plan.libraries and not (libraries := folder / f"{LIBRARIES}-{(nodes := _platform(plan))}").is_dir():
         with trying(f"Megatron-Core {MEGATRON} for Python {nodes}"), _whole(libraries) as new:
@@ -107,7 +107,11 @@ def stage(plan: Staging) -> tuple[dict[str, str], list[str]]:
             variables[FETCHED] = str(fetched)
     image = folder / image_file(plan.image or "", plan.arch)
     if plan.image and not image.exists() and shutil.which("enroot"):
-        print(f"Importing {plan.image} into {image}, once. It may take many minutes.", file=sys.stderr, flush=True)
+        print(
+            f"Importing {plan.image} into {image} (first use only). This may take many minutes.",
+            file=sys.stderr,
+            flush=True,
+        )
         with trying("The image"), _whole(image) as new:
             _run(["enroot", "import", "--arch", plan.arch, "--output", str(new), f"docker://{plan.image}"])
     return variables, failures

@@ -25,13 +25,13 @@ def hand_over(command: Sequence[str], text: str, variables: Mapping[str, str] | 
 def answer_of(command: Sequence[str]) -> str:
     """The output of a question to a scheduler. No answer raises `TrainingError` with the reason."""
     if shutil.which(command[0]) is None:
-        raise ConfigError(f"This needs {command[0]}, which is not on the PATH. Run it where the job was submitted.")
+        raise ConfigError(f"{command[0]} is not on the PATH. Run this command where the job was submitted.")
     try:
         done = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace", timeout=120
         )
     except subprocess.TimeoutExpired:
-        raise TrainingError(f"{command[0]} gave no answer in two minutes") from None
+        raise TrainingError(f"{command[0]} did not respond within two minutes") from None
     if done.returncode:
         raise TrainingError((done.stderr or done.stdout).strip())
     return done.stdout

@@ -50,7 +50,10 @@ class Submitted:
         """Write the folder of a job, given what `submit_job` returned."""
         if job.launcher == SLURM:
             if not (found := re.search(r"^Submitted batch job (\d+)", answer, re.MULTILINE)):
-                raise TrainingError("sbatch named no job, so there is none to wait for. Leave out --wait.")
+                raise TrainingError(
+                    "sbatch printed no job ID, so --wait cannot follow the job. Check squeue before resubmitting: "
+                    "the job may be queued."
+                )
             log, out = (_filled(text, job.name, found[1]) for text in (_log_of(found[1], site), job.out or ""))
             one = Submitted(SLURM, job.name, found[1], None, log, out, {})
             folder = Path(site.log_dir or "runs", f"{job.name}-{found[1]}.job")
@@ -77,7 +80,7 @@ class Submitted:
         except ConfigError:
             raise
         except (OSError, ValueError, TypeError, KeyError, AttributeError):
-            raise ConfigError(f"{folder} is not a job's folder. Name the one that `launch --wait` printed.") from None
+            raise ConfigError(f"{folder} is not a job directory. Use the one that `launch --wait` printed.") from None
 
 
 def _log_of(number: str, site: Site) -> str:

@@ -19,7 +19,7 @@ def trainjob(words: Sequence[str] | Program, site: Site) -> Launch:
     job = prepare(words, site)
     site, name, shape, contents = job.site, job.name, job.shape, pod.contents(job)
     if site.nodes and len(set(site.nodes)) < shape.nodes:
-        job.refuse("--node", f"The job needs {shape.nodes} nodes, and --node names {len(set(site.nodes))}.")
+        job.refuse("--node", f"The job needs {shape.nodes} nodes, but --node lists only {len(set(site.nodes))}.")
     own = {"app.kubernetes.io/instance": name}
     labels = {**site.labels, **parts.queue_labels(site), **own}
     domain = parts.compute_domain(name, site) if shape.links_nodes else None
@@ -104,7 +104,7 @@ def _slices(job: Job) -> dict[str, str]:
         return {topology: parts.CLIQUE, size: str(shape.segment)}
     job.warn(
         "--label",
-        f"The job spans racks, and pod affinity cannot keep each group of {shape.group} ranks in one. Kueue's "
-        f"topology-aware scheduling can: give --label {_KUEUE}/queue-name=QUEUE.",
+        f"The job spans racks, and pod affinity cannot keep each group of {shape.group} ranks in one rack. Kueue's "
+        f"topology-aware scheduling can: use --label {_KUEUE}/queue-name=QUEUE.",
     )
     return {}

@@ -51,8 +51,9 @@ def workloadrun(words: Sequence[str], site: Site) -> Launch:
     }
     head = {"apiVersion": f"{group}/v1alpha1", "kind": "WorkloadRun", "metadata": parts.metadata(job.name, site)}
     notes = [
-        f"numNodes is a group size: the engine splits all matching nodes into groups of {shape.nodes}, and runs",
-        "this job in each. --node and --node-selector limit the nodes that match.",
+        "numNodes is a group size: the Cluster Readiness Engine splits all matching nodes into groups of "
+        f"{shape.nodes}, and runs",
+        "this job in each group. --node and --node-selector limit the nodes that match.",
     ]
     return pod.finish(WORKLOADRUN, job, [{**head, "spec": spec}], notes)
 
@@ -88,7 +89,10 @@ def _thresholds(job: Job) -> dict[str, str]:
     products = {thresholds.TOKENS: tokens}
     if thresholds.PUBLISHED in tests:
         if (found := compare(cfg, cfg.target.gpu, tokens)).ratio is None:
-            message = f"{thresholds.PUBLISHED} needs a published result, and {found.why_not}. Use another metric."
+            message = (
+                f"{thresholds.PUBLISHED} requires a comparable published result, but {found.why_not}. Use another "
+                "metric."
+            )
             raise ConfigError(message, ["--threshold"])
         products[thresholds.PUBLISHED] = found.ratio  # that of a step of one second
     for key, product in products.items():
@@ -109,33 +113,53 @@ def _target(site: Site) -> Manifest | None:
 def _check(job: Job) -> None:
     site, cfg, shape = job.site, job.cfg, job.shape
     if "avgTFLOPsPerGPU" in site.thresholds and not cfg.get(_THROUGHPUT):
-        job.refuse("--threshold", f"With {_THROUGHPUT}=false, avgTFLOPsPerGPU is not measured. Leave either out.")
+        job.refuse(
+            "--threshold",
+            f"With {_THROUGHPUT}=false, avgTFLOPsPerGPU is not measured. Remove that override or the threshold.",
+        )
     if site.thresholds and cfg.train.train_iters <= 5:
-        job.warn("--threshold", "The engine takes the first 5 steps as warm-up, so it has none to judge. Raise -ms.")
+        job.warn(
+            "--threshold",
+            "--threshold has no steps to measure: the Cluster Readiness Engine counts the first 5 as warm-up. Raise "
+            "-ms.",
+        )
     if site.queue and site.scheduler == "runai-scheduler":
-        job.warn("--queue", "The engine labels pods for KAI Scheduler's queues, which Run:ai does not read.")
+        job.warn(
+            "--queue",
+            "--queue has no effect with Run:ai: the Cluster Readiness Engine sets only KAI Scheduler's queue label.",
+        )
     for mount in job.mounts:
         if mount.target in (pod.CONFIG, "/dev/shm"):
-            job.refuse("--mount", f"The engine mounts {mount.target} itself. Choose another place.")
+            job.refuse(
+                "--mount",
+                f"--mount cannot use {mount.target}, which the Cluster Readiness Engine mounts itself. Choose another "
+                "path.",
+            )
     if site.nodes and len(set(site.nodes)) < shape.nodes:
-        job.refuse("--node", f"The job needs {shape.nodes} nodes, and --node names {len(set(site.nodes))}.")
+        job.refuse("--node", f"The job needs {shape.nodes} nodes, but --node lists only {len(set(site.nodes))}.")
     if (job.out or cfg.checkpoint.save) and len(set(site.nodes)) != shape.nodes:
-        job.warn("--out", f"Each group of {shape.nodes} nodes would write to the same folder. Name one with --node.")
+        job.warn(
+            "--out",
+            f"The job runs once per group of {shape.nodes} nodes, and all groups would write to the same directory. "
+            "List exactly one group's nodes with --node.",
+        )
     if not (job.out or site.log_dir):
         job.warn(
             "--log-dir",
-            "The engine deletes the pods of a run that fails or misses a threshold, and their logs and run folder are "
-            "lost. Keep the folder with --mount CLAIM:/runs --log-dir /runs, or the logs with --submit --wait.",
+            "The Cluster Readiness Engine deletes the pods of a run that fails or misses a threshold, and their logs "
+            "and run directory are lost. Keep the directory with --mount CLAIM:/runs --log-dir /runs, or the logs "
+            "with --submit --wait.",
         )
     if shape.may_be_cut:
         job.warn(
             "-ep",
-            f"The job spans racks, and the engine does not order ranks by rack, so it will cut groups of {shape.group} "
-            "ranks that need NVLink: expect a crash or a far slower run. Use `launch trainjob` with Kueue, or Slurm.",
+            "The job spans racks, and the Cluster Readiness Engine does not order ranks by rack, so it will split "
+            f"groups of {shape.group} ranks that require NVLink: expect a crash or a far slower run. Use `launch "
+            "trainjob` with Kueue, or Slurm.",
         )
     if shape.links_nodes and cfg.target.gpu not in ("gb200", "gb300"):
         job.warn(
             "-g",
-            f"The engine is known to add a ComputeDomain on GB200 and GB300 only. If yours adds none on "
-            f"{cfg.target.gpu}, use `launch trainjob`.",
+            "The Cluster Readiness Engine is known to add a ComputeDomain on GB200 and GB300 only. If yours adds "
+            f"none on {cfg.target.gpu}, use `launch trainjob`.",
         )

@@ -63,11 +63,13 @@ def _object(document: Manifest) -> Iterator[str]:
     kind, name, spec = document["kind"], document["metadata"]["name"], document.get("spec") or {}
     suffix = _longest_suffix(kind, spec)
     if not re.fullmatch(rf"(?=[a-z]){_DNS_LABEL}", name):
-        yield f"The name {name!r} must be lower-case letters, digits and dashes, from a letter on. Change --name."
+        yield (
+            f"The name {name!r} must be lower-case letters, digits and dashes, and start with a letter. Change --name."
+        )
     elif len(name + suffix) > 63:
         yield (
-            f"The name {name} has {len(name)} characters, and this {kind} has room for {63 - len(suffix)}: "
-            f"NAME{suffix} must fit in 63. Give a shorter --name."
+            f"The name {name} has {len(name)} characters, but the limit for this {kind} is {63 - len(suffix)}: "
+            f"NAME{suffix} must fit in 63 characters. Use a shorter --name."
         )
     namespace = document["metadata"].get("namespace")
     if namespace is not None and not (re.fullmatch(_DNS_LABEL, namespace) and len(namespace) < 64):
@@ -120,7 +122,7 @@ def _references(part: Manifest) -> Iterator[str]:
     names += [("RuntimeClass", part.get("runtimeClassName")), ("ConfigMap", (part.get("configMap") or {}).get("name"))]
     for noun, name in names:
         if name is not None and not re.fullmatch(rf"{_SUBDOMAIN}", name):
-            yield f"No {noun} can be named {name!r}: a name has lower-case letters, digits, dashes and dots."
+            yield f"The {noun} name {name!r} is invalid: use lower-case letters, digits, dashes and dots."
     if not re.fullmatch(r"[a-zA-Z0-9][\w.:/@-]*(?<!\.sqsh)", image := part.get("image", "none"), re.ASCII):
         yield f"Kubernetes cannot pull the image {image!r}. Write it like nvcr.io/nvidia/nemo:26.10.00."
 
@@ -131,15 +133,17 @@ def _amounts(part: Manifest) -> Iterator[str]:
         return
     for name, text in [*limits.items(), *requests.items()]:
         if not re.fullmatch(rf"cpu|memory|ephemeral-storage|hugepages-\w+|{_SUBDOMAIN}/{_LABEL_VALUE}", name):
-            yield f"There is no resource {name!r}. Give cpu, memory, ephemeral-storage, or one like rdma/ib."
+            yield f"Unknown resource {name!r}. Use cpu, memory, ephemeral-storage, or one like rdma/ib."
         elif _quantity(text) is None:
-            yield f"{text!r} is not an amount of {name}. Write it like 64 or 500Gi."
+            yield f"{text!r} is not a valid quantity of {name}. Write it like 64 or 500Gi."
     for name, text in requests.items():
         asked, most = _quantity(text), _quantity(limits.get(name, ""))
         if "/" in name and asked != most:
-            yield f"The request for {name}, {text}, needs a limit of the same. Give --limit {name}={text}."
+            yield f"The request for {name}, {text}, requires an equal limit. Use --limit {name}={text}."
         elif asked is not None and most is not None and asked > most:
-            yield f"The request for {name}, {text}, is above its limit, {limits[name]}. Change either."
+            yield (
+                f"The request for {name}, {text}, exceeds its limit, {limits[name]}. Lower --request or raise --limit."
+            )
 
 
 def _quantity(text: object) -> Decimal | None:
@@ -174,6 +178,8 @@ def _pod(pod: Manifest, containers: list[Manifest], templates: set[str] | None) 
         yield f"A container uses the claim {name}, which is not among its pod's resourceClaims."
     for name, template in claims.items():
         if template is not None and template not in templates:
-            yield f"The claim {name} is for the template {template}, which no ComputeDomain in its namespace makes."
+            yield (
+                f"The claim {name} refers to the template {template}, which no ComputeDomain in the namespace creates."
+            )
         if name not in used:
             yield f"No container uses the pod's claim {name}, so none would get its IMEX channel."

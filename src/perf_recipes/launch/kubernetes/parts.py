@@ -52,7 +52,11 @@ def clique_affinity(labels: Mapping[str, str], *, required: bool = True) -> Mani
 def resources(site: Site, gpus: int, *, claim: bool = False) -> Manifest:
     """A container's `resources`."""
     if {site.limits.get(GPU), site.requests.get(GPU)} - {None, str(gpus)}:
-        raise ConfigError(f"The site's {GPU} is not the job's {gpus} for each node. Leave it out, or give -gn.", [GPU])
+        raise ConfigError(
+            f"The {GPU} request or limit differs from the job's {gpus} GPUs per node. Remove it from --request, "
+            "--limit and the site file, and set GPUs per node with -gn.",
+            [GPU],
+        )
     return {
         "limits": {GPU: str(gpus), **site.limits},
         "requests": {GPU: str(gpus), **site.requests},

@@ -34,7 +34,7 @@ def _pruned(value: Any) -> Any:
 
 def _text(dumper: Any, text: str) -> Any:
     if re.search("[\0\ud800-\udfff]", text):
-        raise ConfigError(f"{text!a} is not UTF-8 text, so a manifest cannot hold it. Retype it.")
+        raise ConfigError(f"{text!a} is not valid UTF-8, so it cannot go in a manifest. Remove the invalid characters.")
     if _PLAIN.fullmatch(text) and text.lower() not in _NOT_TEXT:
         style = None
     else:

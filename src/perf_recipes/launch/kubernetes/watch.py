@@ -32,10 +32,10 @@ def watch(job: Submitted, logs: Path) -> Generator[str, None, Ending]:
             except TrainingError as error:
                 if is_lasting(error):
                     raise
-                ending, words = None, f"The cluster is out of reach: {str(error).strip()[-200:]}\n"
+                ending, words = None, f"The cluster is unreachable: {str(error).strip()[-200:]}\n"
             else:
                 copies.follow(pods := listed.get(job.name, []))
-                ending = Ending(None, f"{job.job} is gone") if found is None else ending_of(found)
+                ending = Ending(None, f"{job.job} no longer exists") if found is None else ending_of(found)
                 words = f"{job.name}: {states_of(pods)}.\n"
             if ending:
                 break
