@@ -11,7 +11,7 @@ ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" f
 YAML = {
     "nested more than": "a: " + "[" * 5000 + "]" * 5000,
     "refers to itself": "a: &a [*a]",
-    "with its aliases": ALIASES,
+    "once its aliases are expanded": ALIASES,
     "more than once": "partition: a\nenv:\n  A: x\n  A: y",
     "MiB": "# " + "x" * (5 << 20),
 }

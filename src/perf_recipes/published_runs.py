@@ -42,7 +42,9 @@ def compare(
     if cfg.target.proxy == "local":
         return Comparison("a local proxy is a smaller model than any that was published")
     if (model := _model_of(cfg)) is None:
-        return Comparison(f"the recipe {cfg.target.recipe or 'of this run'} is not named for a model of the catalogue")
+        return Comparison(
+            f"the recipe {cfg.target.recipe or 'of this run'} does not match the name of a built-in model"
+        )
     rows = [row for row in published_results() if row.model == model]
     if not rows:
         return Comparison(f"no result is published for {model}")
@@ -60,7 +62,9 @@ def compare(
     for what, ours, theirs in tests:
         offered = ", ".join(map(str, sorted({theirs(row) for row in rows})))
         if not (rows := [row for row in rows if theirs(row) == ours]):
-            return Comparison(f"{what} differs: {ours} here, and {offered} in the nearest results for {model}")
+            return Comparison(
+                f"{what} differs: {ours} here, but {offered} in the closest published results for {model}"
+            )
     if tokens_per_s is None:
         return Comparison("the run has no step time")
     chosen = max(rows, key=lambda row: (_is_release(row, container), row.release, -len(_layout(cfg, row))))
@@ -108,7 +112,7 @@ def _variant(cfg: ConfigContainer, model: str) -> tuple[str, Sequence[str]]:
     changes = [f"{key} is {cfg.get(key)}, not {full.get(key)}" for key in keys]
     full.model.seq_length = cfg.model.seq_length
     if not changes and abs((ratio := flops_per_token(cfg) / flops_per_token(full)) - 1) > 0.001:
-        changes = [f"it takes {ratio:.3f} times the FLOPs for a token"]
+        changes = [f"{ratio:.3f} times the FLOPs per token"]
     return variant, changes
 
 
@@ -126,11 +130,11 @@ def _layout(cfg: ConfigContainer, row: Published) -> list[str]:
 def _caveats(cfg: ConfigContainer, row: Published, container: str | None) -> list[str]:
     caveats = [row.note] if row.note else []
     if container and not _is_release(row, container):
-        caveats.append(f"nothing is published for container {container}, so this is the newest")
+        caveats.append(f"nothing is published for container {container}, so the newest published result is used")
     if layout := _layout(cfg, row):
-        caveats.append(f"it was run with {', '.join(layout)}")
+        caveats.append(f"the published run used {', '.join(layout)}")
     if cfg.model.num_moe_experts and not cfg.model.moe_router_force_load_balancing:
-        caveats.append("benchmarks force routing to be even, and this run did not")
+        caveats.append("the published run forced balanced routing, and this run did not")
     if cfg.target.backend == "portable":
-        caveats.append("it used NVIDIA's kernels, and this run the portable backend")
+        caveats.append("the published run used NVIDIA's kernels, and this run used the portable backend")
     return caveats

@@ -46,7 +46,7 @@ def test_a_huge_line_is_not_held(tmp_path):
     ("content", "message"),
     [
         (random.Random(0).randbytes(9000), "is not text"),
-        (gzip.compress(b"a\n" * 99)[:-9], "cut-off"),
+        (gzip.compress(b"a\n" * 99)[:-9], "truncated"),
         (None, "No such"),
     ],
     ids=["binary", "cut gzip", "missing"],

@@ -22,7 +22,7 @@ def test_the_fullest_ranks_memory_stands_beside_the_plans(line, per_gib, tmp_pat
 
     (tmp_path / "short.log").write_text("using world size: 8\n" + "\n".join(added))
     text = " ".join(to_text(report(tmp_path / "short.log", job=Job(cfg))).split())
-    assert f"the measured allocation is {120 / plan(cfg).memory.peak_allocated_gib - 1:+.1%} from it" in text
+    assert f"the measured allocation differs by {120 / plan(cfg).memory.peak_allocated_gib - 1:+.1%}" in text
 
 
 def test_a_log_without_memory_gives_null(tmp_path):

@@ -33,4 +33,4 @@ def as_text(stream: Any, errors: str) -> Iterator[io.TextIOWrapper]:
         finally:
             text.detach()
     except faults as error:
-        raise OSError(f"it is a damaged or cut-off {kind.replace('gz', 'gzip')} file: {error}") from None
+        raise OSError(f"it is a damaged or truncated {kind.replace('gz', 'gzip')} file: {error}") from None

@@ -38,7 +38,7 @@ def read(path: Path, *, typed: bool = True) -> Any:
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if len(raw) > _MOST_BYTES:
-        raise ConfigError(f"{path} is over {_MOST_BYTES >> 20} MiB, far more than settings take. Check the path.")
+        raise ConfigError(f"{path} is over {_MOST_BYTES >> 20} MiB, too large for a settings file. Check the path.")
     try:
         _check_size(raw, path)
         _check_repeats(yaml.compose(raw, yaml.BaseLoader), path)
@@ -46,7 +46,9 @@ def read(path: Path, *, typed: bool = True) -> Any:
     except ConfigError:
         raise
     except (yaml.YAMLError, ValueError) as error:
-        hint = " It has no-break spaces: retype them." if b"\xc2\xa0" in raw else ""
+        hint = (
+            " The file contains non-breaking spaces; replace them with ordinary spaces." if b"\xc2\xa0" in raw else ""
+        )
         raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())[:400]}.{hint}") from None
 
 
@@ -69,9 +71,12 @@ def _check_size(raw: bytes, path: Path) -> None:
         for level, (anchor, _) in enumerate(opened):
             deepest[anchor] = max(deepest.get(anchor, 0), depth - level)
         if depth > _DEEPEST:
-            raise ConfigError(f"{where}: it is nested more than {_DEEPEST} deep. No setting is, so check its brackets.")
+            raise ConfigError(f"{where}: the YAML is nested more than {_DEEPEST} levels deep. Check its brackets.")
         if total > _MOST_VALUES:
-            raise ConfigError(f"{where}: with its aliases it has over {_MOST_VALUES:,} values. Keep only settings.")
+            raise ConfigError(
+                f"{where}: the file has over {_MOST_VALUES:,} values once its aliases are expanded, too many for a "
+                "settings file."
+            )
 
 
 def _check_repeats(node: Any, path: Path) -> None:

@@ -41,7 +41,7 @@ def read_lines(source: Source, *, longest: int = 1 << 16) -> Iterator[str]:
         ):
             yield from _split(text, name, longest)
     except OSError as error:
-        fix = "Name a file, or - for a pipe" if error.errno else "Copy it again"
+        fix = "Name a file, or - for a pipe" if error.errno else "Copy the file again"
         raise ConfigError(f"{name} cannot be read: {error.strerror or error}. {fix}.") from None
 
 

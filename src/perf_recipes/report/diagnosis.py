@@ -30,9 +30,12 @@ def labels(run: Run) -> Iterator[Finding]:
     cfg, history = run.config, run.history
     forced = history.settings.get("moe_router_force_load_balancing", "").lower() == "true"
     if forced or (cfg and cfg.model.num_moe_experts and cfg.model.moe_router_force_load_balancing):
-        yield Finding("forced_routing", "Forced routing: experts get even loads, so real data is usually slower.")
+        yield Finding(
+            "forced_routing",
+            "Forced routing: expert load is balanced artificially, so training with real routing is usually slower.",
+        )
     if (cfg and (cfg.target.proxy or is_reduced(cfg))) or "proxy" in history.remarks:
-        yield Finding("proxy", "Proxy: a reduced model, whose speed is not the full model's.")
+        yield Finding("proxy", "Proxy: a reduced model, whose speed does not represent the full model.")
     if (cfg and cfg.target.backend == "portable") or "portable" in history.remarks:
         where = " on CPUs, so per GPU means per rank" if " on CPU" in history.remarks.get("portable", "") else ""
         yield Finding("portable_backend", f"Portable backend: PyTorch's kernels{where}.")
@@ -47,7 +50,7 @@ def diagnose(run: Run, timing: Timing | None, rates: Rates) -> Iterator[Finding]
         yield Finding("restart", f"Launch {index} of {len(history.attempts)} ended {where}: {cause}.")
     yield from _earlier_settings(run)
     if history.survived:
-        yield Finding("error", f"Training went on after this error: {history.survived}")
+        yield Finding("error", f"Training continued after this error: {history.survived}")
     if rates.impossible:
         yield Finding("flops", f"{rates.impossible}, so it is not reported.")
     elif rates.tflops and rates.logged_tflops and abs(rates.logged_tflops / rates.tflops - 1) > 0.02:
@@ -57,13 +60,18 @@ def diagnose(run: Run, timing: Timing | None, rates: Rates) -> Iterator[Finding]
     if warning := history.remarks.get("slow_rank"):
         yield Finding("slow_rank", "Slow rank" + warning.partition("slow rank")[2])
     if warning := history.remarks.get("overflow"):
-        yield Finding("overflow", "Steps lost time to a token budget that was too small:" + warning.split(":", 2)[2])
+        yield Finding(
+            "overflow", "Steps were slowed by a MoE token capacity that was too small:" + warning.split(":", 2)[2]
+        )
     yield from _sockets(run)
     behind = collections.Counter(rank for rank, share in history.slowest if share < _BEHIND)
     for rank, count in behind.most_common(1):
         if count >= max(2, len(history.slowest) / 2):
             often = f"{count} of {len(history.slowest)} reports of Megatron's straggler detector"
-            yield Finding("slow_rank", f"Slow rank: rank {rank} is under {_BEHIND:.0%} of the fastest in {often}.")
+            yield Finding(
+                "slow_rank",
+                f"Slow rank: rank {rank} is below {_BEHIND:.0%} of the fastest rank's throughput in {often}.",
+            )
     if timing:
         yield from _spikes(run, timing)
         yield from _drift(timing.after_warm_up)
@@ -80,22 +88,25 @@ def _sockets(run: Run) -> Iterator[Finding]:
         where = remarks.get("sockets", "").partition("Socket")[2]
         yield Finding(
             "sockets",
-            f"NCCL chose TCP sockets{where if where.startswith(' on ') else ''}, so traffic that leaves NVLink has no "
-            "RDMA, and is many times slower. Give the job its network cards, as `launch --cloud` does.",
+            f"NCCL chose TCP sockets{where if where.startswith(' on ') else ''}, so traffic outside NVLink does not "
+            "use RDMA and is many times slower. Make the RDMA NICs available to the job, for example with `launch "
+            "--cloud`.",
         )
 
 
 def _earlier_settings(run: Run) -> Iterator[Finding]:
     """Each stretch is priced by its own config."""
     if run.since:
-        yield Finding("settings", f"The speed is that after step {run.since}, since earlier steps had other settings.")
+        yield Finding(
+            "settings", f"Speed is measured after step {run.since} only, because earlier steps used different settings."
+        )
     ends = [*(stretch.after for stretch in run.earlier[1:]), run.since]
     for (after, cfg), last in zip(run.earlier[:_LISTED], ends, strict=False):
         if run.config and (timing := measure(run.series_between(after, last), warm_up_steps(cfg))):
             changes = differences(cfg, run.config).items()
             told = [f"{key}={show(was)[:40]}" for key, (was, _) in changes if not key.startswith(NO_EFFECT_ON_SPEED)]
             rate = cfg.train.global_batch_size * cfg.model.seq_length / cfg.target.num_gpus / timing.step_s
-            text = f"Steps {after + 1} to {last} had {', '.join(told[:_LISTED])}, and gave {rate:,.0f} tokens/s/GPU."
+            text = f"Steps {after + 1} to {last} used {', '.join(told[:_LISTED])}, and ran at {rate:,.0f} tokens/s/GPU."
             yield Finding("settings", text)
 
 
@@ -143,7 +154,7 @@ def _drift(points: Sequence[Point]) -> Iterator[Finding]:
         return
     early, late = (statistics.quantiles([p.seconds for p in part]) for part in (points[:size], points[-size:]))
     if abs(change := late[1] / early[1] - 1) > _DRIFT and (late[0] > early[2] or late[2] < early[0]):
-        hint = "Check clocks, temperatures and other load" if change > 0 else "The run had not settled"
+        hint = "Check clocks, temperatures and other load" if change > 0 else "The run had not reached steady state"
         yield Finding("drift", f"Step time drifts by {change:+.0%} from the first quarter to the last. {hint}.")
 
 
@@ -157,7 +168,7 @@ def _settings(run: Run) -> Iterator[Finding]:
     for key, value in run.environment.items():
         if key.startswith("env_vars.") and cfg.get(key) is not None and str(cfg.get(key)) != value:
             changed[key] = cfg.get(key), value
-    for kind, noun in (("settings", "Settings"), ("environment", "Variables")):
+    for kind, noun in (("settings", "Settings"), ("environment", "Environment variables")):
         keys = [key for key in changed if key.startswith("env_vars.") == (kind == "environment")]
         keys = [key for key in keys if not key.startswith(("target.", *NO_EFFECT_ON_SPEED))]
         if told := [f"{key}={show(changed[key][1])[:40]} (recipe {show(changed[key][0])[:40]})" for key in keys]:

@@ -24,18 +24,18 @@ class Expectation:
 def expect(run: Run, measured_s: float | None) -> Expectation:
     """A step time only for a run on the GPUs that its config names."""
     if (cfg := run.config) is None:
-        return Expectation("give --recipe")
+        return Expectation("use --recipe")
     if run.contradictions:
         return Expectation("the log contradicts the config")
     why_not = None
     if cfg.target.proxy == "local":
-        why_not = "this machine's speed is not known; plan --calibrate learns it from this run"
+        why_not = "this machine's speed is unknown; `plan --calibrate` can fit it from this run"
     elif run.gpu is None or run.gpu != cfg.target.gpu:
-        why_not = "it did not run on the GPU that its config names"
+        why_not = "the run's GPU differs from the one in its config"
     try:
         found = plan(cfg)
     except ConfigError:
-        return Expectation(why_not or "check refuses its config")
+        return Expectation(why_not or "the config does not pass `perf-recipes check`")
     peaks = found.memory.peak_allocated_gib, found.memory.peak_reserved_gib
     if why_not:
         return Expectation(why_not, None, None, None, (), *peaks)

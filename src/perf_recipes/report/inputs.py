@@ -92,12 +92,16 @@ def _logs_in(source: Source) -> list[Source]:
         return [source]
     paths = list(itertools.islice(folder.rglob("[!.]*"), _MOST_FILES + 1))
     if len(paths) > _MOST_FILES:
-        raise ConfigError(f"{folder} has over {_MOST_FILES:,} files. Name the folder of one job's logs.")
+        raise ConfigError(
+            f"{folder} has over {_MOST_FILES:,} files. Pass a directory that contains only one job's logs."
+        )
     if inner := next((path.parent for path in sorted(paths) if path.name == LOG and _is_ours(path.parent)), None):
-        raise ConfigError(f"{folder} is not a run folder, but holds some, such as {inner}. Name those themselves.")
+        raise ConfigError(
+            f"{folder} is not a run directory, but contains run directories, such as {inner}. Pass those instead."
+        )
     logs = [path for path in paths if path.is_file() and path.suffix not in _NO_LOGS and "tfevents" not in path.name]
     if not logs:
-        raise ConfigError(f"{folder} is not a run folder, and holds no logs. Name a run's folder or its logs.")
+        raise ConfigError(f"{folder} is not a run directory, and contains no logs. Pass a run directory or log files.")
     return [*sorted(logs)]
 
 
@@ -130,7 +134,11 @@ def load_run(sources: Sequence[Source], job: Job, ignore: Sequence[str] = ()) ->
     """One job: a run folder, or logs and folders of them."""
     paths = [path for source in sources if (path := folder_of(source))]
     if paths and len(sources) > 1:
-        raise ConfigError(f"{paths[0]} is a whole run by itself. Leave out --one-job.", ["--one-job"])
+        raise ConfigError(
+            f"{paths[0]} is a complete run directory, which --one-job cannot merge with other inputs. Remove "
+            "--one-job.",
+            ["--one-job"],
+        )
     folder = RunFolder(paths[0]) if paths else None
     stretches = folder.stretches if folder and (folder.path / CONFIG).exists() else []
     own = stretches[-1].config if stretches else None

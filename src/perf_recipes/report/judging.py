@@ -67,7 +67,7 @@ def workload_reasons(run: Run, steps: int) -> Iterator[Reason]:
     yield from _ending(run.history)
     yield from _other_jobs(run.history)
     if run.contradictions:
-        yield Reason(None, f"It is not the workload that was named: {'; '.join(run.contradictions.values())}.")
+        yield Reason(None, f"The log does not match the specified workload: {'; '.join(run.contradictions.values())}.")
 
 
 def _faults(history: History, steps: int) -> Iterator[Reason]:
@@ -79,13 +79,19 @@ def _faults(history: History, steps: int) -> Iterator[Reason]:
     if failure and failure.kind not in history.fatal:
         yield Reason(WORKLOAD, str(failure))
     if not failure and (doubt := history.attempts[-1].doubt) and not history.attempts[-1].stopped:
-        yield Reason(None, f"This line looks fatal: {doubt}. If it is harmless, give --ignore with words of it.")
+        yield Reason(None, f"This line looks fatal: {doubt}. If it is harmless, pass part of its text to --ignore.")
     if history.skipped and not nan:
         scaling = history.loss_scaled and history.skipped < steps
         why = ", as FP16 does while it finds its loss scale" if history.loss_scaled else ""
-        yield Reason(None if scaling else WORKLOAD, f"{history.skipped} of {steps} steps made no update{why}.")
+        yield Reason(
+            None if scaling else WORKLOAD, f"{history.skipped} of {steps} steps skipped the optimizer update{why}."
+        )
     if history.unreadable:
-        yield Reason(None, f"Step lines with no readable time or loss: {history.unreadable}. Is the log cut or mixed?")
+        yield Reason(
+            None,
+            f"Step lines with no readable time or loss: {history.unreadable}. The log may be truncated or interleaved "
+            "with other output.",
+        )
     if history.missing:
         spans = [str(first) if first == last else f"{first} to {last}" for first, last in history.missing[:4]]
         yield Reason(None, f"Steps are missing from the log, among them {', '.join(spans)}.")
@@ -102,7 +108,9 @@ def _numbers(run: Run) -> Iterator[Reason]:
         elif max(losses) > max(_ABSURD_LOSS, 3 * losses[0]):
             yield Reason(WORKLOAD, f"The loss exploded from {losses[0]:.4g} to {max(losses):.4g}.")
     if history.zero_loss:
-        yield Reason(WORKLOAD, f"At step {history.zero_loss}, the loss is not above 0, which no real model's is.")
+        yield Reason(
+            WORKLOAD, f"At step {history.zero_loss}, the loss is 0 or negative, which is impossible in real training."
+        )
     # Megatron works out the norm only to clip by it.
     clipped = run.config.optimizer.clip_grad if run.config else history.settings.get("clip_grad") not in ("0", "0.0")
     if history.zero_gradients and clipped:
@@ -114,7 +122,7 @@ def _numbers(run: Run) -> Iterator[Reason]:
 def _other_jobs(history: History) -> Iterator[Reason]:
     attempts = [attempt for attempt in history.attempts if attempt.points or attempt.sizes]
     if sign := next(filter(None, (_sign_of_another(history, *pair) for pair in itertools.pairwise(attempts))), None):
-        yield Reason(None, f"The input holds more than one job ({sign}). Give each its own log.")
+        yield Reason(None, f"The input contains more than one job ({sign}). Use a separate log for each job.")
 
 
 def _sign_of_another(history: History, first: Attempt, later: Attempt) -> str | None:
@@ -140,16 +148,19 @@ def _ending(history: History) -> Iterator[Reason]:
         return
     if reached_the_end(history) and (last.points or last.done):
         if last.saves and not last.saves[-1].whole:
-            began = f"The save of step {last.saves[-1].step} began"
-            yield Reason(None, f"{began}, and the log does not show it end. The first rank prints that.")
+            began = f"The checkpoint save at step {last.saves[-1].step} began"
+            yield Reason(
+                None,
+                f"{began}, but the log does not show that it completed. Rank 0 prints that line, so include its log.",
+            )
         elif last.is_ours and not last.done:
-            yield Reason(None, "It took its last step, and the log ends before the line that says it finished.")
+            yield Reason(None, "The run reached its last step, but the log ends before the 'finished' line.")
     elif history.last_step is None:
         yield Reason(None, "The log has no steps. The last rank prints them, so give a log that includes it.")
     elif not last.points:
-        yield Reason(None, f"The last launch took no step. The one before reached step {history.last_step}.")
+        yield Reason(None, f"The last launch completed no steps. The previous launch reached step {history.last_step}.")
     elif stopped := last.stopped:
-        yield Reason(None, f"It ended early, at step {history.last_step} of {history.total_steps}: {stopped}.")
+        yield Reason(None, f"The run ended early, at step {history.last_step} of {history.total_steps}: {stopped}.")
     elif not history.fatal:
         words = f"after this line: {last.last_words}" if last.last_words else "and gives no cause"
         yield Reason(None, f"The log ends at step {history.last_step} of {history.total_steps}, {words}.")
@@ -161,6 +172,6 @@ def threshold_reasons(thresholds: Mapping[str, str], measured: Mapping[str, floa
         if (expression := thresholds.get(key)) is None:
             continue
         if value is None:
-            yield Reason(None, f"{key} has a threshold, and the input does not give it.")
+            yield Reason(None, f"{key} has a threshold, but cannot be measured from this input.")
         elif not holds(expression, value):
-            yield Reason(THRESHOLD, f"{key} is {value:.6g}, and must meet {expression}.")
+            yield Reason(THRESHOLD, f"{key} is {value:.6g}, but must meet {expression}.")

@@ -13,9 +13,10 @@ from perf_recipes.report.text import MOST_COLUMNS, differences, grouped, headlin
 
 _MOST_ON_TOP = 8
 _METHOD = (
-    "Made by perf-recipes. Figures are measured from the log, unless marked as published or predicted. Goodput is the "
-    "share of the wall time that went to steps that were kept, at their usual pace. Published results are NVIDIA's, "
-    "for Megatron-Bridge."
+    "Made by perf-recipes. Figures are measured from the log, unless marked as published or predicted. Goodput is "
+    "the fraction of wall time spent on useful steps, not counting steps redone after a restart. Each warm-up or "
+    "stalled step counts as one median step of useful time; the excess is lost. Published results are NVIDIA's, for "
+    "Megatron-Bridge."
 )
 
 
@@ -36,7 +37,7 @@ def _parts(report: Report) -> Iterator[str]:
     yield f'<header class="{colour}">' + tag("h1", banner) + tag("p", summary[0].upper() + summary[1:])
     yield bullets(report.reasons[:_MOST_ON_TOP]) + "</header>"
     if others := report.reasons[_MOST_ON_TOP:]:
-        yield tag("h2", "The other reasons") + bullets(others)
+        yield tag("h2", "Other reasons") + bullets(others)
     if many := len(report.runs) > MOST_COLUMNS:
         yield tag("h2", "Runs") + table(in_rows(report))
     elif several:

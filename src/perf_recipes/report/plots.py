@@ -83,7 +83,7 @@ def _scaling(series: list[list[tuple[int, float, int]]]) -> str:
         shares = [100 * rate / points[0][1] for _, rate, _ in points]
         label = ", ".join(wording.letter(index) for *_, index in points)
         axes.plot([gpus for gpus, _, _ in points], shares, marker="o", markersize=3, label=label)
-    axes.set(xlabel="GPUs", ylabel="% of the smallest's rate per GPU", ylim=(0, None))
+    axes.set(xlabel="GPUs", ylabel="per-GPU speed, % of smallest run", ylim=(0, None))
     return _svg(axes, legend=True)
 
 

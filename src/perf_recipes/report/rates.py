@@ -40,7 +40,7 @@ def rates_of(run: Run, timing: Timing | None) -> Rates:
     limit = peak if peak and run.precision else most
     if rates.tflops and rates.tflops > limit:
         device = f"{run.gpu} in {precision}" if limit == peak else run.gpu or "any GPU"
-        rates.impossible = f"{rates.tflops:,.1f} TFLOP/s per GPU is above the peak of {device} ({limit:,})"
+        rates.impossible = f"{rates.tflops:,.1f} TFLOP/s per GPU exceeds the peak of {device} ({limit:,})"
         rates.tflops = None
     if rates.tflops and peak and rates.tflops <= peak:
         rates.mfu, rates.peak = rates.tflops / peak, f"{run.gpu}'s dense {precision} peak of {peak:,} TFLOP/s"

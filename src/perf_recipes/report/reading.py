@@ -147,7 +147,9 @@ class _Reader:
 
     def _restart(self) -> None:
         if len(self._history.attempts) == _MOST_ATTEMPTS:
-            raise ConfigError(f"{self._name} starts over more than {_MOST_ATTEMPTS} times. Give each job its own log.")
+            raise ConfigError(
+                f"{self._name} restarts more than {_MOST_ATTEMPTS} times. Use a separate log for each job."
+            )
         self._end_attempt()
         self._history.attempts.append(Attempt())
         self._previous, self._start_lines = None, set()
@@ -303,17 +305,17 @@ class _Reader:
         history, name = self._history, self._name
         if other := next((kind for kind in OTHER_FORMATS if kind in history.remarks), None):
             raise ConfigError(
-                f"{name} is a log of {other}, whose step lines are not Megatron's. Give a run folder, or a log of "
+                f"{name} is a log of {other}, whose step lines are not Megatron's. Give a run directory, or a log of "
                 "Megatron-Bridge, Megatron-LM or a fork."
             )
         if "nccl_tests" in history.remarks and not self._recognized:
-            raise ConfigError(f"{name} is the output of nccl-tests. Give it with --fabric, or to `fabric check`.")
+            raise ConfigError(f"{name} is the output of nccl-tests. Pass it to --fabric, or to `fabric check`.")
         if not (self._recognized or history.unreadable or history.settings or self._attempt.failure):
             doubt = self._attempt.doubt or self._attempt.last_words
             raise NoTrainingError(
                 f"{name} has no line of a Megatron training log, such as `iteration 3/ 50 | ... | elapsed time per "
                 "iteration (ms): ...`. The last rank prints those, so give a log that includes it."
-                + f" It does have this: {doubt}"
+                + f" The log does contain this line: {doubt}"
                 * bool(doubt)
             )
 

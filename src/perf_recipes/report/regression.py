@@ -31,9 +31,9 @@ def change_from(baseline: tuple[Run, Timing | None], other: tuple[Run, Timing | 
     """The clearer of two slowdowns: with stalls, and without, since one stall is noise enough to hide anything."""
     (first, before), (second, after) = baseline, other
     if not (before and after and before.settled and after.settled):
-        return Change(tolerance, why_not="each needs steps after its warm-up")
+        return Change(tolerance, why_not="both runs need steps after warm-up")
     if min(len(before.counted), len(after.counted)) < _FEWEST:
-        return Change(tolerance, why_not=f"each needs {_FEWEST} step lines after its warm-up")
+        return Change(tolerance, why_not=f"both runs need at least {_FEWEST} logged steps after warm-up")
     if first.config and second.config and flops_per_token(first.config) != flops_per_token(second.config):
         return Change(tolerance, why_not="their models or sequence lengths differ")
     for name in ("num_layers", "hidden_size", "num_experts", "seq_length"):

@@ -97,13 +97,13 @@ def report(
     for problem in grammar.problems(thresholds):
         raise ConfigError(problem, ["--threshold"])
     if not all(map(str.strip, ignore)):
-        raise ConfigError("--ignore needs some words of the line that is harmless.", ["--ignore"])
+        raise ConfigError("--ignore cannot be empty. Pass part of the text of the harmless line.", ["--ignore"])
     if not named:
-        raise ConfigError("There is nothing to report on. Name a run folder or a log, or - for a pipe.")
+        raise ConfigError("There is nothing to report on. Name a run directory or a log, or - for a pipe.")
     if [*named, baseline].count("-") > 1:
         raise ConfigError("Standard input can be read only once. Name files for the other runs.")
     if not 0 <= tolerance < math.inf:
-        raise ConfigError("The tolerance must be 0 or more.", ["--tolerance"])
+        raise ConfigError("--tolerance must be 0 or more.", ["--tolerance"])
     runs = [report_on(run, thresholds) for run in load_runs(named, job, ignore, one_job=one_job)]
     base = None if baseline is None else report_on(load_run([baseline], job, ignore), {})
     if base:
@@ -128,10 +128,10 @@ def report(
 def _hold_to(base: RunReport, run: RunReport, tolerance: float) -> None:
     run.change = change = change_from((base.run, base.timing), (run.run, run.timing), tolerance)
     if change.why_not:
-        run.reasons.append(Reason(None, f"It cannot be held to the baseline: {change.why_not}."))
+        run.reasons.append(Reason(None, f"The run cannot be compared with the baseline: {change.why_not}."))
     elif change.regressed:
-        allowed = f"the tolerance of {tolerance:.1%} and the noise of {change.noise:.1%}"
-        text = f"It takes {change.slowdown:.1%} longer than the baseline, which is more than {allowed}."
+        allowed = f"the tolerance of {tolerance:.1%} plus the noise of {change.noise:.1%}"
+        text = f"The run takes {change.slowdown:.1%} longer than the baseline, which exceeds {allowed}."
         run.reasons.append(Reason(judging.THRESHOLD, text))
 
 
@@ -154,7 +154,7 @@ def _other_hardware(fabric: FabricReport | None, runs: Sequence[RunReport]) -> I
         run = report.run
         trained = run.gpu or ("CPUs" if " on CPU" in run.history.remarks.get("portable", "") else None)
         if trained and (others := sorted(tested - {trained})):
-            yield Reason(None, f"The fabric was tested on {' and '.join(others)}, and {run.name} ran on {trained}.")
+            yield Reason(None, f"The fabric was tested on {' and '.join(others)}, but {run.name} ran on {trained}.")
 
 
 def _differences(runs: Sequence[Run]) -> dict[str, list[Any]]:

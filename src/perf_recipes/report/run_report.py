@@ -115,7 +115,7 @@ def report_on(run: Run, thresholds: Mapping[str, str]) -> RunReport:
     comparison = _compared(run, rates.tokens_per_s)
     findings = list(diagnosis.diagnose(run, timing, rates))
     if comparison.ratio and comparison.ratio < _SLOW:
-        findings.insert(0, Finding("slow", f"It is {1 - comparison.ratio:.0%} below the published result."))
+        findings.insert(0, Finding("slow", f"Throughput is {1 - comparison.ratio:.0%} below the published result."))
     expectation = expect(run, timing.step_s if timing else None)
     report = RunReport(run, timing, rates, spent, comparison, expectation, list(diagnosis.labels(run)), findings)
     average = mean_s(timing.after_warm_up) if timing else None
@@ -127,7 +127,9 @@ def report_on(run: Run, thresholds: Mapping[str, str]) -> RunReport:
     # Megatron-Bridge 0.2 printed impossible figures on that line for sound runs, so they are only left out.
     miscounted = "miscounted" in history.remarks and not run.config
     if rates.impossible and not miscounted:
-        report.reasons.append(Reason(None, f"{rates.impossible}, so it did other work, or ran on another GPU."))
+        report.reasons.append(
+            Reason(None, f"{rates.impossible}, so the workload or the GPU type is not the one specified.")
+        )
     report.reasons += judging.threshold_reasons(thresholds, measured)
     return report
 

@@ -69,7 +69,7 @@ def differences(report: Report) -> tuple[dict[str, list[object]], list[str]]:
         found = {key: values for key, values in found.items() if key.startswith(layouts) or "parallel_size" in key}
     shown = dict(list(found.items())[:_MOST_DIFFERENCES])
     left = len(report.differences) - len(shown)
-    return shown, [f"{left} more settings differ: --json has each."] * bool(left)
+    return shown, [f"{left} more settings differ: --json lists them all."] * bool(left)
 
 
 def grouped(values: Sequence[object]) -> str:
@@ -83,12 +83,14 @@ def grouped(values: Sequence[object]) -> str:
 def headline(report: Report) -> str:
     """What the verdict rests on."""
     if report.reasons:
-        return "a check was not met." if report.result == "FAILED" else "the evidence is too little for a pass."
+        return "a check was not met." if report.result == "FAILED" else "there is not enough evidence to pass."
     held = [f"{key} ({expression})" for key, expression in report.thresholds.items()]
     held += ["the baseline"] * report.runs[0].is_baseline
-    parts = ["training reached its last step and ended cleanly, with sane numbers and no skipped or missing step."]
-    parts += [f"It met {', '.join(held)}."] * bool(held)
+    parts = [
+        "training reached its last step and ended cleanly, with no NaN or divergence and no skipped or missing step."
+    ]
+    parts += [f"Criteria met: {', '.join(held)}."] * bool(held)
     if warning := report.speed_warning:
-        parts.append(f"But its {warning}{'' if 'under' in warning else ': give --threshold or --baseline'}.")
+        parts.append(f"However, {warning}{'' if 'under' in warning else ': use --threshold or --baseline'}.")
     parts += [f"Lines with {' or '.join(map(repr, report.ignored))} were ignored."] * bool(report.ignored)
     return " ".join(parts)

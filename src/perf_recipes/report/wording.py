@@ -16,7 +16,7 @@ TIME_NAMES = {
     "saves": "saves",
     "redone": "redone steps",
     "stalls": "stalls",
-    "down": "down",
+    "down": "downtime",
     "other": "other",
 }
 
@@ -67,7 +67,7 @@ def figures(report: RunReport) -> list[Figure]:
         Figure(
             "Tokens/s/GPU",
             number(rates.tokens_per_s),
-            f"give --recipe, or {' and '.join(needs)}" if needs and report.timing else "",
+            f"use --recipe, or {' and '.join(needs)}" if needs and report.timing else "",
         ),
         Figure("TFLOP/s/GPU", number(rates.tflops), counted if rates.tflops else ""),
         _mfu(report),
@@ -84,16 +84,16 @@ def _step_detail(report: RunReport) -> str:
     count = steps_in(timing.counted)
     parts = [f"mean of {count:,} steps" if count > 1 else "one step"]
     if len(timing.after_warm_up) > 1:
-        parts.append(f"5% to 95%: {number(timing.percentile(0.05))} to {number(timing.percentile(0.95), ' s')}")
+        parts.append(f"p5 to p95: {number(timing.percentile(0.05))} to {number(timing.percentile(0.95), ' s')}")
     graphs = report.run.config and report.run.config.model.cuda_graph_impl != "none"
     if timing.settled:
-        parts.append(f"{steps_in(timing.warm_up)} of warm-up{' and graph capture' if graphs else ''} left out")
+        parts.append(f"{steps_in(timing.warm_up)} excluded as warm-up{' and graph capture' if graphs else ''}")
     else:
-        parts.append("too few to leave out all warm-up")
+        parts.append("too few steps to exclude all warm-up")
     if timing.stalls and timing.counted is timing.steady:
         parts.append(f"{number(mean_s(timing.after_warm_up), ' s')} with stalls")
     if (stride := report.run.history.stride) > 1:
-        parts.append(f"lines taken {stride} at a time")
+        parts.append(f"log lines averaged in groups of {stride}")
     return "; ".join(parts)
 
 
@@ -105,14 +105,14 @@ def _predicted(report: RunReport) -> Figure:
     parts = [f"{number(low)} to {number(high, ' s')}"]
     if expected.ratio and report.step_s:
         place = "within" if low <= report.step_s <= high else "outside"
-        parts.append(f"the measured step is {expected.ratio - 1:+.1%} from it, {place} that range")
-    parts += ["the config lies outside the evidence: see plan"] * bool(expected.caveats)
+        parts.append(f"the measured step differs by {expected.ratio - 1:+.1%}, {place} that range")
+    parts += ["extrapolated: see `perf-recipes plan`"] * bool(expected.caveats)
     return Figure(name, number(expected.step_s, " s"), "; ".join(parts))
 
 
 def _memory(report: RunReport) -> Figure:
     memory, expected = report.run.history.memory, report.expectation
-    measured, predicted = "the log does not show it", ""
+    measured, predicted = "not in the log", ""
     if expected.peak_allocated_gib:
         sizes = number(expected.peak_allocated_gib, " GiB"), number(expected.peak_reserved_gib, " GiB")
         predicted = "; plan predicts {} allocated and {} reserved".format(*sizes)
@@ -125,7 +125,7 @@ def _memory(report: RunReport) -> Figure:
             predicted = f"; plan predicts {sizes[0]} of tensors, and does not count Python or the libraries"
         else:
             predicted += (
-                f"; the measured allocation is {memory.allocated_gib / expected.peak_allocated_gib - 1:+.1%} from it"
+                f"; the measured allocation differs by {memory.allocated_gib / expected.peak_allocated_gib - 1:+.1%}"
             )
     return Figure("Peak memory", number(memory.allocated_gib if memory else None, " GiB"), measured + predicted)
 
@@ -134,13 +134,19 @@ def _mfu(report: RunReport) -> Figure:
     rates, run = report.rates, report.run
     if rates.mfu:
         return Figure("MFU", f"{rates.mfu:.1%}", f"of {rates.peak}")
-    why = "this device's peak is not known" if run.config else "give -c" if run.gpu else "give --recipe or -g"
+    why = (
+        "this device's peak FLOP/s is unknown"
+        if run.config
+        else "set the precision with -c"
+        if run.gpu
+        else "use --recipe or -g"
+    )
     return Figure("MFU", UNKNOWN, why if rates.tflops else "")
 
 
 def _goodput(report: RunReport) -> Figure:
     if (spent := report.spent) is None:
-        return Figure("Goodput", UNKNOWN, "needs an unbroken log with times" if report.timing else "")
+        return Figure("Goodput", UNKNOWN, "requires a complete log with timestamps" if report.timing else "")
     lost = [f"{TIME_NAMES[key]} {duration(s)}" for key, s in asdict(spent).items() if key != "training" and s >= 0.05]
     unseen = not all(map(shows_start, report.run.history.attempts))
     detail = f"of {duration(spent.wall)}" + (f"; lost: {', '.join(lost)}" if lost else "")
@@ -150,20 +156,22 @@ def _goodput(report: RunReport) -> Figure:
 def _published(report: RunReport) -> Figure:
     comparison = report.comparison
     if (row := comparison.published) is None:
-        return Figure("Of published", UNKNOWN, f"not compared: {comparison.why_not}")
+        return Figure("% of published", UNKNOWN, f"not compared: {comparison.why_not}")
     parts = [f"NVIDIA published {row.tokens_per_s_per_gpu:,} tokens/s/GPU with container {row.container}"]
     parts += comparison.caveats
     if others := comparison.other_containers:
-        parts.append("others: " + ", ".join(f"{rate:,} with {container}" for container, rate in others.items()))
-    return Figure("Of published", f"{comparison.ratio:.1%}", "; ".join(parts))
+        parts.append(
+            "other containers: " + ", ".join(f"{rate:,} with {container}" for container, rate in others.items())
+        )
+    return Figure("% of published", f"{comparison.ratio:.1%}", "; ".join(parts))
 
 
 def remarks(report: RunReport) -> Iterator[str]:
     """The diagnosis, and the change from the baseline."""
     if report.is_baseline:
-        yield from (f"The baseline is not judged, but: {reason}" for reason in report.reasons)
+        yield from (f"Problem in the baseline run (does not affect the result): {reason}" for reason in report.reasons)
     if (change := report.change) and change.slowdown is not None:
-        yield f"Against the baseline, GPU time for a token is {change.slowdown:+.1%}; noise is {change.noise:.1%}."
+        yield f"Compared with the baseline, GPU time per token is {change.slowdown:+.1%}; noise is {change.noise:.1%}."
     yield from (finding.text for finding in report.findings)
 
 

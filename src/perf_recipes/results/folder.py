@@ -79,7 +79,10 @@ class RunFolder:
         except ConfigError:
             raise
         except (ValueError, KeyError, AttributeError, TypeError, RecursionError) as error:
-            raise ConfigError(f"{path} is damaged ({error!r}). Copy it again, or remove it.") from None
+            raise ConfigError(
+                f"{path} is damaged ({error!r}). Restore the file, or move it aside to report without the run's "
+                "environment."
+            ) from None
 
     def steps(self) -> Iterator[tuple[int, Point]]:
         """Each step of the metrics, after the step at which its launch began."""
@@ -144,5 +147,6 @@ def _set_back(cfg: ConfigContainer, values: dict[str, str]) -> ConfigContainer:
 def _check_version(document: dict[str, Any], path: Path) -> None:
     if (version := document.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise ConfigError(
-            f"{path} has format version {version}, and this reads {FORMAT_VERSION}. Upgrade perf-recipes."
+            f"{path} has format version {version}, but this perf-recipes reads version {FORMAT_VERSION}. Upgrade "
+            "perf-recipes."
         )
