@@ -110,7 +110,7 @@ def test_a_run_that_measured_its_memory_calibrates_that_and_the_verdict(tmp_path
 def test_near_the_limit_it_is_too_close_to_call(capsys):
     nano = "nemotron_3_nano_pretrain_16gpu_h100_bf16 -gb 16 model.recompute_modules=[moe_act]"
     assert main(["plan", *nano.split()]) == 0
-    assert "\nTOO CLOSE TO CALL. The fullest rank needs" in capsys.readouterr().out
+    assert "\nTOO CLOSE TO CALL. The highest-memory rank needs" in capsys.readouterr().out
     assert [plan(resolved(nano)).to_json()[key] for key in ("fits", "verdict")] == [False, "too close to call"]
 
 
@@ -126,9 +126,9 @@ def test_a_cpu_run_calibrates_its_proxy(tmp_path, capsys):
         ("-tp 3", "needs a multiple of"),
         ("-ng 60 --force", "needs a multiple of"),
         ("target.gpu=null", "names no GPU"),
-        ("--calibrate absent", "not a run folder"),
+        ("--calibrate absent", "not a run directory"),
         ("--calibrate short", "too few"),
-        ("--calibrate cpu", "says nothing of gb200"),
+        ("--calibrate cpu", "cannot calibrate predictions for gb200"),
         ("--html cpu/config.yaml", "would overwrite"),
     ],
 )

@@ -108,10 +108,10 @@ def test_a_setting_costs_where_it_should(base, change, part):
 @pytest.mark.parametrize(
     ("words", "said"),
     [
-        ("llama3_8b_pretrain_8gpu_vrnvl72_bf16", "No bf16 run on vrnvl72"),
-        ("llama3_8b_pretrain_8gpu_h100_bf16 target.gpu=h200", "No run on h200"),
+        ("llama3_8b_pretrain_8gpu_vrnvl72_bf16", "no calibration run used bf16 on vrnvl72"),
+        ("llama3_8b_pretrain_8gpu_h100_bf16 target.gpu=h200", "no calibration run used h200"),
         (f"{LLAMA} -ng 16384", "target.num_gpus=16384 is outside"),
-        (f"{QWEN} model.moe_router_force_load_balancing=false", "router is taken to be as uneven"),
+        (f"{QWEN} model.moe_router_force_load_balancing=false", "assumes the expert load imbalance"),
         (f"{QWEN} --backend portable", "portable backend"),
         (f"{QWEN} --proxy local", "not on this machine"),
     ],

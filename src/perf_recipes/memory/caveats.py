@@ -9,15 +9,15 @@ def caveats(spec: ModelSpec) -> Iterator[str]:
     """A sentence for each."""
     cfg, model = spec.cfg, spec.cfg.model
     if cfg.target.backend == "portable":
-        yield "The portable backend's memory is taken to be that of the NVIDIA backend's fused kernels."
+        yield "The memory estimate assumes the NVIDIA backend's fused kernels; the portable backend may differ."
     used = {
         "offloading of whole layers": model.cpu_offloading,
-        "an optimizer on the host": cfg.get("optimizer.optimizer_cpu_offload"),
+        "optimizer CPU offload": cfg.get("optimizer.optimizer_cpu_offload"),
         "captured per-layer CUDA graphs": model.cuda_graph_impl in ("local", "transformer_engine"),
     }
     if names := [name for name, is_used in used.items() if is_used]:
-        yield f"Memory under {' and '.join(names)} has been compared with rehearsals only, not with a GPU."
+        yield f"The memory estimate for {' and '.join(names)} has been validated only against `rehearse`, not on a GPU."
     if not model.moe_expert_rank_capacity_factor and spec.load_spread():
-        yield "Tokens are taken to be spread almost evenly over the experts. An untrained router may need far more."
+        yield "The memory estimate assumes nearly balanced expert load. An untrained router may need far more memory."
     for key in spec.unmodelled():
-        yield f"Neither the memory nor the step time allows for {key}."
+        yield f"{key} is not modelled in the memory or step time estimates."

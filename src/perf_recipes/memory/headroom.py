@@ -64,7 +64,9 @@ class Headroom:
         fragments = model.num_moe_experts and "expandable_segments:True" not in allocator
         return {
             "uneven routing": _IMBALANCE_DOUBT * self._spread * peak.passes,
-            "larger graph pools in other library versions": 0 if self._runs_ahead else _POOL_DOUBT * peak.pool,
+            "larger CUDA graph memory pools in other library versions": 0
+            if self._runs_ahead
+            else _POOL_DOUBT * peak.pool,
             "the FP32 logits of Transformer Engine 2.18 and 2.19": 2 * peak.logits if has_te_loss else 0,
             "fragmentation without expandable segments": _SEGMENT_DOUBT * peak.passes if fragments else 0,
             "settings that are not modelled": 0 if self._is_modelled else peak.allocated,  # Nothing bounds them.

@@ -69,8 +69,8 @@ class Calibration:
         """Raises `ConfigError` if the runs say nothing about the config's system."""
         is_here = cfg.target.proxy == "local" or (cfg.target.gpu is None and cfg.target.backend == "portable")
         if self.system != cfg.target.gpu and not is_here:
-            fix = "Add --proxy local, or give a run" if self.system == CPU else "Give a run"
-            message = f"{self.runs[0]} ran on {self.system}, which says nothing of {cfg.target.gpu}'s speed."
+            fix = "Add --proxy local, or use a run" if self.system == CPU else "Use a run"
+            message = f"{self.runs[0]} ran on {self.system}, so it cannot calibrate predictions for {cfg.target.gpu}."
             raise ConfigError(f"{message} {fix} on {cfg.target.gpu}.", _FLAG)
         return hardware_of(cfg, self.system)
 
@@ -81,11 +81,11 @@ def calibrate(runs: Folder | Iterable[Folder]) -> Calibration:
     ratios, shares, systems, allocated, reserved = [], [], set(), [], []
     for folder in folders:
         if not (folder / CONFIG).is_file():
-            message = f"{folder} is not a run folder: it has no {CONFIG}. Name the --out of a run."
+            message = f"{folder} is not a run directory: it has no {CONFIG}. Pass the --out directory of a run."
             raise ConfigError(message, _FLAG)
         cfg = (run := RunFolder(folder)).stretches[-1].config
         if refused := [p for p in check(Resolution(cfg, saved=True)).errors if p.rule in UNSOUND]:
-            raise ConfigError(f"{folder} has a config that cannot have run. {refused[0].message}", _FLAG)
+            raise ConfigError(f"{folder} has an invalid config. {refused[0].message}", _FLAG)
         hardware = hardware_of(cfg, _system(run, cfg))
         parts = step_parts(workload_of(spec := ModelSpec(cfg), hardware), CostModel(hardware))
         ratios.append(measured_step_s(run) / sum(parts.values()))
@@ -125,8 +125,8 @@ def measured_step_s(folder: RunFolder) -> float:
     launches = itertools.groupby((step for step in folder.steps() if step[1].step > after), lambda step: step[0])
     series = [[point for _, point in steps] for _, steps in launches]
     if (count := sum(map(len, series))) < _FEWEST_STEPS or not (timing := measure(series, warm_up_steps(cfg))):
-        message = f"{folder.path / METRICS} has {count} timed steps, too few for a step time."
-        raise ConfigError(f"{message} Run {2 * warm_up_steps(cfg)} or more.", _FLAG)
+        message = f"{folder.path / METRICS} has {count} timed steps, too few to measure step time."
+        raise ConfigError(f"{message} Run {2 * warm_up_steps(cfg)} steps or more.", _FLAG)
     return timing.step_s
 
 

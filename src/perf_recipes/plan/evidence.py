@@ -14,13 +14,16 @@ def features_of(cfg: ConfigContainer) -> set[str]:
     model, has_experts = cfg.model, bool(cfg.model.num_moe_experts)
     used = {
         "the portable backend": cfg.target.backend == "portable",
-        "a hybrid with fused experts": model.is_hybrid_model and has_experts and model.use_transformer_engine_op_fuser,
-        "Megatron-FSDP with experts": cfg.ddp.use_megatron_fsdp and has_experts,
-        "context parallelism with experts": model.context_parallel_size > 1 and has_experts,
-        "a hybrid in a pipeline": model.is_hybrid_model and model.pipeline_model_parallel_size > 1,
-        "experts in NVFP4 outside a hybrid": has_experts and cfg.mixed_precision.fp4 and not model.is_hybrid_model,
+        "a hybrid (Mamba) model with fused experts": model.is_hybrid_model
+        and has_experts
+        and model.use_transformer_engine_op_fuser,
+        "Megatron-FSDP with MoE": cfg.ddp.use_megatron_fsdp and has_experts,
+        "context parallelism with MoE": model.context_parallel_size > 1 and has_experts,
+        "a hybrid (Mamba) model with pipeline parallelism": model.is_hybrid_model
+        and model.pipeline_model_parallel_size > 1,
+        "NVFP4 experts in a non-hybrid model": has_experts and cfg.mixed_precision.fp4 and not model.is_hybrid_model,
         "deterministic kernels": cfg.get("model.deterministic_mode"),
-        "an optimizer on the host": cfg.get("optimizer.optimizer_cpu_offload"),
+        "optimizer CPU offload": cfg.get("optimizer.optimizer_cpu_offload"),
     }
     return {name for name, is_used in used.items() if is_used}
 
@@ -30,21 +33,30 @@ def outside_evidence(spec: ModelSpec, *, calibrated: bool = False) -> Iterator[s
     evidence, cfg, model, gpu = fitted()["evidence"], spec.cfg, spec.cfg.model, spec.cfg.target.gpu
     if cfg.target.proxy == "local":
         if calibrated:
-            yield "A local proxy's time is scaled from your run, and its split into parts is a guess."
+            yield "A local proxy's time is scaled from your run, and its breakdown is only a guess."
         else:
-            yield f"This is a local proxy's time on {gpu}, not on this machine. Run it, then add --calibrate RUN_DIR."
+            yield (
+                f"This is a local proxy's time on {gpu}, not on this machine. For this machine, run the proxy and "
+                "then add --calibrate RUN_DIR."
+            )
         return
     if gpu not in evidence["precisions"]:
         like = measured_as(hardware_of(cfg))
-        yield f"No run on {gpu} is in the evidence: this applies {like}'s efficiencies to {gpu}'s published peaks."
+        yield (
+            f"Extrapolated: no calibration run used {gpu}, so this applies {like}'s efficiencies to {gpu}'s published "
+            "peaks."
+        )
     elif precision_of(cfg) not in evidence["precisions"][gpu]:
-        yield f"No {precision_of(cfg)} run on {gpu} is in the evidence."
+        yield f"Extrapolated: no calibration run used {precision_of(cfg)} on {gpu}."
     for key, (least, most) in evidence["sizes"].items():
         if not least <= cfg.get(key) <= most:
-            yield f"{key}={cfg.get(key)} is outside the evidence, which runs from {least:,} to {most:,}."
+            yield f"Extrapolated: {key}={cfg.get(key)} is outside the calibrated range of {least:,} to {most:,}."
     for kind in sorted({type(layer).__name__ for layer in spec.layers} - set(evidence["layers"])):
-        yield f"No run with {kind} layers is in the evidence."
+        yield f"Extrapolated: no calibration run used {kind} layers."
     for feature in sorted(features_of(cfg) - set(evidence["features"])):
-        yield f"No run with {feature} is in the evidence."
+        yield f"Extrapolated: no calibration run used {feature}."
     if spec.load_spread() and not model.moe_expert_rank_capacity_factor:
-        yield "The router is taken to be as uneven as it is after 100 steps. Earlier it is slower, and later faster."
+        yield (
+            "The prediction assumes the expert load imbalance typical of step 100. Earlier steps are slower, and "
+            "later steps faster."
+        )

@@ -83,7 +83,7 @@ def hardware_of(cfg: ConfigContainer, name: str | None = None) -> Hardware:
     if name == CPU:
         return Hardware(CPU, _CORE, 64)
     if (name := name or cfg.target.gpu) is None:
-        raise ConfigError(f"The config names no GPU to plan for. Give -g with one of {', '.join(GPUS)}.", ["-g"])
+        raise ConfigError(f"The config names no GPU to plan for. Use -g with one of {', '.join(GPUS)}.", ["-g"])
     gpu, domain = GPUS[name], GPUS[name].nvlink_domain
     if domain == gpu.gpus_per_node and cfg.target.proxy != "local":  # NVLink ends with the node, however small.
         domain = min(domain, cfg.target.gpus_per_node)

@@ -41,7 +41,9 @@ def measure(
         tried.append(_trial(candidate, Path(out, str(number))))
     times = [one.measured_step_s for one in tried if one.measured_step_s]
     if not times:
-        raise TrainingError(f"No candidate could be measured. {tried[0].reason if tried else 'There was none.'}")
+        raise TrainingError(
+            f"No candidate could be measured. {tried[0].reason if tried else 'There were no candidates.'}"
+        )
     ranked = [_with_result(one, place, min(times)) for place, one in enumerate(tried, start=1)]
     return sorted(ranked, key=lambda one: (one.measured_step_s is None, one.measured_step_s))
 
@@ -57,11 +59,11 @@ def _trial(candidate: Candidate, folder: Path) -> Candidate:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     finally:
         saved.unlink()
-    lines = done.stderr.strip().splitlines() or [f"it ended with status {done.returncode}"]
+    lines = done.stderr.strip().splitlines() or [f"The run exited with status {done.returncode}"]
     if done.returncode == _BAD_INPUT:
         raise ConfigError(f"--measure cannot run here. {lines[-1].removeprefix('error: ')}", ["--measure"])
     if done.returncode:
-        return replace(candidate, run=str(folder), reason=f"Its trial in {folder} failed. {lines[-1]}")
+        return replace(candidate, run=str(folder), reason=f"The trial in {folder} failed. {lines[-1]}")
     return replace(candidate, run=str(folder), measured_step_s=measured_step_s(RunFolder(folder)))
 
 
@@ -70,4 +72,4 @@ def _with_result(one: Candidate, predicted_place: int, best_s: float) -> Candida
         return one
     slower = one.measured_step_s / best_s - 1
     result = f"Measured {slower:.1%} slower than the best" if slower else "The fastest measured"
-    return replace(one, reason=f"{result}; it was number {predicted_place} by prediction.")
+    return replace(one, reason=f"{result}; predicted rank: {predicted_place}.")

@@ -8,7 +8,7 @@ from perf_recipes.plan.prediction import Plan
 
 _METHOD = (
     "Made by perf-recipes. Every figure is predicted from the config's shapes and from efficiencies fitted to "
-    "published runs. Times are those of the average GPU, and traffic counts only where nothing hides it."
+    "published runs. Times are those of the average GPU, and only exposed (non-overlapped) communication is counted."
 )
 _HEADINGS = {
     "fits": ("PASSED", "Predicted to fit"),
@@ -31,7 +31,7 @@ def _parts(plan: Plan) -> Iterator[str]:
     yield f'<header class="{style}">' + tag("h1", verdict) + tag("p", text.title(plan))
     yield bullets([text.memory_verdict(plan), text.speed(plan)]) + "</header>"
     if notes := [*plan.warnings, *text.notes(plan)]:
-        yield tag("h3", "Before you rely on it") + bullets(notes)
+        yield tag("h3", "Caveats") + bullets(notes)
     yield tag("h2", "Memory") + figure(*memory, wide=True) + table(text.memory_rows(plan))
     yield (
         tag("h2", "Step time") + figure(*parts, wide=True) + figure(*schedule, wide=True) + table(text.time_rows(plan))

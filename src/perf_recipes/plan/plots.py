@@ -23,14 +23,18 @@ _PASS_COLOURS = {True: ("#0072b2", "#56b4e9"), False: ("#d55e00", "#e69f00")}
 def plots(plan: Plan) -> list[tuple[str, str]]:
     """The title and the SVG of the memory bars, the step's parts and the pipeline's timeline."""
     with style():
-        return [("Each pipeline rank at its peak", _memory(plan)), ("Where a step goes", _parts(plan)), _schedule(plan)]
+        return [
+            ("Peak memory per pipeline rank", _memory(plan)),
+            ("Step time breakdown", _parts(plan)),
+            _schedule(plan),
+        ]
 
 
 def _memory(plan: Plan) -> str:
     ranks, capacity = plan.memory.ranks, plan.memory.capacity_gib
     axes, left = _by_rank(len(ranks), "GiB"), [0.0] * len(ranks)
     bars = {name: [getattr(rank, f"{name}_gib") for rank in ranks] for name in MEMORY_PARTS}
-    bars["reserved besides"] = [rank.reserved_gib - rank.allocated_gib for rank in ranks]
+    bars["reserved, unallocated"] = [rank.reserved_gib - rank.allocated_gib for rank in ranks]
     bars["overhead"] = [rank.overhead_gib for rank in ranks]
     for (name, sizes), colour in zip(bars.items(), (*_MEMORY_COLOURS, "#c4c4c4", "#8a8a8a"), strict=True):
         axes.barh(range(len(ranks)), sizes, left=left, color=colour, label=name, height=0.75)
@@ -66,7 +70,7 @@ def _schedule(plan: Plan) -> tuple[str, str]:
     axes = _by_rank(ranks, "seconds")
     for (rank, colour), spans in bars.items():
         axes.broken_barh(spans, (rank - 0.4, 0.8), facecolor=colour, edgecolor="white", linewidth=0.3)
-    shades = " (shades tell a rank's chunks apart)" * (len(plan.stages_s) > ranks)
+    shades = " (shades distinguish virtual stages)" * (len(plan.stages_s) > ranks)
     keys = [
         Patch(color=_PASS_COLOURS[True][0], label="forward"),
         Patch(color=_PASS_COLOURS[False][0], label=f"backward{shades}"),

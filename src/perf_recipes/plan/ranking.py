@@ -43,8 +43,8 @@ class Candidate:
         model = self.plan.config.model
         sizes = [f"{name} {size}" for name, key in _SIZES.items() if (size := self.plan.config.get(key) or 1) > 1]
         redone = "every layer" if model.recompute_method == "uniform" else " + ".join(model.recompute_modules or [])
-        redone = f"{model.recompute_num_layers} layers a stage" if model.recompute_method == "block" else redone
-        return ", ".join([*(sizes or ["data parallelism alone"]), *[f"recompute {redone}"] * bool(redone)])
+        redone = f"{model.recompute_num_layers} layers per stage" if model.recompute_method == "block" else redone
+        return ", ".join([*(sizes or ["data parallelism only"]), *[f"recompute {redone}"] * bool(redone)])
 
     def to_json(self) -> dict[str, Any]:
         """An entry of `tune --json`. Once it has been measured, `step_s` and the rates are the measured ones."""
@@ -126,12 +126,12 @@ def _nothing_found(space: Space, refusals: list[str], least_gib: float | None) -
     held = [resolution.typed[key] for key in (*_SIZES.values(), BATCH) if resolution.is_typed(key)]
     where = f"{target.num_gpus} x {target.gpu}" + (f" with {', '.join(held)}" if held else "")
     if refusals:
-        return ConfigError(f"No layout passes check on {where}. Of the fastest, it says: {refusals[0]}")
-    fewer = ", or hold fewer sizes fixed" * bool(held)
+        return ConfigError(f"No layout passes check on {where}. The fastest layout fails with: {refusals[0]}")
+    fewer = ", or fix fewer sizes on the command line" * bool(held)
     if (size := space.racks.size(space.cfg)) > 1 and (total := space.racks.total(space.cfg)) > size:
         where += f" among {total} nodes in racks of {size} (--cluster-nodes)"
     if least_gib:
-        message = f"No layout fits on {where}: the leanest needs at least {least_gib:,.0f} GiB on a GPU."
+        message = f"No layout fits on {where}: the smallest needs at least {least_gib:,.0f} GiB per GPU."
         return ConfigError(f"{message} Use more GPUs (-ng) or a shorter sequence (-sl){fewer}.", ["target.num_gpus"])
     said = "".join(f" {problem.message}" for problem in check(resolution).errors[:1])
     return ConfigError(f"No layout divides the model and the batch over {where}. Change -ng or -gb{fewer}.{said}")
@@ -143,7 +143,7 @@ def _with_reasons(found: list[Candidate], resolution: Resolution, calibration: C
     if is_sound(cfg) and cfg.train.global_batch_size == plans[0].config.train.global_batch_size:
         own = predict(cfg, calibration)
         if own.memory.verdict == "too close to call" and (gain := plans[0].step_s / own.step_s - 1) > 0.005:
-            reasons[0] += f" The layout that you gave is {gain:.0%} faster, but its memory is too close to call."
+            reasons[0] += f" Your own layout is {gain:.0%} faster, but may run out of memory."
     return [replace(one, reason=reason) for one, reason in zip(found, reasons, strict=True)]
 
 
@@ -154,12 +154,12 @@ def _reason(own: Plan, plans: list[Plan], recipe: ConfigContainer) -> str:
     gain, loss = min(gaps, key=lambda name: gaps[name]), max(gaps, key=lambda name: gaps[name])
     if is_best:
         said = "The fastest predicted" if len(plans) > 1 else "The fastest that fits"
-        said += f": it spends less than the next on {gain}" * (gaps[gain] < 0)
+        said += f": less time than the runner-up on {gain}" * (gaps[gain] < 0)
     else:
         said = f"{own.step_s / other.step_s - 1:.1%} slower than the best, mostly in {loss}"
-        said += f"; it spends less on {gain}" * (gaps[gain] < -0.002)
+        said += f"; less time on {gain}" * (gaps[gain] < -0.002)
     if len(plans) > 1 and own is min(plans, key=lambda plan: plan.memory.peak_reserved_gib):
-        said += "; it has the most memory to spare"
+        said += "; the most memory headroom"
     if all(own.config.get(key) == recipe.get(key) for key in _SIZES.values()):
-        said += "; these are the recipe's own sizes"
+        said += "; the recipe's default parallel sizes"
     return f"{said}."

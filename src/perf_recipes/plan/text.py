@@ -36,13 +36,15 @@ def memory_verdict(plan: Plan) -> str:
     """Whether it fits, and by how much."""
     memory, spare = plan.memory, plan.headroom_gib
     if spare is None:
-        return f"The fullest rank reserves {memory.peak_reserved_gib:,.1f} GiB."
+        return f"The highest-memory rank reserves {memory.peak_reserved_gib:,.1f} GiB."
     if memory.verdict == "too close to call":
         least = max(rank.allocated_gib + rank.overhead_gib for rank in memory.ranks)
-        said = f"The fullest rank needs {least:,.1f} to {memory.needed_gib:,.1f} of {memory.capacity_gib:.1f} GiB"
+        said = (
+            f"The highest-memory rank needs {least:,.1f} to {memory.needed_gib:,.1f} of {memory.capacity_gib:.1f} GiB"
+        )
         return f"{said}, allowing for {memory.doubt}." if memory.doubt else f"{said}."
-    left = f"{spare:,.1f} to spare" if spare >= 0 else f"{-spare:,.1f} too many"
-    return f"The fullest rank takes {memory.peak_used_gib:,.1f} of {memory.capacity_gib:.1f} GiB: {left}."
+    left = f"{spare:,.1f} GiB to spare" if spare >= 0 else f"{-spare:,.1f} GiB over capacity"
+    return f"The highest-memory rank uses {memory.peak_used_gib:,.1f} of {memory.capacity_gib:.1f} GiB: {left}."
 
 
 def speed(plan: Plan) -> str:
@@ -77,15 +79,18 @@ def notes(plan: Plan) -> list[str]:
     if any(not math.isclose(factor, fitted.scale, rel_tol=0.01) for factor in fitted.factors.values()):
         said += f" ({', '.join(f'{name} {factor:.2f}' for name, factor in fitted.factors.items())})"
     if (fitted.allocated, fitted.reserved) != (1, 1):
-        said += f". So is memory, at {fitted.allocated:.2f} times the allocated and {fitted.reserved:.2f} the reserved"
+        said += (
+            f". Memory is calibrated too: {fitted.allocated:.2f} times the predicted allocation and "
+            f"{fitted.reserved:.2f} times the predicted reservation"
+        )
     return [f"{said}.", *plan.caveats]
 
 
 def _plan_lines(plan: Plan) -> Iterator[str]:
     yield f"Predicted for {title(plan)}"
-    yield "\nMemory of a GPU at its peak, in GiB"
+    yield "\nPeak memory per GPU, in GiB"
     yield from _table(memory_rows(plan))
-    yield "\nStep time on the average GPU; traffic counts only where nothing hides it"
+    yield "\nStep time on the average GPU; only exposed (non-overlapped) communication is counted"
     yield from _table(time_rows(plan))
     yield ""
     yield from (line for note in notes(plan) for line in wrap("! ", note))
@@ -100,8 +105,8 @@ def _candidate_lines(candidates: Sequence[Candidate]) -> Iterator[str]:
     yield f"The best {how} layouts for {what}, at a global batch of {cfg.train.global_batch_size}"
     for place, one in enumerate(candidates, start=1):
         figures = one.to_json()
-        rate = f"{seconds(figures['step_s'])} s a step, {figures['tokens_per_s_per_gpu']:,.0f} tokens/s/GPU"
-        spare = "" if one.plan.headroom_gib is None else f", {one.plan.headroom_gib:,.1f} to spare"
+        rate = f"{seconds(figures['step_s'])} s per step, {figures['tokens_per_s_per_gpu']:,.0f} tokens/s/GPU"
+        spare = "" if one.plan.headroom_gib is None else f", {one.plan.headroom_gib:,.1f} GiB to spare"
         yield f"\n{place}. {one.layout}"
         yield f"   {rate} ({figures['source']}); {figures['peak_reserved_gib']:,.1f} GiB{spare} (predicted)"
         yield from wrap("   ", one.reason) if one.reason else ()
@@ -113,8 +118,11 @@ def _candidate_lines(candidates: Sequence[Candidate]) -> Iterator[str]:
     if best.measured_step_s:
         yield f"The runs are in {', '.join(sorted(one.run for one in candidates if one.run))}."
     else:
-        yield f"None has been run, and a step time may be off by {best.plan.spread:.0%}. --measure K runs the best K."
-    yield "To use one, add its last line to your command."
+        yield (
+            f"No layout has been run, and predicted step times may be off by {best.plan.spread:.0%}. --measure K runs "
+            "the best K."
+        )
+    yield "To use a layout, add the overrides on its last line to your command."
 
 
 def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:

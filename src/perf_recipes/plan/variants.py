@@ -66,7 +66,9 @@ class Variants:
         while True:
             again = derive_again(self.resolution, changes)
             if again is None:
-                raise ConfigError("tune takes what perf_recipes.resolve returns. Resolve the config first.")
+                raise ConfigError(
+                    "tune requires the Resolution that perf_recipes.resolve returns. Resolve the config first."
+                )
             keys = [f"model.{name}" for name in _SHAPE]
             moved = {key: own.get(key) for key in keys if again.config.get(key) != own.get(key) and key not in changes}
             if not moved:
