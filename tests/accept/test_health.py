@@ -36,7 +36,7 @@ def test_healthy_nodes_have_no_fault_and_only_racks_have_a_domain(gpu):
 
 def test_one_a100_is_too_few_and_its_missing_fabric_state_is_no_fault():
     found = health("a100", smi=sample("smi-a100.xml"))
-    assert (found.faults, found.driver[:3]) == ({"gpus": "it has 1 GPUs, not 8"}, "570")
+    assert (found.faults, found.driver[:3]) == ({"gpus": "the node has 1 GPUs, not 8"}, "570")
     assert "fabric_state" not in checks_for("a100", 8, [], kubernetes=False)
 
 

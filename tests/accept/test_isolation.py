@@ -41,7 +41,7 @@ def test_the_rest_carry_on_without_a_bad_node_in_layouts_that_keep_their_groups(
 def test_a_shortfall_that_all_share_fails_the_cluster_and_blames_only_the_outlier():
     report = Simulation(plan_for("h100", 64), {"node09": ("slow host", 0.7)}, level=0.88).report()
     assert (report["result"], report["failed_nodes"]) == ("FAILED", ["node09"])
-    assert "95% of Megatron-Bridge's published" in (said := " ".join(report["reasons"])) and "No one node" in said
+    assert "95% of Megatron-Bridge's published" in (said := " ".join(report["reasons"])) and "No single node" in said
 
 
 class Scripted(Simulation):
@@ -75,9 +75,9 @@ def first_on_node03(job, stage):
 
 def test_a_crash_that_does_not_come_back_is_a_remark_and_wrong_values_are_not():
     report = scripted(lambda job: first_on_node03(job, "training") and Outcome("a crash"))
-    assert report["result"] == "PASSED" and "passed only when repeated. At first: a crash" in report["remarks"][0]
+    assert report["result"] == "PASSED" and "passed only when repeated. First attempt: a crash" in report["remarks"][0]
     report = scripted(lambda job: first_on_node03(job, "fabric") and Outcome("wrong", is_wrong=True))
-    assert report["result"] == "FAILED" and "never chance" in report["reasons"][0]
+    assert report["result"] == "FAILED" and "count as a failure even once" in report["reasons"][0]
 
 
 @pytest.mark.parametrize("stage", ["health", "gpu", "training"])

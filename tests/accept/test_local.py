@@ -44,7 +44,11 @@ def test_a_failure_is_rerun_after_its_repair_and_a_soak_is_added(tmp_path, capsy
     assert sum(jobs().get(name) == text for name, text in before.items()) == len(before) - 3
     assert [job["benchmark"] for job in passed["jobs"]][-3:] == ["Soak", *["Health after the soak"] * 2]
     page = (out / "report.html").read_text()
-    assert "no evidence about GPUs" in page and "it was FAILED for local2" in page and passed["evidence_sha256"] in page
+    assert (
+        "says nothing about GPUs" in page
+        and "result was FAILED for local2" in page
+        and passed["evidence_sha256"] in page
+    )
 
     with tarfile.open(out / "evidence.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
@@ -56,9 +60,9 @@ def test_a_failure_is_rerun_after_its_repair_and_a_soak_is_added(tmp_path, capsy
         ["sha256sum", tmp_path / "evidence/SHA256SUMS"], text=True
     )
 
-    for more, said in ((["--nodes", "3"], "--nodes is 3"), (["--soak", "1h"], "a soak of 3s already")):
+    for more, said in ((["--nodes", "3"], "--nodes is 3"), (["--soak", "1h"], "already has a soak test of 3s")):
         assert main([*command, *more]) == 2 and said in capsys.readouterr().err
-    assert main(["accept", "report", str(tmp_path)]) == 2 and "holds no acceptance" in capsys.readouterr().err
+    assert main(["accept", "report", str(tmp_path)]) == 2 and "contains no acceptance test" in capsys.readouterr().err
 
 
 @pytest.mark.sweep

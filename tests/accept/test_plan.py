@@ -67,7 +67,7 @@ def test_the_exemplar_suite_has_nvidias_workloads_and_claims_no_pass(capsys):
 
 def test_cpu_nodes_need_no_gpu_tool_and_are_labelled(capsys):
     plan = planned(capsys, "local")
-    assert (plan["gpu_hours"], "no evidence about GPUs" in plan["notes"][0]) == (0, True)
+    assert (plan["gpu_hours"], "says nothing about GPUs" in plan["notes"][0]) == (0, True)
     assert not [row for row in plan["criteria"] if "GPU" in row["name"]]
 
 
@@ -83,11 +83,11 @@ def test_the_site_file_describes_the_cluster(tmp_path, capsys):
         ("slurm -g gb300 --nodes 999999999", "from 1 to 10,000"),
         ("slurm -g tpu --nodes 4", "Unknown GPU"),
         ("slurm -g gb300 --nodes 36 --suite exemplar", "128 nodes"),
-        ("slurm -g h200 --nodes 64 --suite exemplar", "nothing for h200"),
-        ("kubernetes -g cpu --nodes 4", "ask for GPUs"),
-        ("slurm -g h100 --nodes 4 --soak soon", "not a length of time"),
+        ("slurm -g h200 --nodes 64 --suite exemplar", "no workloads for h200"),
+        ("kubernetes -g cpu --nodes 4", "the jobs request GPUs"),
+        ("slurm -g h100 --nodes 4 --soak soon", "not a valid duration"),
         ("slurm -g h100 --nodes 4 --image nvcr.io/nvidia/nemo:24.07", "too old"),
-        ("kubernetes -g h100 --nodes 4 --no-container", "does nothing on kubernetes"),
+        ("kubernetes -g h100 --nodes 4 --no-container", "does not apply to kubernetes"),
         ("slurm absent.yaml", "Cannot read"),
     ],
 )
@@ -121,19 +121,19 @@ def test_an_edited_plan_changes_the_jobs_and_the_limits(saved, capsys):
         ("version: 1", "version: 2", "Upgrade"),
         ("repeats: 1", "repeat: 1", "Did you mean repeats?"),
         ("repeats: 1", "repeats: 0", "from 1 to 20"),
-        ("published: 0.95", "published: 95", "a share"),
-        ("published: 0.95", "published: .nan", "a share"),
+        ("published: 0.95", "published: 95", "a fraction"),
+        ("published: 0.95", "published: .nan", "a fraction"),
         ("floors: {}", "floors: {GPU matmul: 3}", "Did you mean 'GPU matmul rate'?"),
         ("load: 1m", "load: 60", "needs a unit"),
         ("waive: []", "waive: [xid]", "no check xid"),
         ("- domain", "- rack", "each scale"),
-        ("- domain", "- 6", "not whole nodes"),
-        ("- domain", "- 1024", "no room"),
-        ("8gpu_gb300_fp8cs", "8gpu_h100_fp8cs", "not for whole nodes of 4 x gb300"),
+        ("- domain", "- 6", "do not fill whole nodes"),
+        ("- domain", "- 1024", "the cluster does not have"),
+        ("8gpu_gb300_fp8cs", "8gpu_h100_fp8cs", "does not run on whole nodes of 4 x gb300"),
         ("-ms 25", "-ms 25 -tp 3", "llama3_8b"),
-        ("names: ''", "names: n[1-3]", "3 are named"),
+        ("names: ''", "names: n[1-3]", "3 nodes are listed"),
         ("gpu: gb300", "gpu: [gb300]", "cluster.gpu"),
-        ("limits:\n", "limits: 3\nother:\n", "no key other"),
+        ("limits:\n", "limits: 3\nother:\n", "unknown key other"),
     ],
 )
 def test_a_bad_edit_is_refused(old, new, said, saved, capsys):

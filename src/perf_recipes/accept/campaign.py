@@ -30,7 +30,7 @@ class Campaign:
             sound = {name: [node for node in nodes if node not in out] for name, nodes in self.domains.items()}
             base = next((one for one in self.findings if one.benchmark.name == benchmark.base), None)
             if stop := self._what_stops(found, base):
-                found.gaps.append(f"it was not run, since {stop} failed")
+                found.gaps.append(f"not run, because {stop} failed")
             else:
                 if benchmark.is_soak and base:
                     found.benchmark = self._timed(benchmark, base)
@@ -73,8 +73,8 @@ class Campaign:
         names = {domain: f"rack {at + 1}" for at, domain in enumerate(dict.fromkeys(reported.values()))}
         if len(names) > len(self.domains):
             health.problems.append(
-                f"the nodes are in {len(names)} NVLink domains, and the plan has {len(self.domains)}. A rack is split, "
-                "or cluster.rack_nodes is too high"
+                f"the nodes are in {len(names)} NVLink domains, but the plan has {len(self.domains)}. A rack is "
+                "split, or cluster.rack_nodes is too high"
             )
         nodes, self.domains, rack = [node for nodes in self.domains.values() for node in nodes], {}, "rack 1"
         for node in nodes:
@@ -89,4 +89,4 @@ def _blame_the_odd(health: Findings, values: dict[str, str], what: str) -> None:
     for node, value in values.items():
         if value != counts[0][0]:
             health.odd.add(node)
-            health.blamed.setdefault(node, f"its {what} is {value}, and that of most is {counts[0][0]}")
+            health.blamed.setdefault(node, f"its {what} is {value}, but most nodes have {counts[0][0]}")

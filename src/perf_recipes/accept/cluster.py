@@ -87,14 +87,17 @@ def find_cluster(
     if nodes is not None and not 1 <= nodes <= hostlists.MOST_NODES:
         raise ConfigError(f"--nodes must be from 1 to {hostlists.MOST_NODES:,}, not {nodes}.", ["--nodes"])
     if launcher == "kubernetes" and gpu == CPU:
-        raise ConfigError("Kubernetes jobs ask for GPUs. Accept CPU nodes with slurm or local.", ["-g"])
+        raise ConfigError(
+            "-g cpu is not supported on Kubernetes, where the jobs request GPUs. Test CPU nodes with slurm or local.",
+            ["-g"],
+        )
     if launcher == "local":
         return _this_machine(gpu or CPU, nodes, said.rack_nodes, ask=ask)
     if gpu and nodes and not ask:
         return Cluster(gpu, nodes, _rack_size(gpu, said.rack_nodes))
     if shutil.which(tool := "sinfo" if launcher == "slurm" else "kubectl") is None:
         fix = "Run this where you submit jobs" + ("" if ask else ", or describe the cluster with -g GPU --nodes N")
-        raise ConfigError(f"There is no {tool} on the PATH to ask about the nodes. {fix}.")
+        raise ConfigError(f"{tool} is not on the PATH, so the nodes cannot be listed. {fix}.")
     try:
         found = slurm_nodes(site) if launcher == "slurm" else kubernetes_nodes(site)
     except TrainingError as error:
@@ -115,7 +118,7 @@ def _this_machine(gpu: str, nodes: int | None, rack: int | None, *, ask: bool) -
     nodes = nodes or (_LOCAL_NODES if gpu == CPU else 1)
     if ask and nodes > (_MOST_LOCAL_NODES if gpu == CPU else 1):
         raise ConfigError(
-            f"This machine can stand for one GPU node, or up to {_MOST_LOCAL_NODES} CPU nodes. Lower --nodes.",
+            f"A local run can simulate one GPU node, or up to {_MOST_LOCAL_NODES} CPU nodes. Lower --nodes.",
             ["--nodes"],
         )
     return Cluster(gpu, nodes, _rack_size(gpu, rack), [f"local{number + 1}" for number in range(nodes)])
@@ -125,18 +128,18 @@ def _chosen(found: Sequence[Node], gpu: str | None, count: int | None, rack: int
     """A node that is down or has lost its GPUs still belongs to the cluster, and the report must name it."""
     kinds = Counter(node.gpu for node in found if node.gpu)
     if not found:
-        raise ConfigError("The scheduler lists no such node. Check the partition, node list and node selector.")
+        raise ConfigError("The scheduler lists no matching nodes. Check the partition, node list and node selector.")
     if gpu is None and len(kinds) != 1:
         what = (
             f"The nodes have {' and '.join(kinds)}" if kinds else "The scheduler does not say which GPU the nodes have"
         )
-        raise ConfigError(f"{what}. Give -g with one GPU, or -g cpu for nodes that have none.", ["-g"])
+        raise ConfigError(f"{what}. Use -g with one GPU, or -g cpu for nodes that have none.", ["-g"])
     gpu = gpu or next(iter(kinds))
     ours = [node for node in found if gpu == CPU or node.gpu in (gpu, None)]
     if not ours or len(ours) < (count or 0):
         raise ConfigError(
-            f"The scheduler lists {len(ours)} nodes of {gpu}, and {count or 'some'} are to be accepted. Check -g, "
-            "--nodes and the partition.",
+            f"The scheduler lists {len(ours)} nodes of {gpu}, but the acceptance test requires "
+            f"{count or 'at least 1'}. Check -g, --nodes and the partition.",
             ["--nodes"],
         )
     names, size = [node.name for node in ours[:count]], _rack_size(gpu, rack)

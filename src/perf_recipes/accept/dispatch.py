@@ -62,7 +62,7 @@ class Dispatcher:
                 try:
                     self._scheduler.release(record["name"], folder)
                 except TrainingError as error:
-                    self._once(f"A job that has ended could not be removed, and that will be tried again: {error}")
+                    self._once(f"Could not clean up a finished job; will retry: {error}")
                     held.append(job)
                 else:
                     (folder / _RELEASED).touch()
@@ -70,7 +70,7 @@ class Dispatcher:
 
     def _stop_if_cancelled(self) -> None:
         if (self._folder.path / CANCELLED).exists():
-            raise TrainingError("The acceptance was cancelled. The same command resumes it.")
+            raise TrainingError("The acceptance test was cancelled. Run the same command to resume it.")
 
     def _once(self, words: str) -> None:
         if words and words not in self._said:
@@ -95,7 +95,7 @@ class Dispatcher:
             self._stop_if_cancelled()
             if is_lasting(error):
                 raise
-            self._once(f"The scheduler is out of reach, and will be asked again: {str(error)[-200:]}")
+            self._once(f"The scheduler is unreachable; will retry: {str(error)[-200:]}")
             return False
         submitted = {job.name for job, _ in known}
         self._submit([job for job in jobs if job.name not in submitted], flying, down)
@@ -104,7 +104,7 @@ class Dispatcher:
     def _settle(self, job: Job, record: dict[str, Any], state: State, down: dict[str, str]) -> bool:
         """Record its outcome, if it has one by now."""
         name, submitted, logs, outcome = record["name"], record["at"], self._folder.logs(job.name), None
-        lost = {node: f"it {down[node]} since a job was given to it" for node in job.nodes if node in down}
+        lost = {node: f"the node {down[node]} (since a job was submitted to it)" for node in job.nodes if node in down}
         if ending := state.ending:
             kubernetes = self._setting.launcher == "kubernetes"
             outcome = outcome_of(job, logs, ending, self._plan, kubernetes=kubernetes)
@@ -122,9 +122,11 @@ class Dispatcher:
             outcome = Outcome(f"{compress(lost)} went out of service", blamed=lost)
         elif not state.has_started:
             if time.time() - submitted > durations.seconds(self._plan.longest_wait, "longest_wait"):
-                outcome = Outcome(f"it did not start in {self._plan.longest_wait}: {state.words}", is_unknown=True)
+                outcome = Outcome(
+                    f"the job did not start within {self._plan.longest_wait}: {state.words}", is_unknown=True
+                )
             elif time.time() - submitted > _GRACE_S:
-                self._once(f"{job.benchmark.name}: a job waits: {state.words}")
+                self._once(f"{job.benchmark.name}: a job is still pending: {state.words}")
         if outcome is None:
             return False
         self._folder.finish(job.name, replace(outcome, details=outcome.details | {"image": record["image"]}))
@@ -140,7 +142,7 @@ class Dispatcher:
     def _submit(self, waiting: list[Job], flying: list[Job], down: dict[str, str]) -> None:
         busy = {node for job in flying for node in job.nodes}
         for job in waiting:
-            if lost := {node: f"it {down[node]}" for node in job.nodes if node in down}:
+            if lost := {node: f"the node {down[node]}" for node in job.nodes if node in down}:
                 if any(self._is_believed(node, down[node]) for node in lost):
                     never_ran = job.benchmark.name == HEALTH and "allocatable" not in str(lost)
                     error = next(iter(lost.values())) if never_ran else f"{compress(lost)} went out of service"
@@ -169,8 +171,8 @@ class Dispatcher:
         except TrainingError as error:
             if not others and not self._scheduler.out_of_service().keys() & set(job.nodes):
                 raise TrainingError(
-                    f"{error}\nNo job is lost: once that is mended, the same command resumes."
+                    f"{error}\nNo results are lost. Fix this error, then run the same command to resume."
                 ) from None
-            self._once(f"A job was refused, and will be offered again: {error}")
+            self._once(f"The scheduler rejected a job; will retry: {error}")
             return False
         return True

@@ -55,10 +55,13 @@ def _read_json(path: Path) -> dict[str, Any]:
         document: dict[str, Any] = json.loads(path.read_bytes())
         version = document.pop("version")
     except (ValueError, KeyError, TypeError, AttributeError):
-        raise ConfigError(f"{path} is damaged. Restore it, or choose another folder.") from None
+        raise ConfigError(
+            f"{path} is damaged. Restore it, or start a new acceptance test with another --out."
+        ) from None
     if version != FORMAT_VERSION:
         raise ConfigError(
-            f"{path} has format version {version}, and this reads {FORMAT_VERSION}. Upgrade perf-recipes."
+            f"{path} has format version {version}, but this perf-recipes reads version {FORMAT_VERSION}. Upgrade "
+            "perf-recipes."
         )
     return document
 
@@ -75,7 +78,9 @@ class Folder:
 
     def _require_started(self) -> None:
         if not self.is_started:
-            raise ConfigError(f"{self.path} holds no acceptance. Name the --out of `perf-recipes accept run`.")
+            raise ConfigError(
+                f"{self.path} contains no acceptance test. Pass the --out directory of `perf-recipes accept run`."
+            )
 
     def save(self, plan: AcceptancePlan, setting: Setting) -> None:
         save_plan(plan, new := self.path / f".{PLAN}")

@@ -107,7 +107,7 @@ class _Node:
         """The GPUs that report such fields. It is not checked unless all do."""
         if not self._found:
             self._output("smi")
-            raise NotChecked("nvidia-smi's output lists no GPU, or is cut")
+            raise NotChecked("nvidia-smi's output lists no GPU, or is truncated")
         yield from ((gpu, values) for gpu in self._found if (values := gpu.values(pattern)))
         if silent := [gpu for gpu in self._found if not gpu.values(pattern)]:
             raise NotChecked(f"GPU {silent[0].bus} does not report {what}")
@@ -120,21 +120,23 @@ class _Node:
         for gpu, names in self._each("productname", "its model"):
             product, action = names["productname"], gpu.value("gpurecoveryaction")
             if gpu.error:
-                yield f"GPU {gpu.bus} reads {gpu.error!r}"
+                yield f"GPU {gpu.bus} reports {gpu.error!r}"
             elif (model := gpu_named(product)) is None and self._expected.gpu == "vrnvl72":
-                self._health.unchecked["gpus"] = f"the product name of vrnvl72 is not known, and this is {product}"
+                self._health.unchecked["gpus"] = (
+                    f"the product name of vrnvl72 is not known, so {product} cannot be verified"
+                )
             elif model != self._expected.gpu:
                 yield f"GPU {gpu.bus} is {product}, not {self._expected.gpu}"
             if action not in (None, "None") or "Yes" in gpu.values("gpuresetstatus/.*").values():
-                yield f"GPU {gpu.bus} asks for {action or 'a reset'}"
+                yield f"GPU {gpu.bus} requires recovery: {action or 'a reset'}"
         if len(self._found) != whole:
-            yield f"it has {len(self._found)} GPUs, not {whole}"
+            yield f"the node has {len(self._found)} GPUs, not {whole}"
 
     def _driver(self) -> Iterator[str]:
         """Whether it agrees with the others' is judged over the cluster."""
         if not self._health.driver:
             self._output("smi")
-            raise NotChecked("nvidia-smi names no driver")
+            raise NotChecked("nvidia-smi reports no driver version")
         yield from ()
 
     def _ecc(self) -> Iterator[str]:
@@ -145,7 +147,7 @@ class _Node:
                 kind = "uncorrectable" if "uncorrectable" in name else "correctable"
                 words = f"GPU {gpu.bus} has {count:,} {span} {kind} {memory.upper()} errors"
                 if value == "Yes":
-                    yield f"GPU {gpu.bus} has passed its threshold of SRAM errors"
+                    yield f"GPU {gpu.bus} has exceeded its SRAM error threshold"
                 elif count and (span, memory, kind) == ("aggregate", "dram", "uncorrectable"):
                     self._health.notes.append(words)  # Remapping mends these.
                 elif count > (0 if kind == "uncorrectable" else _MOST_CORRECTABLE[memory]):
@@ -160,7 +162,7 @@ class _Node:
                     yield f"GPU {gpu.bus} has {value} rows remapped for uncorrectable errors"
 
     def _throttling(self) -> Iterator[str]:
-        for gpu, reasons in self._each(r"clocks(event|throttle)reasons/.*slowdown", "why its clocks are held back"):
+        for gpu, reasons in self._each(r"clocks(event|throttle)reasons/.*slowdown", "its clock throttle reasons"):
             active = [path for path, value in reasons.items() if value == "Active"]
             if kinds := [kind for end, kind in _SLOWDOWNS.items() if any(path.endswith(end) for path in active)]:
                 yield f"GPU {gpu.bus} is in {' and '.join(kinds)} slowdown"
@@ -189,18 +191,18 @@ class _Node:
         for gpu, _ in self._each("fabric/state", "a fabric state"):
             for path, value in gpu.values(rf"fabric/(health/)?({'|'.join(sound)})").items():
                 if value != sound[name := path.rpartition("/")[2]]:
-                    yield f"GPU {gpu.bus} has the fabric {name.replace('route', 'route ')} {value!r}"
+                    yield f"GPU {gpu.bus} reports fabric {name.replace('route', 'route ')} {value!r}"
             if is_rack(self._expected.gpu):
                 uuid = gpu.value("fabric/clusteruuid") or ""
                 domains[f"{uuid}.{gpu.value('fabric/cliqueid')}" if uuid.strip("0-") else ""] += 1
         if "" in domains or len(domains) > 1:
-            yield "its GPUs are not all in one NVLink domain of a rack"
+            yield "the node's GPUs are not all in one multi-node NVLink domain"
         else:
             self._health.domain = next(iter(domains), None)
 
     def _imex(self) -> Iterator[str]:
         if self._tools.get("imex") == (0, "") or "channel" not in self._output("imex"):
-            yield "it has no IMEX channel"
+            yield "the node has no IMEX channel"
 
     def _network_ports(self) -> Iterator[str]:
         """A spare port may be down. The `smi` devices are planes of the same adapters."""
@@ -234,12 +236,12 @@ class _Node:
 def rule_of(check: str, expected: Expected) -> str:
     """What a node must show, in a few words."""
     return {
-        "gpus": f"nvidia-smi: {GPUS[expected.gpu].gpus_per_node} x {expected.gpu}, none lost or due a reset",
+        "gpus": f"nvidia-smi: {GPUS[expected.gpu].gpus_per_node} x {expected.gpu}, none lost or requiring a reset",
         "driver": "nvidia-smi: one version on all nodes",
-        "ecc": "nvidia-smi: none uncorrectable, and Azure's limits on the rest",
-        "row_remaps": f"nvidia-smi: none pending or failed, at most {_MOST_REMAPS}",
+        "ecc": "nvidia-smi: none uncorrectable, and correctable errors within Azure's limits",
+        "row_remaps": f"nvidia-smi: none pending or failed, at most {_MOST_REMAPS} remapped rows",
         "throttling": "nvidia-smi: no hardware, thermal or power brake slowdown",
-        "nvlink": "nvidia-smi: every link active at its rate",
+        "nvlink": "nvidia-smi: every link active at full speed",
         "fabric_state": "nvidia-smi: completed and healthy",
         "imex": "a channel in /dev",
         "network_ports": f"ibstat: {expected.network_ports} active at {expected.port_gbps} Gb/s",

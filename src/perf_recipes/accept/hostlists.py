@@ -17,7 +17,7 @@ def expand(text: str) -> list[str]:
         choices = [_numbers(piece, text) if index % 2 else [piece] for index, piece in enumerate(pieces)]
         names += map("".join, itertools.islice(itertools.product(*choices), MOST_NODES + 1))
         if len(names) > MOST_NODES:
-            raise ConfigError(f"{text[:80]!r} names over {MOST_NODES:,} nodes. Accept the cluster in parts.")
+            raise ConfigError(f"{text[:80]!r} names over {MOST_NODES:,} nodes. Test the cluster in parts.")
     return names
 
 

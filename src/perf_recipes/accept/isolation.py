@@ -14,7 +14,7 @@ from perf_recipes.accept.hostlists import compress
 from perf_recipes.accept.jobs import Benchmark, Domains, Job, Nodes, Outcome
 
 type Rounds[Result] = Generator[list[Job], list[Outcome], Result]
-_NO_NODE = "No one node was found to explain it: look at the links, switches and routes between them"
+_NO_NODE = "No single node explains this: check the links, switches and routes between these nodes"
 _FEW = 3
 """More bad groups than this, if they are most of all, have a cause that no node is to blame for."""
 
@@ -120,7 +120,7 @@ class Search:
         """Until every node that is not blamed has passed, or a failure stands that no node explains."""
         found, groups = self._found, self._benchmark.groups(self._domains)
         if not groups:
-            found.gaps.append("too few sound nodes were left for it")
+            found.gaps.append("too few healthy nodes were left to run this benchmark")
             return
         self._first = trials = yield from self._round(groups * repeats, "first")
         self._find_what_is_shared()
@@ -143,7 +143,7 @@ class Search:
             if found.blamed.keys() & set(nodes):
                 next((one for one in failures if not one.outcome.is_unknown), failures[0]).stands = True
             elif wrong := next((one for one in failures if one.outcome.is_wrong and not one.stands), None):
-                self._unexplained([wrong], "It did not come back, but wrong values are never chance")
+                self._unexplained([wrong], "The error did not recur, but wrong results count as a failure even once")
 
     def _round(self, groups: Sequence[Nodes], purpose: str) -> Rounds[list[Trial]]:
         jobs = []
@@ -184,7 +184,7 @@ class Search:
         failed = [one for one in known if one.outcome.error and not one.outcome.blamed]
         if self._is_most(len({one.job.nodes for one in failed}), len({one.job.nodes for one in known})):
             found.is_broken = True
-            cause = f"so the cause is not one node. The first: {failed[0].reason}"
+            cause = f"so the cause is not a single node. First failure: {failed[0].reason}"
             found.problems.append(f"{len(failed)} of {len(known)} jobs failed, {cause}")
         for key in self._benchmark.criteria:
             if figures := self._figures(key):
@@ -227,11 +227,13 @@ class Search:
             if len(failures) - len(real) > 1 or (self._benchmark.is_soak and not real):
                 self._found.gaps.append(f"{compress(nodes)}: {failures[-1].reason}")
             elif self._benchmark.is_soak:
-                self._unexplained(real, "A soak is not repeated")
+                self._unexplained(real, "The soak test is not repeated to isolate a node")
             elif len(nodes) == 1 and len(real) > 1 and all(one.outcome.error for one in real[-2:]):
                 blamed[nodes[0]] = real[-1].reason
             elif nodes in self._searched and real[2:]:
-                self._unexplained(real, _NO_NODE if nodes[1:] else "Sound nodes were no faster beside it")
+                self._unexplained(
+                    real, _NO_NODE if nodes[1:] else "Healthy nodes tested at the same time were no faster"
+                )
             else:
                 again.append(nodes)
                 to_search += real[1:][-1:]
@@ -295,7 +297,7 @@ class Search:
         if not trial or trial.outcome.is_unknown or not self._are_trusted(set(trial.job.nodes) - set(case.suspects)):
             return [replace(case, tries=case.tries + 1)] if case.tries < _FEW else []
         if case.is_confirming:
-            partners = " with sound nodes" * (len(trial.job.nodes) > 1)
+            partners = " with healthy nodes" * (len(trial.job.nodes) > 1)
             self._found.blamed[case.suspects[0]] = f"{trial.reason} (confirmed by a repeat{partners})"
             return []
         return self._after_failing(case)
@@ -320,7 +322,7 @@ class Search:
             share, figure = self._benchmark.criteria[key].peers or 1, control.outcome.figures.get(key)
             share = share if figure and figure < limit.value else (1 + share) / 2
             if figure and share * figure < limit.value:
-                allowed[key] = Limit(share * figure, f"{100 * share:g}% of what sound nodes reached beside it")
+                allowed[key] = Limit(share * figure, f"{100 * share:g}% of what healthy nodes reached at the same time")
         return allowed
 
     def _spare(self, among: Iterable[str], taken: Iterable[str]) -> list[str]:

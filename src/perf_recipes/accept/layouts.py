@@ -61,10 +61,13 @@ def _layout(words: tuple[str, ...], gpu: str, each: int, rack_nodes: int) -> Lay
         ran_on = "cpu" if cfg.target.proxy == "local" else cfg.target.gpu
         if ran_on != gpu or nodes_of(cfg)[1] != each or cfg.target.num_gpus % each:
             fix = "Add --proxy local -gn 1 --nproc N" if gpu == "cpu" else "Choose another recipe, or change -ng"
-            raise ConfigError(f"It is not for whole nodes of {each} x {gpu}. {fix}.")
+            raise ConfigError(f"The workload does not run on whole nodes of {each} x {gpu}. {fix}.")
         predicted = None if gpu == "cpu" else predict(cfg)
         if predicted and predicted.memory.verdict == "does not fit" and not resolution.force:
-            raise ConfigError("It is predicted not to fit the GPUs' memory. Find a layout with `tune`, or add --force.")
+            raise ConfigError(
+                "The workload is predicted to run out of GPU memory. Find a layout with `tune`, or add --force to "
+                "try it anyway."
+            )
     except ConfigError as error:
         raise ConfigError(f"{shlex.join(words)}: {error}", error.keys) from None
     warnings = tuple(problem.message for problem in findings.warnings)

@@ -21,7 +21,7 @@ _BATCH = 16
 def measure(kind: str, count: int, seconds: float) -> dict[str, Any]:
     """The matmuls run on all GPUs at once, for the power and heat. The copies take turns, since GPUs share links."""
     if kind == "cuda" and (seen := torch.cuda.device_count()) < count:
-        raise TrainingError(f"On node {node_name()} the job sees {seen} GPUs, and needs {count}. Check nvidia-smi.")
+        raise TrainingError(f"On node {node_name()} the job sees {seen} GPUs, but needs {count}. Check nvidia-smi.")
     torch.set_num_threads(1)
     devices = [torch.device(kind, index) for index in range(count)]
     held: list[torch.Tensor] = []  # torch would hand one GPU's pinned buffer to the next, wherever that is.

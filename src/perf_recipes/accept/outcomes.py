@@ -29,7 +29,7 @@ def outcome_of(job: Job, logs: list[Path], ending: Ending, plan: AcceptancePlan,
     if kubernetes and not any(log.stat().st_size for log in logs):  # Its time limit runs while its pods are pending.
         return Outcome(f"{ending.words}, and its pods left no log", is_unknown=True)
     if not logs:
-        why = f"{ending.words}, and left no log. The nodes must share the output folder"
+        why = f"{ending.words}, and left no log. The nodes must share the output directory"
         return Outcome(why, is_unknown=ending.succeeded is not False)
     first_failure = functools.cache(lambda: _first_failure(logs))
     try:
@@ -48,7 +48,7 @@ def outcome_of(job: Job, logs: list[Path], ending: Ending, plan: AcceptancePlan,
     if not found.error and ending.succeeded is False:
         found = replace(found, error=failure.message if (failure := first_failure()) else ending.words)
     elif not found.error and not all(0 < found.figures.get(key, 0) < math.inf for key in job.benchmark.criteria):
-        found = Outcome("its log gives no speed")
+        found = Outcome("the job's log has no throughput figure")
     if found.error and (failure := first_failure()) and failure.kind == "hardware":
         host = job.nodes[0] if len(job.nodes) == 1 else failure.host
         found = replace(found, blamed=found.blamed or ({host: failure.message} if host and host in job.nodes else {}))
@@ -75,7 +75,7 @@ def _evidence(logs: list[Path], job: Job) -> dict[str, Any]:
         except ValueError:
             continue
         if found["node"] != job.nodes[0]:
-            raise ConfigError(f"it ran on {found['node']}")
+            raise ConfigError(f"it ran on {found['node']} instead of {job.nodes[0]}")
         return found
     raise ConfigError("its log has no result")
 
@@ -101,7 +101,7 @@ def _load(job: Job, evidence: dict[str, Any]) -> Outcome:
     for index, device in enumerate(devices):
         if device["wrong"] or device["wrong_copies"]:
             what = "matmuls" if device["wrong"] else "copies"
-            error = f"{f'GPU {index}' if has_gpus else 'it'} gave wrong results in its {what}"
+            error = f"{f'GPU {index}' if has_gpus else 'the CPU'} gave wrong results in its {what}"
             return Outcome(error, blamed={job.nodes[0]: error}, is_wrong=True, details=details)
     slowest = {key: min(range(len(devices)), key=lambda at: devices[at][key]) for key in job.benchmark.criteria}
     figures = {key: devices[index][key] for key, index in slowest.items()}
@@ -123,9 +123,9 @@ def _fabric(job: Job, logs: list[Path], plan: AcceptancePlan) -> Outcome:
     if fault := next((text for one in judged for _, text in one.faults), None):
         raise ConfigError(fault)
     if {run.collective for run in runs} != job.benchmark.criteria.keys():
-        raise ConfigError("its log lacks a collective")
+        raise ConfigError("its log is missing the results of a collective")
     if strangers := {host for run in runs for host in run.hosts} ^ set(job.nodes):
-        raise ConfigError(f"its ranks were not on the nodes that it was given, as {min(strangers)} shows")
+        raise ConfigError(f"its ranks did not run on the assigned nodes (first mismatch: {min(strangers)})")
     curves = {str(run.collective): [(row.size, _busbw(run, row)) for row in run.rows] for run in runs}
     return Outcome(figures={name: max(curve)[1] for name, curve in curves.items()}, details={"curves": curves})
 
@@ -138,6 +138,6 @@ def _training(job: Job, logs: list[Path], plan: AcceptancePlan) -> Outcome:
     if run.result is not Verdict.PASSED:
         return Outcome(run.reasons[0].text)
     if not (run.timing and run.rates.tokens_per_s and (average := mean_s(run.timing.after_warm_up))):
-        raise ConfigError("it took too few steps to be timed")
+        raise ConfigError("it ran too few steps to be timed")
     details = {"step_s": average, "steps": run.steps, "caveats": run.comparison.caveats}
     return Outcome(figures={TOKENS: run.rates.tokens_per_s * run.timing.step_s / average}, details=details)

@@ -42,7 +42,7 @@ def to_html(report: dict[str, Any]) -> str:
 
 def _some(items: list[str], most: int) -> list[str]:
     cut = [item if len(item) <= 400 else f"{item[:400]}..." for item in items[:most]]
-    return cut + [f"{len(items) - most} more: report.json has each."] * (len(items) > most)
+    return cut + [f"{len(items) - most} more: report.json lists them all."] * (len(items) > most)
 
 
 def _day(stamp: str) -> str:
@@ -80,14 +80,14 @@ def _first_page(report: dict[str, Any]) -> Iterator[str]:
 
 def _rerun(earlier: dict[str, Any]) -> str:
     nodes = f" for {compress(earlier['failed_nodes'])}" * bool(earlier["failed_nodes"])
-    return f"it was {earlier['result']}{nodes} on {_day(earlier['ended'])}, and what had not passed was run again"
+    return f"result was {earlier['result']}{nodes} on {_day(earlier['ended'])}; the jobs that had not passed were rerun"
 
 
 def _details(report: dict[str, Any]) -> Iterator[str]:
     yield f'<div class="second">{tag("h2", "Nodes")}</div>'
     yield from _map(report)
     if report["reasons"][_MOST_ON_TOP:]:
-        yield tag("h2", "The other reasons") + bullets(_some(report["reasons"][_MOST_ON_TOP:], _MOST_LISTED))
+        yield tag("h2", "Other reasons") + bullets(_some(report["reasons"][_MOST_ON_TOP:], _MOST_LISTED))
     if importlib.util.find_spec("matplotlib"):
         from perf_recipes.accept.plots import plots
 
@@ -99,7 +99,7 @@ def _details(report: dict[str, Any]) -> Iterator[str]:
             [job["benchmark"], _some([compress(job["nodes"])], 1)[0], job["purpose"], job["reason"] or "passed"]
             for job in searched[:_MOST_LISTED]
         ]
-        yield tag("h2", "Failures, repeats and the search for their causes")
+        yield tag("h2", "Failures, repeats and fault isolation jobs")
         yield table([["Benchmark", "Nodes", "Job", "Outcome"], *rows])
         yield tag("p", f"report.json has {len(searched) - _MOST_LISTED} more.") * (len(searched) > _MOST_LISTED)
     if report["remarks"]:
@@ -112,7 +112,7 @@ def _map(report: dict[str, Any]) -> Iterator[str]:
     states = dict.fromkeys(report["untested_nodes"], "INCOMPLETE") | dict.fromkeys(report["failed_nodes"], "FAILED")
     usual = "PASSED" if report["finished"] else "INCOMPLETE"
     is_small = sum(map(len, report["domains"].values())) <= _MOST_NAMED
-    yield tag("p", "Red: failed. Yellow: not tested in every stage. Green: no fault was traced to it.")
+    yield tag("p", "Red: failed. Yellow: not tested in every stage. Green: no fault was traced to the node.")
     for rack, nodes in report["domains"].items():
         cells = [
             f'<i class="{states.get(node, usual)}" title="{escape(node)}">'

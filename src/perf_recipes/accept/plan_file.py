@@ -20,7 +20,7 @@ from perf_recipes.launch import durations
 
 FORMAT_VERSION = 1
 RECIPE, DOMAIN, CLUSTER = SCALES = ("recipe", "domain", "cluster")
-_HEADING = "# An acceptance plan of perf-recipes. Its manual's page on accepting a cluster explains each key.\n"
+_HEADING = "# An acceptance plan of perf-recipes. docs/accepting.md explains each key.\n"
 _MOST = {"repeats": 20, "pair_rounds": 64, "side_by_side": 10_000}
 
 
@@ -86,10 +86,11 @@ def load_plan(path: str | os.PathLike[str]) -> AcceptancePlan:
     document = yaml_files.read(Path(path))
     try:
         if not isinstance(document, dict) or "version" not in document:
-            raise ConfigError("it is no acceptance plan. Write one with `perf-recipes accept plan --save FILE`.")
+            raise ConfigError("this is not an acceptance plan. Write one with `perf-recipes accept plan --save FILE`.")
         if str(version := document.pop("version")) != str(FORMAT_VERSION):
             raise ConfigError(
-                f"it has format version {version}, and this reads {FORMAT_VERSION}. Upgrade perf-recipes."
+                f"the plan has format version {version}, but this perf-recipes reads version {FORMAT_VERSION}. "
+                "Upgrade perf-recipes."
             )
         return _plan(_fields(AcceptancePlan, document, "the plan"))
     except ConfigError as error:
@@ -99,13 +100,16 @@ def load_plan(path: str | os.PathLike[str]) -> AcceptancePlan:
 def _fields(kind: type, given: object, where: str) -> dict[str, Any]:
     known = {one.name: one for one in dataclasses.fields(kind)}
     if not isinstance(given, dict):
-        raise ConfigError(f"{where} must hold the keys {', '.join(known)}.")
+        raise ConfigError(f"{where} must be a mapping with the keys {', '.join(known)}.")
     for key in given.keys() - known.keys():
         nearest = difflib.get_close_matches(str(key), known, n=1)
-        raise ConfigError(f"{where} has no key {key}. " + (f"Did you mean {nearest[0]}?" if nearest else "Remove it."))
+        raise ConfigError(
+            f"{where} has an unknown key {key}. "
+            + (f"Did you mean {nearest[0]}?" if nearest else f"The valid keys are {', '.join(known)}.")
+        )
     for name, one in known.items():
         if given.get(name) is None and one.default is one.default_factory is dataclasses.MISSING:
-            raise ConfigError(f"{where} lacks {name}. Add it.")
+            raise ConfigError(f"{where} is missing the required key {name}.")
     return {key: value for key, value in given.items() if value is not None}
 
 
@@ -156,9 +160,9 @@ def _cluster(given: dict[str, Any]) -> Cluster:
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise ConfigError(f"cluster names the node {twice[0]} twice. Keep one.")
     if names and len(names) != given["nodes"]:
-        raise ConfigError(f"cluster.nodes is {given['nodes']}, and {len(names)} are named. Make them agree.")
+        raise ConfigError(f"cluster.nodes is {given['nodes']}, but {len(names)} nodes are listed. Make them agree.")
     if racks and sorted(in_racks) != sorted(names):
-        raise ConfigError("cluster.racks must hold each of cluster.names once. Make them agree, or empty racks.")
+        raise ConfigError("cluster.racks must list each node in cluster.names exactly once. Make the two agree.")
     return Cluster(given["gpu"], given["nodes"], given["rack_nodes"], names, racks)
 
 
@@ -167,7 +171,7 @@ def _limits(given: dict[str, Any]) -> Limits:
         raise ConfigError("limits.floors must map a criterion's name to a number.")
     for key, value in given.items():
         if type(value) not in (int, float) or not 0 < value <= (2 if key == "published" else 1):
-            raise ConfigError(f"limits.{key} must be a share, such as 0.95, not {value!r}.")
+            raise ConfigError(f"limits.{key} must be a fraction, such as 0.95, not {value!r}.")
     for key, value in floors.items():
         if type(value) not in (int, float) or not 0 < value < math.inf:
             raise ConfigError(f"limits.floors: {key} must be a number above 0, not {value!r}.")

@@ -61,7 +61,7 @@ def _curves(report: dict[str, Any]) -> Iterator[tuple[str, Axes]]:
             (line,) = axes.plot(sizes, [*map(statistics.median, figures)], marker="o", markersize=3, label=_plain(name))
             axes.fill_between(sizes, [*map(min, figures)], [*map(max, figures)], color=line.get_color(), alpha=0.15)
         axes.set_xscale("log", base=2)
-        axes.set(xlabel="message", ylabel="bus bandwidth, GB/s", ylim=(0, None))
+        axes.set(xlabel="message size", ylabel="bus bandwidth, GB/s", ylim=(0, None))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: size_text(size)))
         axes.legend(frameon=False, fontsize=7)
         yield f"{collective}: the median job, and the range", axes
@@ -105,7 +105,7 @@ def _scaling(report: dict[str, Any]) -> Iterator[tuple[str, Axes]]:
         nodes, first = sorted(points), statistics.median(points[min(points)])
         shares = [100 * statistics.median(points[count]) / first for count in nodes]
         axes.plot(nodes, shares, marker="o", markersize=3, label=_plain(name))
-    axes.set(xlabel="nodes", ylabel="% of its smallest job's rate per node", ylim=(0, None))
+    axes.set(xlabel="nodes", ylabel="per-node speed, % of smallest job", ylim=(0, None))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend(frameon=False, fontsize=7, ncols=1 + len(series) // 8)
     yield "Scaling of training", axes

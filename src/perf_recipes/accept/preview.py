@@ -32,7 +32,7 @@ def preview(plan: AcceptancePlan, launcher: Launcher, site: Site | None = None) 
         has_peers = len({job.nodes for job in own}) > 1
         for criterion in benchmark.criteria.values():
             if sources := _sources(criterion, benchmark, has_peers=has_peers):
-                share = criterion.scaling or criterion.peers, "of its reference"
+                share = criterion.scaling or criterion.peers, "of the reference"
                 limit, unit = (criterion.floor, criterion.unit) if criterion.floor else share
                 criteria.append(_row(criterion.name, limit, unit, sources))
             elif needs_a_limit(benchmark, benchmarks, plan):

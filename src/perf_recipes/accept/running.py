@@ -65,7 +65,7 @@ def run(
                     jobs = rounds.send(dispatcher.outcomes(jobs))
                     for node in sorted(campaign.failed.keys() - named):
                         named.add(node)
-                        say(f"Going on without {node}. {campaign.failed[node]}")
+                        say(f"Continuing without {node}. {campaign.failed[node]}")
                     if any(folder.outcome(job.name) is None for job in jobs):
                         write_json(folder.path / REPORT, summary.report_of(campaign, setting))
         report = summary.report_of(campaign, setting, folder.last_ending(), folder.archive())
@@ -78,9 +78,11 @@ def _new(
     folder: Folder, launcher: Launcher, plan: AcceptancePlan | None, site: Site | None
 ) -> tuple[AcceptancePlan, Setting]:
     if plan is None:
-        raise ConfigError(f"{folder.path} holds no acceptance to resume. Give a plan.", ["--out"])
+        raise ConfigError(f"{folder.path} contains no acceptance test to resume. Give a plan.", ["--out"])
     if (folder.path / PAGE).exists() or (folder.path / "jobs").exists():
-        raise ConfigError(f"{folder.path} holds other work, which would be overwritten. Choose another.", ["--out"])
+        raise ConfigError(
+            f"{folder.path} contains other results, which would be overwritten. Choose another --out.", ["--out"]
+        )
     if launcher == "local" and not all(map(machine.installed, ("torch", "megatron"))):
         raise ConfigError("Running here needs torch and Megatron-Core. Install this package with its [train] extra.")
     cluster = plan.cluster
@@ -105,18 +107,21 @@ def _resumed(
 ) -> tuple[AcceptancePlan, Setting]:
     own, setting = folder.load()
     if launcher != setting.launcher:
-        raise ConfigError(f"{folder.path} began on {setting.launcher}. Resume it there, or choose another folder.")
+        raise ConfigError(
+            f"{folder.path} was started with the {setting.launcher} launcher. Resume with that launcher, or choose "
+            "another --out."
+        )
     if plan is not None:
         began = _unnamed(own, plan)
         changed = [one.name for one in dataclasses.fields(plan) if getattr(plan, one.name) != getattr(began, one.name)]
         if changed and changed != ["soak"]:
             raise ConfigError(
-                f"{folder.path} began with another plan: its {changed[0]} differs. Leave the plan out to resume, or "
-                "choose another folder.",
+                f"{folder.path} was started with a different plan ({changed[0]} differs). Omit the plan to resume, or "
+                "choose another --out.",
                 ["--out"],
             )
         if own.soak and plan.soak not in (None, own.soak):
-            raise ConfigError(f"{folder.path} has a soak of {own.soak} already. Choose another folder.", ["--soak"])
+            raise ConfigError(f"{folder.path} already has a soak test of {own.soak}. Choose another --out.", ["--soak"])
         own = dataclasses.replace(own, soak=own.soak or plan.soak)
     return own, dataclasses.replace(setting, site=site or setting.site)
 

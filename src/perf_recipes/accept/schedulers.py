@@ -91,7 +91,7 @@ class _Slurm(_Base):
 
     def _state(self, state: str, reason: str) -> State:
         if state == slurm_watch.FORGOTTEN:
-            return State(state, ending=Ending(None, "Slurm no longer knows the job"))
+            return State(state, ending=Ending(None, "Slurm no longer has a record of the job"))
         if state in slurm_watch.ENDED:
             return State(state, True, Ending(state == "COMPLETED", f"the job ended as {state}"), state in _NO_VERDICT)
         return State(state + f" ({reason})" * (reason not in ("", "None")), has_started=state != "PENDING")

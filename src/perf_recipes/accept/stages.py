@@ -25,7 +25,9 @@ def benchmarks_of(plan: AcceptancePlan) -> list[Benchmark]:
     """Raises `ConfigError` for a workload that the cluster cannot run, or a floor that names no criterion."""
     found = [_health(plan, HEALTH), _load(plan), *_fabric(plan)]
     if not plan.workloads and plan.soak:
-        raise ConfigError("A soak trains the plan's first workload, and it has none. Add one.", ["--soak"])
+        raise ConfigError(
+            "The soak test trains the plan's first workload, but the plan has no workloads. Add a workload.", ["--soak"]
+        )
     for number, workload in enumerate(plan.workloads):
         name = _name(plan, workload)
         twins = sum(_name(plan, other) == name for other in plan.workloads[:number])
@@ -124,8 +126,8 @@ def _training(plan: AcceptancePlan, workload: Workload, name: str) -> Iterator[B
         benchmark = _at_scale(plan, own, name, scale)
         if not (planned := benchmark.groups(cluster.domains())) and scale != DOMAIN:
             raise ConfigError(
-                f"{workload.args}: at the scale {scale} it needs {benchmark.least} nodes or more, in blocks of "
-                f"{benchmark.block} from one NVLink domain, and the cluster has no room. Give it a smaller -ng."
+                f"{workload.args}: at scale {scale} the workload needs {benchmark.least} nodes or more, in blocks of "
+                f"{benchmark.block} from one NVLink domain, which the cluster does not have. Lower the workload's -ng."
             )
         if planned and (size := max(map(len, planned))) not in made:
             made.add(size)
@@ -140,7 +142,9 @@ def _at_scale(plan: AcceptancePlan, own: Layout, name: str, scale: str | int) ->
     size = own.nodes
     if isinstance(scale, int):
         if scale % cluster.gpus_per_node:
-            raise ConfigError(f"{name}: {scale} GPUs are not whole nodes of {cluster.gpus_per_node}. Change the scale.")
+            raise ConfigError(
+                f"{name}: {scale} GPUs do not fill whole nodes of {cluster.gpus_per_node} GPUs. Change the scale."
+            )
         size = scale // cluster.gpus_per_node
         least, unit = (least, unit) if size > least and size % unit == 0 else (size, size)
 

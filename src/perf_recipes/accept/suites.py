@@ -68,7 +68,7 @@ def _small(cluster: Cluster, suite: str, notes: list[str]) -> Iterator[Workload]
         elif layout := next(_own_size(model, cluster), None) or _shrunk(model, cluster):
             yield Workload(shlex.join([*layout.args, *["-ms", "25"] * (suite != "standard")]), [*SCALES])
         else:
-            notes.append(f"{model} is left out: no layout of it fits this cluster.")
+            notes.append(f"{model} is skipped: no layout of it fits this cluster.")
 
 
 def _large(cluster: Cluster) -> list[Workload]:
@@ -131,11 +131,13 @@ def _exemplar(cluster: Cluster, notes: list[str]) -> list[Workload]:
     wanted = [(model, one) for model, gpus in _EXEMPLAR.items() for one in gpus.get(cluster.gpu, "").split()]
     nodes = _EXEMPLAR_GPUS // cluster.gpus_per_node
     if not wanted:
-        raise ConfigError(f"NVIDIA's Exemplar suite has nothing for {cluster.gpu}. Give --suite standard.", ["--suite"])
+        raise ConfigError(
+            f"NVIDIA's Exemplar suite has no workloads for {cluster.gpu}. Use --suite standard.", ["--suite"]
+        )
     if cluster.nodes < nodes:
         raise ConfigError(
             f"The Exemplar suite's workloads run on {_EXEMPLAR_GPUS} GPUs, which is {nodes} nodes of {cluster.gpu}, "
-            f"and the cluster has {cluster.nodes}. Give --suite standard.",
+            f"but the cluster has {cluster.nodes}. Use --suite standard.",
             ["--suite"],
         )
     notes.append(_NO_EXEMPLAR_PASS)
@@ -145,7 +147,7 @@ def _exemplar(cluster: Cluster, notes: list[str]) -> list[Workload]:
         words = list(own.args) if own else next(reversed(_candidates(model, cluster, precision)), None)
         if words is None or (layout := _resized(words, cluster, nodes)) is None:
             why = "no layout of it fits and can be placed on these nodes" if words else "there is no recipe for it"
-            notes.append(f"{model} in {precision} is left out: {why}.")
+            notes.append(f"{model} in {precision} is skipped: {why}.")
         elif (
             own and list(layout.args[:-2]) == words
         ):  # At its own size it is held to what is published, or is the base.

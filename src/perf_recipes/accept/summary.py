@@ -22,8 +22,11 @@ CLEAN = {
     "fabric": "Fabric jobs end with right results",
     "training": "Training ends with sane numbers",
 }
-NO_LIMIT = "not judged: nothing comparable is published, and it has no peers. Agree on one under limits.floors"
-NO_GPUS = "This ran on CPUs. It is no evidence about GPUs."
+NO_LIMIT = (
+    "not judged: nothing comparable is published, and there are no peer jobs to compare with. Agree on a limit and "
+    "set it in limits.floors"
+)
+NO_GPUS = "This test ran on CPUs, so it says nothing about GPUs."
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +72,7 @@ def report_of(
     results += [Verdict.INCOMPLETE] * (bool(untested) or not finished)
     return {
         "result": Verdict.worst(results),
-        "reasons": ["It has not run to its end."] * (not finished) + reasons,
+        "reasons": ["The acceptance test has not finished."] * (not finished) + reasons,
         "criteria": [asdict(row) for row in rows],
         "failed_nodes": list(campaign.failed),
         "untested_nodes": list(untested),
@@ -100,7 +103,7 @@ def _untested(campaign: Campaign) -> dict[str, str]:
         own = [found for found in campaign.findings if found.benchmark.stage == stage]
         seen = {node for found in own for one in found.trials if not one.outcome.is_unknown for node in one.job.nodes}
         for node in (node for nodes in campaign.domains.values() for node in nodes if own and node not in seen):
-            untested.setdefault(node, f"no part in the {stage} stage")
+            untested.setdefault(node, f"did not run in the {stage} stage")
     return {node: why for node, why in untested.items() if node not in campaign.failed}
 
 
@@ -118,7 +121,8 @@ def _health_rows(own: list[Findings], plan: AcceptancePlan, setting: Setting, re
         source = f"not checked: {next(iter(unchecked.values()))}" if unchecked else rule_of(name, plan.expected)
         if unchecked:
             reasons.append(
-                f"{CHECKS[name]} on {compress(unchecked)}: {source.rstrip('.')}. Mend that, or waive {name}."
+                f"{CHECKS[name]} on {compress(unchecked)}: {source.rstrip('.')}. Fix that so the check can run. To "
+                f"accept the nodes without this check, add {name} to the plan's waive list."
             )
         result = Verdict.FAILED if bad else Verdict.INCOMPLETE if unchecked or not seen else Verdict.PASSED
         value = None if result is Verdict.INCOMPLETE else len(bad)
@@ -131,12 +135,14 @@ def _speed_rows(found: Findings, campaign: Campaign, reasons: list[str]) -> Iter
         name, stage, unit = criterion.name, benchmark.stage, criterion.unit
         if limit := found.shared.get(key):
             median = f"the median job reached {number(found.medians[key])} {unit}"
-            reasons.append(f"{name}: {median}, under {number(limit.value)}, {limit.source}. No one node is the cause.")
+            reasons.append(
+                f"{name}: {median}, under {number(limit.value)}, {limit.source}. No single node is the cause."
+            )
             yield Row(name, stage, found.medians[key], limit.value, unit, limit.source, Verdict.FAILED)
         elif judged := [one for one in timed if key in one.limits]:
             worst = min(judged, key=lambda one: one.outcome.figures[key] / (one.limits[key].value or 1))
             result = Verdict.INCOMPLETE if found.gaps or not found.is_finished else Verdict.PASSED
-            source = worst.limits[key].source + "; nothing is published" * (criterion.floor is None)
+            source = worst.limits[key].source + "; no published figure to compare with" * (criterion.floor is None)
             result = Verdict.FAILED if key in worst.shortfalls else result
             yield Row(name, stage, worst.outcome.figures[key], worst.limits[key].value, unit, source, result)
         elif needs_a_limit(benchmark, [one.benchmark for one in campaign.findings], campaign.plan):
@@ -188,7 +194,7 @@ def _remarks(campaign: Campaign) -> Iterator[str]:
             caveats |= dict.fromkeys(details.get("caveats", ()))
             is_fluke = trial.purpose == "first" and not (trial.passed or trial.stands or trial.outcome.is_unknown)
             if is_fluke and any(one.stands and one.passed and one.job.nodes == nodes for one in found.trials):
-                yield f"{name} on {compress(nodes)} passed only when repeated. At first: {trial.reason}."
+                yield f"{name} on {compress(nodes)} passed only when repeated. First attempt: {trial.reason}."
         yield from (f"{name}, against the published result: {caveat}." for caveat in caveats)
 
 

@@ -34,7 +34,7 @@ def limit_words(row: dict[str, Any]) -> str:
 
 def figure_words(row: dict[str, Any]) -> str:
     """With its unit."""
-    return "no figure" if row["value"] is None else f"{number(row['value'])} {row['unit']}"
+    return "not measured" if row["value"] is None else f"{number(row['value'])} {row['unit']}"
 
 
 def span(counts: Iterable[int]) -> str:
@@ -71,7 +71,7 @@ def plan_text(preview: dict[str, Any]) -> str:
         for row in preview["criteria"]
     ]
     cluster = cluster_words(preview["gpu"], preview["nodes"], preview["domains"])
-    total = f"Predicted for a sound cluster with no queue: {_time(preview['hours'] * 3600)}"
+    total = f"Predicted for a healthy cluster with no queue wait: {_time(preview['hours'] * 3600)}"
     return "\n".join(
         [
             *(f"The {preview['suite']} plan for {cluster}", "", *_table(jobs), ""),
@@ -93,7 +93,7 @@ def report_text(report: dict[str, Any]) -> str:
             *(line for note in report["notes"] for line in wrap("note: ", note)),
             f"{report['result']}: {report_cluster(report)}",
             *(line for reason in reasons for line in wrap("- ", reason)),
-            *[f"- {more} more reasons: --json has each."] * (more > 0),
+            *[f"- {more} more reasons: --json lists them all."] * (more > 0),
         ]
     )
 
@@ -101,10 +101,10 @@ def report_text(report: dict[str, Any]) -> str:
 def status_text(status: dict[str, Any]) -> str:
     """What has ended, what is in flight, and what is left."""
     if status["finished"]:
-        return f"It has ended: {status['result']}."
-    lines = ["It was cancelled. `accept run` resumes it."] * status["cancelled"]
-    lines.append(f"Ended: {', '.join(f'{n} {stage} jobs' for stage, n in status['jobs_ended'].items()) or 'no round'}")
+        return f"The acceptance test has finished: {status['result']}."
+    lines = ["The acceptance test was cancelled. `accept run` resumes it."] * status["cancelled"]
+    lines.append(f"Ended: {', '.join(f'{n} {stage} jobs' for stage, n in status['jobs_ended'].items()) or 'none yet'}")
     lines += [f"Failed nodes: {compress(status['failed_nodes'])}"] * bool(status["failed_nodes"])
     flying = Counter((job["benchmark"], job["state"]) for job in status["in_flight"])
     lines += [f"In flight: {count} of {benchmark}: {state}" for (benchmark, state), count in flying.items()]
-    return "\n".join([*lines, *wrap("Left: ", "; ".join(status["benchmarks_left"]))])
+    return "\n".join([*lines, *wrap("Remaining: ", "; ".join(status["benchmarks_left"]))])
