@@ -81,10 +81,10 @@ def test_collectives_are_inferred_as_the_log_would_name_them(log):
         (nccl_log({16: 9}, hosts=("a1", "a2"), each=4), {}, "FAILED", "far under the network ceiling"),
         (nccl_log({16: 700}, gpu="NVIDIA B200"), {}, "PASSED", None),
         (nccl_log({16: 70}, gpu="NVIDIA B200"), {}, "FAILED", "far under the NVLink ceiling of 900"),
-        (nccl_log({16: 4800}), {}, "INCOMPLETE", "more than its links can carry"),
+        (nccl_log({16: 4800}), {}, "INCOMPLETE", "exceeds what the links can carry"),
         (nccl_log({1: 470, 2: 40, 16: 482}), {}, "FAILED", "collapsed"),
         (HEALTHY + "NVRM: Xid (PCI:0000:1b:00): 79, GPU has fallen off the bus.\n", {}, "FAILED", "hardware"),
-        (HEALTHY.replace("H100 80GB HBM3", "H200", 1), {}, "FAILED", "its GPUs differ"),
+        (HEALTHY.replace("H100 80GB HBM3", "H200", 1), {}, "FAILED", "the GPU models differ"),
         (HEALTHY.replace("0000:11", "0000:10"), {}, "FAILED", "several ranks share"),
         (nccl_log({16: 482}, each=7), {}, "INCOMPLETE", "only 7 of 8 GPUs"),
         (HEALTHY, {"gpu": "gb200"}, "INCOMPLETE", "not on gb200"),
@@ -100,7 +100,7 @@ def test_collectives_are_inferred_as_the_log_would_name_them(log):
         (re.sub(r" 17179869184 .*float.*\n", "", HEALTHY), {}, "INCOMPLETE", "rows are missing"),
         (HEALTHY + "a1: Test CUDA failure x.cu:5 'out of memory'\n", {}, "FAILED", "on a1: out of memory"),
         (HEALTHY + "srun: error: a1: task 3: Killed\n", {}, "FAILED", "Killed"),
-        (HEALTHY[: HEALTHY.index("# Out")] + HEALTHY, {}, "INCOMPLETE", "cut off"),
+        (HEALTHY[: HEALTHY.index("# Out")] + HEALTHY, {}, "INCOMPLETE", "is truncated"),
     ],
     ids=lambda value: "log" if "\n" in str(value) else None,
 )
@@ -157,7 +157,7 @@ def test_json_output(log, capsys, word):
     ("text", "words", "message"),
     [
         ("iteration 1/ 2 | lm loss: 3\nsrun: error: a1: task 3: Killed\n", [], "no nccl-tests output"),
-        ('{"items": []}', [], "not nccl-tests'"),
+        ('{"items": []}', [], "not nccl-tests output"),
         ("node_a;node_b;busbw_largest\na;b;13,5\n", [], "row 1 after the header"),
         ("# nThread", ["--min-busbw", "nan"], "above 0"),
         ("# nThread", ["--min-busbw", "allreduce=4"], "not a collective"),
@@ -180,5 +180,7 @@ def test_no_published_measurement_is_taken_for_broken_or_impossible(log):
         shape = {"hosts": [f"n{index}" for index in range(nodes)], "each": int(row["ranks"]) // nodes}
         text = nccl_log(sizes, **shape, gpu=f"NVIDIA {row['gpu'].upper()}", collective=row["collective"])
         report = check_logs([log(text)])
-        wrong += [(row, report.reasons)] * (report.result == "FAILED" or "not real" in str(report.reasons))
+        wrong += [(row, report.reasons)] * (
+            report.result == "FAILED" or "measurement is invalid" in str(report.reasons)
+        )
     assert wrong == []

@@ -151,10 +151,10 @@ def test_real_slurm_starts_a_task_for_each_gpu(manifest, slurm):  # noqa: F811
     [
         (["--nodes", "0"], "above 0"),
         (["--min-bytes", "64G"], "--max-bytes"),
-        (["--pairs"], "means nothing"),
-        (["slurm", "--queue", "q"], "means nothing"),
+        (["--pairs"], "does not apply to"),
+        (["slurm", "--queue", "q"], "does not apply to"),
         (["--name", "x" * 60], "shorter --name"),
-        (["slurm", "-E", "a b=1"], "variable's name"),
+        (["slurm", "-E", "a b=1"], "environment variable name"),
         (["--node", "a1"], "needs 18"),
         (["-E", "UCX_TLS=self,sm,cuda_copy"], "no transport between nodes"),
     ],

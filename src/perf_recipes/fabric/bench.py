@@ -18,7 +18,7 @@ from perf_recipes.runtime.machine import node_name
 from perf_recipes.runtime.ranks import Ranks
 
 _HEADER = """#
-# Times are the slowest rank's. The two halves repeat one call: torch does not offer both placements.
+# Times are the slowest rank's. The out-of-place and in-place columns time the same call: torch does not offer both.
 #       size         count      type   redop    root     time   algbw   busbw  #wrong     time   algbw   busbw  #wrong
 #        (B)    (elements)                               (us)  (GB/s)  (GB/s)             (us)  (GB/s)  (GB/s)"""
 
@@ -62,7 +62,7 @@ def _device(ranks: Ranks) -> torch.device:
     index = 0 if visible == 1 and ranks.has_own_gpu else ranks.local_rank
     if index >= visible:
         message = f"This node has {ranks.local_world_size} ranks and {visible} GPUs."
-        raise ConfigError(f"{message} Start one rank for each GPU, or give --device cpu.")
+        raise ConfigError(f"{message} Start one rank for each GPU, or use --device cpu.")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 

@@ -59,7 +59,7 @@ def check_logs(
         if name is not None and name not in COLLECTIVES:
             raise ConfigError(f"{name!r} is not a collective. Choose from {', '.join(COLLECTIVES)}.")
     if gpu is not None and gpu not in GPUS:
-        raise ConfigError(f"{gpu!r} is not a known GPU. Choose from {', '.join(GPUS)}, or give --min-busbw.")
+        raise ConfigError(f"{gpu!r} is not a known GPU. Choose from {', '.join(GPUS)}, or use --min-busbw.")
     if not all(0 < limit < math.inf for limit in limits.values()):
         raise ConfigError("--min-busbw must be above 0. Give it in GB/s.", ["--min-busbw"])
     read = {source_name(source): read_runs(source, collective) for source in dict.fromkeys(_files(sources))}
@@ -73,10 +73,13 @@ def check_logs(
         hold_to_ceiling(one)
     gaps = [f"{name} has no nccl-tests output. If its job hung, run it again." for name in read if not read[name]]
     if unused := sorted(name for name in limits if name and all(one.run.collective != name for one in runs)):
-        gaps.append(f"There is a limit for {', '.join(unused)}, and no such run. Add its log, or drop the limit.")
+        gaps.append(
+            f"--min-busbw sets a limit for {', '.join(unused)}, but the input has no such run. Add that collective's "
+            "log."
+        )
     if collective and all(one.run.collective != collective for one in runs):
         shown = ", ".join(sorted({str(one.run.collective) for one in runs}))
-        gaps.append(f"--collective says {collective}, and the input shows {shown}. Give that collective's log.")
+        gaps.append(f"--collective is {collective}, but the input shows {shown}. Give that collective's log.")
     return _summed(runs, pairs, gaps)
 
 
@@ -90,13 +93,21 @@ def _summed(runs: list[Judged], pairs: Diagnosis | None, gaps: Sequence[str]) ->
     each = [f"{title(one.run)}: {reason}" for one in runs for reason in one.reasons]
     if len(each) > _MOST_REASONS:
         count = sum(one.result is not Verdict.PASSED for one in runs)
-        each = [*each[: 0 if reasons else _MOST_REASONS], f"{count} of {len(runs)} runs did not pass: --json has each."]
+        each = [
+            *each[: 0 if reasons else _MOST_REASONS],
+            f"{count} of {len(runs)} runs did not pass: --json lists them all.",
+        ]
     notes = [note for one in runs for note in one.notes]
     if any(one.peers and one.limit is None for one in runs):
-        notes.append("Pairs are compared with one another only. Give --min-busbw to catch a fault that all share.")
+        notes.append(
+            "Pairs are compared with one another only. Set --min-busbw to catch a fault that affects all pairs."
+        )
     if pairs and len(pairs.domains) > 1:
         sizes = ", ".join(str(len(nodes)) for nodes in pairs.domains)
-        notes.append(f"By their speed, the nodes are in NVLink domains of {sizes}. If that is not so, a rack is split.")
+        notes.append(
+            f"Judging by bandwidth, the nodes form NVLink domains of {sizes} nodes. If that does not match your "
+            "racks, a rack's NVLink domain is split."
+        )
     results = [*(one.result for one in runs), *[Verdict.INCOMPLETE] * bool(gaps)]
     reasons, notes = list(dict.fromkeys([*reasons, *each, *gaps])), list(dict.fromkeys(notes))
     return FabricReport(Verdict.worst(results), reasons, notes, runs, pairs, gaps)

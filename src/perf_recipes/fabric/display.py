@@ -24,7 +24,10 @@ def logs_text(report: FabricReport) -> Iterator[str]:
     if len(report.runs) <= _MOST_ROWS:
         yield from table(rows)
         unnamed = any(one.run.named in ("inferred", "guessed") for one in report.runs)
-        yield "Bandwidths are GB/s." + " The log names no collective: * follows from its rows, ? is a guess." * unnamed
+        yield (
+            "Bandwidths are GB/s."
+            + " The log names no collective: * * is inferred from the rows, ? is a guess." * unnamed
+        )
     passed = sum(one.result is Verdict.PASSED for one in report.runs)
     suspects = f" Suspect nodes: {', '.join(report.pairs.suspects)}." if report.pairs and report.pairs.suspects else ""
     yield from _ending(report, f"{passed} of {len(report.runs)} runs passed.{suspects}")
@@ -32,7 +35,7 @@ def logs_text(report: FabricReport) -> Iterator[str]:
 
 def nodes_text(report: NodeReport) -> Iterator[str]:
     """A row for each clique, and then the verdict."""
-    rows = [["clique", "nodes", "sound", "GPUs", "system"]]
+    rows = [["clique", "nodes", "healthy", "GPUs", "system"]]
     for clique in (*report.cliques, None):
         if nodes := [node for node in report.nodes if node.clique == clique]:
             counts = len(nodes), sum(not node.faults for node in nodes), sum(node.gpus for node in nodes)
@@ -42,7 +45,7 @@ def nodes_text(report: NodeReport) -> Iterator[str]:
     for name, present in (report.device_classes or {}).items():
         yield f"DeviceClass {name}: {'present' if present else 'missing'}"
     sound = sum(not node.faults for node in report.nodes)
-    yield from _ending(report, f"{sound} of {len(report.nodes)} GPU nodes are sound.")
+    yield from _ending(report, f"{sound} of {len(report.nodes)} GPU nodes are healthy.")
 
 
 def _ending(report: FabricReport | NodeReport, summary: str) -> Iterator[str]:

@@ -17,13 +17,15 @@ def read_json(text: str, source: str) -> list[Run]:
             return [*runs, Run(source)]
         except RecursionError:
             raise ConfigError(
-                f"{source} is nested too deeply to be nccl-tests'. Give the file that -J wrote."
+                f"{source} is nested too deeply to be nccl-tests output. Give the file that -J wrote."
             ) from None
         try:
             runs.append(_run(value, source))
         except (AttributeError, IndexError, KeyError, TypeError, ValueError, OverflowError) as error:
-            what = f"it has no {error}" if isinstance(error, KeyError) else "a value has the wrong type"
-            raise ConfigError(f"{source} is JSON, but not nccl-tests': {what}. Give the file that -J wrote.") from None
+            what = f"the key {error} is missing" if isinstance(error, KeyError) else "a value has the wrong type"
+            raise ConfigError(
+                f"{source} is JSON, but not nccl-tests output: {what}. Give the file that -J wrote."
+            ) from None
         text = text[end:]
     return runs
 

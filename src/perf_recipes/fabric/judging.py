@@ -53,12 +53,18 @@ class Judged:
         if self.undecided:
             return [self.undecided]
         if run.named == "guessed":
-            return ["its rows fit more than one collective, so it has no reference. Give --collective or --min-busbw."]
+            return [
+                "the collective cannot be identified from the rows, so there is no reference bandwidth. Use "
+                "--collective or --min-busbw."
+            ]
         if self.gpu is None and not any(device.name for device in run.devices):
-            return ["the log does not name its GPU, so it has no reference. Give --gpu or --min-busbw."]
+            return ["the log does not name its GPU, so there is no reference bandwidth. Use --gpu or --min-busbw."]
         nodes = f" on {len(run.hosts)} node{'s' * (len(run.hosts) > 1)}" if run.hosts else ""
         system = f"{run.ranks or 'an unknown number'} x {self.gpu or run.devices[0].name}{nodes}"
-        return [f"there is no reference for {system}{size}, so its speed is not judged. Give --min-busbw."]
+        return [
+            f"there is no reference bandwidth for {system}{size}, so its speed is not judged. Set a limit with "
+            "--min-busbw."
+        ]
 
 
 def judge(run: Run, gpu: GpuName | None, limits: Mapping[str | None, float]) -> Judged:
@@ -68,7 +74,7 @@ def judge(run: Run, gpu: GpuName | None, limits: Mapping[str | None, float]) -> 
     if names and gpu == "vrnvl72" and not judged.gpu and "NVIDIA" in names[0]:  # its product name is not known
         judged.gpu = gpu
     elif names and gpu and judged.gpu != gpu:
-        judged.faults.append((Verdict.INCOMPLETE, f"it ran on {names[0]}, not on {gpu}. Give that system's log."))
+        judged.faults.append((Verdict.INCOMPLETE, f"the test ran on {names[0]}, not on {gpu}. Give that system's log."))
     if run.rows or run.ended or run.error:  # otherwise its list of ranks may have been cut
         judged.faults += _device_faults(run, judged.gpu)
     if run.status != "complete" or not (row := run.largest):
@@ -78,21 +84,23 @@ def judge(run: Run, gpu: GpuName | None, limits: Mapping[str | None, float]) -> 
     judged.limit, origin = limits.get(run.collective, limits.get(None)), "your limit"
     most = most_possible(run, judged.gpu, usual_network=judged.limit is None)
     if (top := max(half.busbw for one in run.rows for half in one.halves)) > most:
-        message = f"{top:g} GB/s is more than its links can carry ({most:.0f}), so the figure is not real"
-        unless = ", unless its network is faster than usual: then give --min-busbw" * (
+        message = f"{top:g} GB/s exceeds what the links can carry ({most:.0f} GB/s), so the measurement is invalid"
+        unless = ", unless the network is faster than standard for this system; in that case set --min-busbw" * (
             top <= most_possible(run, judged.gpu, usual_network=False)
         )
         judged.faults.append((Verdict.INCOMPLETE, f"{message}{unless}."))
     if judged.limit is None:
         if not gpu and not names and run.ranks == 72:
             judged.gpu = "gb200"
-            judged.notes.append("The log names no GPU: its 72 ranks are taken for a GB200 rack. Give --gpu if not.")
+            judged.notes.append(
+                "The log names no GPU: its 72 ranks are assumed to be a GB200 rack. If they are not, set --gpu."
+            )
         if not (reference := reference_for(run, judged.gpu, row.size)):
             return judged
         judged.reference, judged.limit = reference, reference.floor
         origin = "the published limit" if reference.limit else f"{SHARE:.0%} of the published {reference.measured:g}"
         origin += f" for {reference.ranks} x {reference.gpu} at {size_text(reference.size)} ({reference.source})"
-        judged.notes.append(f"{run.collective} is held to {reference.floor:g} GB/s, {origin}.")
+        judged.notes.append(f"{run.collective} must reach {reference.floor:g} GB/s, {origin}.")
         if reference.measured and reference.floor <= row.busbw < SHARE * reference.measured:
             judged.notes.append(f"{row.busbw:g} GB/s passes, but is well under the published {reference.measured:g}.")
     if not row.busbw >= judged.limit:
@@ -114,22 +122,26 @@ def hold_to_ceiling(judged: Judged) -> None:
     if row.busbw >= best.sound:
         judged.limit = round(best.sound, 1)
         share = f"{best.sound / best.rate:.0%} of {ceiling}"
-        judged.notes.append(f"Nothing is published for {run.collective or 'a run'}, so it is held to {share} GB/s.")
+        judged.notes.append(f"No reference is published for {run.collective or 'a run'}, so the limit is {share} GB/s.")
     elif row.busbw < (floor := round(worst.broken / (1 if full else 4), 1)):
         judged.limit = floor
         message = f"{row.busbw:g} GB/s is far under the {worst.link} ceiling of {worst.rate:.0f}"
-        judged.faults.append((Verdict.FAILED, f"{message}. If the links are meant to be slower, give --min-busbw."))
+        judged.faults.append((Verdict.FAILED, f"{message}. If the links are slower by design, set --min-busbw."))
     else:
-        hint = "If its nodes share a rack, NVLink is not joining them. If not, give" if found[1:] else "Give"
+        hint = (
+            "If the nodes share a rack, they are not communicating over NVLink. If they do not, set a limit with"
+            if found[1:]
+            else "Set a limit with"
+        )
         share = f"{row.busbw:g} GB/s is {row.busbw / best.rate:.0%} of {ceiling}"
-        judged.undecided = f"{share}, too little for a pass with no reference. {hint} --min-busbw."
+        judged.undecided = f"{share}, too low to pass without a reference. {hint} --min-busbw."
 
 
 def _device_faults(run: Run, gpu: GpuName | None) -> Iterator[tuple[Verdict, str]]:
     if len({gpu_named(name) or name for name in run.products}) > 1:
         odd = min(run.products, key=[device.name for device in run.devices].count)
         host = next(device.host for device in run.devices if device.name == odd)
-        yield Verdict.FAILED, f"its GPUs differ: {' and '.join(run.products[:4])}. {host} has {odd}."
+        yield Verdict.FAILED, f"the GPU models differ: {' and '.join(run.products[:4])}. {host} has {odd}."
     users = defaultdict(set)
     for device in run.devices:
         if ":" in device.bus or device.bus not in ("", "0x00", "0x01"):  # a short one leaves out the PCI domain
@@ -142,7 +154,7 @@ def _device_faults(run: Run, gpu: GpuName | None) -> Iterator[tuple[Verdict, str
     (host, fewest), most = counts.most_common()[-1], max(counts.values())
     whole = GPUS[gpu].gpus_per_node if gpu else most
     if most > whole and not shared:
-        yield Verdict.INCOMPLETE, f"it had {most} ranks on a node of {whole} GPUs. Start one rank for each GPU."
+        yield Verdict.INCOMPLETE, f"the test ran {most} ranks on a node of {whole} GPUs. Start one rank for each GPU."
     elif fewest < most or whole % fewest:
         yield (
             Verdict.INCOMPLETE,
@@ -154,29 +166,32 @@ def _faults(run: Run) -> Iterator[tuple[Verdict, str]]:
     """What is wrong on any system."""
     halves = [half for row in run.rows for half in row.halves]
     if run.error:
-        yield Verdict.FAILED, f"it failed{f' on {run.failed_host}' if run.failed_host else ''}: {run.error}."
+        yield Verdict.FAILED, f"the test failed{f' on {run.failed_host}' if run.failed_host else ''}: {run.error}."
     elif not run.ended:
-        yield Verdict.INCOMPLETE, f"it was cut off after {len(run.rows)} rows, with no footer. Run it again."
+        yield Verdict.INCOMPLETE, f"the log is truncated after {len(run.rows)} rows, with no footer. Rerun the test."
     elif not run.rows:
-        yield Verdict.INCOMPLETE, "it has no row that can be read. Give the whole log, as it was printed."
+        yield Verdict.INCOMPLETE, "the log has no readable result rows. Give the whole log, as it was printed."
     if (trouble := run.trouble) and trouble.kind == "hardware":
         yield Verdict.FAILED, f"the hardware reported a fault: {trouble}."
     elif trouble and not run.error:
-        yield Verdict.INCOMPLETE if trouble.kind == UNKNOWN else Verdict.FAILED, f"its log has an error: {trouble}."
+        yield Verdict.INCOMPLETE if trouble.kind == UNKNOWN else Verdict.FAILED, f"the log has an error: {trouble}."
     # Before 2022 the column held a rounding error, such as 5e-07, and not a count.
     if run.out_of_bounds or any(half.wrong is not None and not half.wrong < 1 for half in halves):
-        yield Verdict.FAILED, "it computed wrong values. Suspect a GPU or a link."
+        yield Verdict.FAILED, "the collective computed wrong values. Suspect a GPU or a link."
     if run.below_own_limit:
-        yield Verdict.FAILED, f"its average of {run.avg_busbw:g} GB/s is under NCCL_TESTS_MIN_BW."
+        yield Verdict.FAILED, f"the average of {run.avg_busbw:g} GB/s is under NCCL_TESTS_MIN_BW."
     if not all(math.isfinite(half.busbw) for half in halves):
-        yield Verdict.INCOMPLETE, "a bandwidth is not a number. Run it again."
+        yield Verdict.INCOMPLETE, "a bandwidth is not a number. Rerun the test."
     elif run.avg_busbw is not None and run.largest and run.largest.size:
         mean = statistics.fmean(half.busbw for half in halves)
         if not math.isclose(mean, run.avg_busbw, rel_tol=2e-4, abs_tol=0.006):
-            message = f"its rows average {mean:.5g} GB/s and its footer says {run.avg_busbw:g}"
+            message = f"the rows average {mean:.5g} GB/s but the footer says {run.avg_busbw:g}"
             yield Verdict.INCOMPLETE, f"{message}, so rows are missing or garbled. Give the whole log of one job."
     if run.ranks == 1:
-        yield Verdict.INCOMPLETE, "it had one rank, so nothing crossed the fabric. Start one rank for each GPU."
+        yield (
+            Verdict.INCOMPLETE,
+            "the test ran only one rank, so nothing crossed the fabric. Start one rank for each GPU.",
+        )
     yield from _collapse(run)
 
 
@@ -191,14 +206,15 @@ def _collapse(run: Run) -> Iterator[tuple[Verdict, str]]:
         for row in rows:
             peak = max(peak, row.busbw)
             if row.size >= LARGE and row.busbw < peak / 2:
-                fall = f"it collapsed from {peak:g} GB/s to {row.busbw:g} at {size_text(row.size)}."
+                fall = f"bandwidth collapsed from {peak:g} GB/s to {row.busbw:g} at {size_text(row.size)}."
         # No message takes longer than a larger one, and one that fills the links is about as fast as any.
         fastest = 0.0
         for row in reversed(rows):
             full = row.size >= max(2**30, _FULL_SHARE * (run.ranks or math.inf))
             if row.size >= LARGE and (row.busbw < 0.8 * fastest * row.size or (full and row.busbw < peak / 2)):
-                fall = (
-                    fall or f"it collapsed to {row.busbw:g} GB/s at {size_text(row.size)}, and reached {peak:g} later."
+                fall = fall or (
+                    f"bandwidth collapsed to {row.busbw:g} GB/s at {size_text(row.size)}, though another size "
+                    f"reached {peak:g}."
                 )
             fastest = max(fastest, row.busbw / (row.size or 1))
     if fall:

@@ -60,7 +60,9 @@ def mpijob_manifest(sweep: Sweep, site: Site | None = None, *, runtime_class: st
     if runtime_class == "nvidia":
         runtime_class = site.runtime_class or ("nvidia" if clouds.cloud_of(site) in (None, "infiniband") else None)
     if site.nodes and len(set(site.nodes)) < nodes:
-        raise ConfigError(f"--node names {len(set(site.nodes))} nodes, and the job needs {nodes}. Lower --nodes.")
+        raise ConfigError(
+            f"--node names {len(set(site.nodes))} nodes, but the job needs {nodes}. List more nodes, or lower --nodes."
+        )
     name = site.name or f"nccl-tests-{sweep.gpu}"
     domain = parts.compute_domain(name, site) if rack > 1 else None
     # A pod's own variables do not reach ranks that start over ssh, so mpirun passes them on.

@@ -146,7 +146,7 @@ def _split_racks(cliques: dict[str, list[str]]) -> Iterator[str]:
         # Racks that are managed as one share a UUID, so only cliques that would fit in one rack count.
         if names[1:] and rack.strip("0-") and len(cliques[names[-2]]) + len(cliques[names[-1]]) <= _RACK_NODES:
             apart = ", ".join(cliques[names[-1]])
-            yield f"Rack {rack} is split: NVLink does not join {apart} to {names[-2]}. Check its fabric manager."
+            yield f"Rack {rack} is split: NVLink does not connect {apart} to {names[-2]}. Check its fabric manager."
 
 
 def _faults(item: dict[str, Any], labels: dict[str, str], gpus: int, expected: int, on_rack: bool) -> Iterator[str]:
@@ -159,7 +159,7 @@ def _faults(item: dict[str, Any], labels: dict[str, str], gpus: int, expected: i
     if any(condition["type"] == "Ready" and condition["status"] != "True" for condition in conditions):
         yield "is not Ready. See `kubectl describe node`."
     if item.get("spec", {}).get("unschedulable"):
-        yield "is cordoned. Uncordon it once it is mended."
+        yield "is cordoned. Uncordon the node once it is repaired."
 
 
 def _placement(cfg: ConfigContainer, nodes: list[Node]) -> tuple[bool, str]:
@@ -177,6 +177,8 @@ def _placement(cfg: ConfigContainer, nodes: list[Node]) -> tuple[bool, str]:
     if room >= needed:
         return True, f"{wants}, and there is room for {room}. Running pods and taints are not counted."
     other = sorted({node.gpu or "" for node in sound} - {target.gpu, ""})
-    fix = "Mend nodes, or lower -ng" + (" or -ep" if block > 1 and cfg.model.num_moe_experts else "")
+    fix = "Repair the unhealthy nodes, or request fewer GPUs (-ng)" + (
+        " or less expert parallelism (-ep)" if block > 1 and cfg.model.num_moe_experts else ""
+    )
     fix = f"Choose a recipe for {' or '.join(other)}" if other and not usable else fix
-    return False, f"{wants}, and there is room for {room}. {fix}."
+    return False, f"{wants}, but there is only room for {room}. {fix}."

@@ -16,7 +16,9 @@ def read_table(header: str, lines: Iterable[str], source: str) -> list[Run]:
     delimiter = max(",;\t|", key=header.count)
     names = [name.strip().lower().replace(" ", "_") for name in next(csv.reader([header], delimiter=delimiter))]
     if not {"node_a", "node_b", "busbw_largest"} <= set(names):
-        raise ConfigError(f"{source} needs the columns node_a, node_b and busbw_largest (GB/s). Name them so.")
+        raise ConfigError(
+            f"{source} needs the columns node_a, node_b and busbw_largest (GB/s). Use these names in the header."
+        )
     runs = []
     for number, line in enumerate(lines, start=1):
         try:
@@ -26,7 +28,7 @@ def read_table(header: str, lines: Iterable[str], source: str) -> list[Run]:
             if any(cells) and line != header:
                 runs.append(_run(dict(zip(names, cells + [""] * len(names), strict=False)), source))
         except (ValueError, csv.Error) as error:
-            raise ConfigError(f"{source}, row {number} after the header: {error}. Mend or remove the row.") from None
+            raise ConfigError(f"{source}, row {number} after the header: {error}. Correct the row.") from None
     if not runs:
         raise ConfigError(f"{source} has a header and no rows. Add a row for each run on a pair of nodes.")
     return runs
@@ -35,7 +37,7 @@ def read_table(header: str, lines: Iterable[str], source: str) -> list[Run]:
 def _run(cells: dict[str, str], source: str) -> Run:
     pair, status = (cells["node_a"], cells["node_b"]), cells.get("status", "complete").lower()
     if not all(pair) or pair[0] == pair[1]:
-        raise ValueError("node_a and node_b must be two nodes")
+        raise ValueError("node_a and node_b must be two different nodes")
     if status not in ("complete", "failed", "truncated"):
         raise ValueError(f"status is {status!r}, not complete, failed or truncated")
     each, busbw = _number(cells, "gpus_per_node"), _number(cells, "busbw_largest")
@@ -44,7 +46,7 @@ def _run(cells: dict[str, str], source: str) -> Run:
     run.devices = [Device(rank, 0, host, "") for rank, host in enumerate(pair)]
     run.rows = [] if busbw is None else [Row(0, 0, "", None, None, (Timing(0, 0, busbw, None),))]
     run.avg_busbw, run.ended = _number(cells, "avg_busbw_footer"), status == "complete"
-    run.error = "the table says so" if status == "failed" else None
+    run.error = "its status in the table is 'failed'" if status == "failed" else None
     return run
 
 

@@ -45,7 +45,9 @@ def diagnose(runs: Iterable[Judged]) -> Diagnosis | None:
         domains, alone = tell_links(test)
         found.domains = max(found.domains, domains, key=lambda sets: sum(map(len, sets)))
         found.suspects += alone
-        found.findings += (f"{name}: {node} reaches no partner at NVLink's speed. Check its NVLink." for node in alone)
+        found.findings += (
+            f"{name}: {node} does not reach NVLink speed with any other node. Check its NVLink." for node in alone
+        )
         for link in dict.fromkeys(one.link for one in test):
             _diagnose([one for one in test if one.link == link], name + f" over {link}" * bool(link), found)
     found.suspects = sorted(set(found.suspects))
@@ -53,7 +55,9 @@ def diagnose(runs: Iterable[Judged]) -> Diagnosis | None:
     for node in sorted(_nodes(repeated)):
         if len(partners := _partners(node, repeated)) > 1:
             found.unreliable.append(node)
-            found.findings.append(f"{node} did not finish with {_listed(partners)}, each in more than one test.")
+            found.findings.append(
+                f"{node} did not finish when paired with {_listed(partners)}, each in more than one test."
+            )
     return found
 
 
@@ -86,14 +90,14 @@ def _compare(test: Sequence[Judged]) -> None:
 
 def _explain(good: set[Pair], bad: set[Pair], found: Diagnosis) -> Iterable[str]:
     if not good:
-        yield "No pair is sound, so look for what they share: the network, the image or the limit."
+        yield "No pair passed, so look for a common cause: the network, the image or the bandwidth limit."
         return
     sound = _nodes(good)
     for node in sorted(_nodes(bad) - sound):
         if len(partners := _partners(node, bad) & sound) > 1:
             found.suspects.append(node)
             bad = {pair for pair in bad if node not in pair}
-            yield f"{node} is bad with all {len(partners)} partners that do well elsewhere."
+            yield f"{node} is slow or fails with all {len(partners)} partners that pass with other nodes."
     if len(sets := connected(good)) > 1:
         home = {node: index for index, nodes in enumerate(sets) for node in nodes}
         across = {pair for pair in bad if pair <= sound and len({home[node] for node in pair}) == 2}
@@ -102,9 +106,9 @@ def _explain(good: set[Pair], bad: set[Pair], found: Diagnosis) -> Iterable[str]
             found.splits += [sets] if sets not in found.splits else []
             bad = bad - across
             yield (
-                f"The nodes fall into {len(sets)} sets, and all {len(across)} pairs between sets are bad: "
-                f"{' | '.join(', '.join(nodes) for nodes in sets)}. "
-                "Look at the switches, cabling or settings that set them apart."
+                f"The nodes fall into {len(sets)} sets, and all {len(across)} pairs between sets are slow or fail: "
+                f"{' | '.join(', '.join(nodes) for nodes in sets)}. Look at the switches, cabling or settings that "
+                "differ between the sets."
             )
     while bad:
         failing, fine = (Counter(node for pair in pairs for node in pair) for pairs in (bad, good))
@@ -114,10 +118,13 @@ def _explain(good: set[Pair], bad: set[Pair], found: Diagnosis) -> Iterable[str]
                 f"{node} ({failing[node]})" for node in sorted(failing, key=lambda n: (-failing[n], n))[:3]
             )
             named = _listed({"+".join(sorted(pair)) for pair in bad}) if len(bad) <= 6 else f"most often with {most}"
-            yield f"No one node explains {len(bad)} of them: {named}. Run those again, and check the paths between."
+            yield (
+                f"No single node explains {len(bad)} of them: {named}. Rerun those pairs, and check the network paths "
+                "between their nodes."
+            )
             return
         found.suspects.append(node)
-        yield f"{node} is bad with {failing[node]} of {failing[node] + fine[node]} partners."
+        yield f"{node} is slow or fails with {failing[node]} of {failing[node] + fine[node]} partners."
         bad, good = ({pair for pair in pairs if node not in pair} for pairs in (bad, good))
 
 

@@ -24,7 +24,9 @@ def read_runs(source: Source, collective: str | None = None) -> list[Run]:
         text, size = [], 0
         for line in itertools.chain(first, lines):
             if (size := size + len(line) + 1) > _LONGEST_JSON:
-                raise ConfigError(f"{name} is JSON of over 16 MiB, more than nccl-tests writes. Give its text instead.")
+                raise ConfigError(
+                    f"{name} is JSON of over 16 MiB, more than nccl-tests writes. Use the text log instead."
+                )
             text.append(line)
         runs = read_json("\n".join(text), name)
     else:

@@ -39,7 +39,9 @@ def slurm_script(sweep: Sweep, site: Site | None = None, *, pairs: bool = False)
     sweep = at_site(sweep, site := site or Site())
     network, (nodes, gpus) = network_for(sweep, site, kubernetes=False), sweep.shape
     if pairs and nodes < 3:
-        raise ConfigError("--pairs needs three nodes to tell which is at fault. Raise --nodes.", ["--pairs"])
+        raise ConfigError(
+            "--pairs requires at least three nodes to tell which node is at fault. Raise --nodes.", ["--pairs"]
+        )
     usual = 600 * len(sweep.collectives) * (nodes if pairs else 3)
     blocks = [size for size in range(2, nodes_in_rack(sweep, site) + 1) if nodes % size == 0]
     lines = header(

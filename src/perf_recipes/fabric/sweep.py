@@ -90,7 +90,7 @@ def job_warnings(sweep: Sweep, site: Site, *, kubernetes: bool) -> list[str]:
     network = network_for(sweep, site, kubernetes=kubernetes)
     found = list(clouds.network_warnings(clouds.with_network(site, network), network, sweep.gpu, kubernetes=kubernetes))
     if "FI_PROVIDER" in network.variables and not (site.image or site.no_container):
-        found.append("The default image has no EFA plugin for NCCL. Give --image with AWS's build of nccl-tests.")
+        found.append("The default image has no EFA plugin for NCCL. Use --image with AWS's build of nccl-tests.")
     return found
 
 
@@ -110,9 +110,13 @@ def environment(sweep: Sweep, site: Site, network: clouds.Network) -> dict[str, 
         raise ConfigError(message, ["--env"])
     for name, value in own.items():
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
-            raise ConfigError(f"--env {name!r} is not a variable's name. Use letters, digits and _.", ["--env"])
+            raise ConfigError(
+                f"--env {name!r} is not a valid environment variable name. Use letters, digits and _.", ["--env"]
+            )
         if holds_secret(name, value):
-            raise ConfigError(f"{name} looks like a secret, which nccl-tests has no use for. Leave it out.", ["--env"])
+            raise ConfigError(
+                f"{name} looks like a secret, which nccl-tests does not need. Remove it from --env.", ["--env"]
+            )
     return _VARIABLES | network.variables | own
 
 

@@ -28,7 +28,7 @@ class Traffic:
 def sweep_sizes(smallest: int, largest: int, factor: int = 2) -> list[int]:
     """From one to the other, by multiplying."""
     if not 0 < smallest <= largest or factor < 2:
-        raise ConfigError("--min-bytes must be from 1 to --max-bytes, and --factor at least 2. Change one of them.")
+        raise ConfigError("--min-bytes must be between 1 and --max-bytes, and --factor must be at least 2.")
     return [size for power in range(largest.bit_length()) if (size := smallest * factor**power) <= largest]
 
 
