@@ -59,10 +59,10 @@ def test_weights_choose_indexed_data_and_count_in_the_passes(prefix, tmp_path):
     ("ending", "damage", "message"),
     [
         (".bin", lambda raw: raw[:-2], "a .bin file of 1,998 bytes, where its .idx file describes 2,000"),
-        (".idx", lambda raw: raw[:-1], "cut short"),
+        (".idx", lambda raw: raw[:-1], "a truncated .idx file"),
         (".idx", lambda raw: b"", "not Megatron's index"),
         (".idx", lambda raw: raw[:9] + b"\2" + raw[10:], "format version 2"),
-        (".idx", lambda raw: raw[:17] + b"\7" + raw[18:], "whole numbers"),
+        (".idx", lambda raw: raw[:17] + b"\7" + raw[18:], "integer token IDs"),
     ],
 )
 def test_damage_warns_here_and_stops_a_run(prefix, ending, damage, message):

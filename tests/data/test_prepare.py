@@ -97,12 +97,15 @@ def test_options(tmp_path, tokenizer, options, raw, texts):
 @pytest.mark.parametrize(
     ("raw", "message"),
     [
-        (b'{"text": "cut', "line 5: it is not JSON"),
-        (b'{"body": "a"}', r"line 5: the record has no key 'text' \(it has 'body'\). Name one with --text-key"),
+        (b'{"text": "cut', "line 5: the line is not JSON"),
+        (
+            b'{"body": "a"}',
+            r"line 5: the record has no key 'text' \(it has 'body'\). Select the text field with --text-key",
+        ),
         (b'{"text": null}', "line 5: 'text' is null, not a string"),
-        (b'["a"]', "line 5: it is not a JSON object"),
-        (b'{"text": "caf\xe9"}', "line 5: it is not UTF-8"),
-        (b'{"text": "\\ud83d"}', "line 5: 'text' holds half of a surrogate pair"),
+        (b'["a"]', "line 5: the line is not a JSON object"),
+        (b'{"text": "caf\xe9"}', "line 5: the line is not UTF-8"),
+        (b'{"text": "\\ud83d"}', "line 5: 'text' contains an unpaired Unicode surrogate"),
     ],
 )
 def test_a_bad_record_is_named_and_the_old_output_stays(tmp_path, tokenizer, raw, message):
@@ -146,7 +149,7 @@ def test_a_template_is_kept_but_truncation_and_padding_are_not(tmp_path, tokeniz
     changed.enable_truncation(3)
     changed.enable_padding(length=99)
     changed.save(str(path))
-    with pytest.raises(ConfigError, match=r"Give --eod-token\. Its special tokens include <s> </s>"):
+    with pytest.raises(ConfigError, match=r"Set --eod-token\. Its special tokens include <s> </s>"):
         prepared(tmp_path, str(path), JSONL.encode())
     expected = [[0, *ids] for ids in encoded(tokenizer, TEXTS)]
     assert prepared(tmp_path, str(path), JSONL.encode(), eod_token="</s>") == expected
@@ -175,5 +178,5 @@ def test_the_command_needs_no_torch_or_numpy(tmp_path, tokenizer):
 
 
 def test_a_line_of_32_mib_is_refused(tmp_path, tokenizer):
-    with pytest.raises(ConfigError, match="Cut it into shorter documents"):
+    with pytest.raises(ConfigError, match="Split it into shorter documents"):
         prepared(tmp_path, tokenizer, b"word " * ((32 << 20) // 5), "a.txt")

@@ -58,14 +58,16 @@ class Documents:
                     if len(line) > _LONGEST + 1:
                         raise _too_long(path, number, "line")
                     if number == 1 and "\0" in line:
-                        raise _bad(path, 1, "it has a NUL byte, as binary files and UTF-16 do. Give UTF-8 text")
+                        raise _bad(
+                            path, 1, "found a NUL byte, so the file is probably binary or UTF-16. Use UTF-8 text"
+                        )
                     if not _is_unicode(line):
-                        raise _bad(path, number, "it is not UTF-8 text. Convert the file, or remove the line")
+                        raise _bad(path, number, "the line is not UTF-8 text. Convert the file, or remove the line")
                     yield number, line.removeprefix("\ufeff")  # Joined files have one at the start of each part.
                 self._finished_bytes, self._file = self.bytes_read, None
         except (OSError, UnicodeError) as error:
             cause = getattr(error, "strerror", None) or error
-            raise _bad(path, number + 1, f"the file cannot be read ({cause}). Copy it again") from None
+            raise _bad(path, number + 1, f"the file cannot be read ({cause}). Copy the file again") from None
 
     def _records(self, path: Path, lines: Lines) -> Iterator[str]:
         key = self._text_key
@@ -78,17 +80,23 @@ class Documents:
                 cause = (
                     f"{error.msg}, at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
                 )
-                raise _bad(path, number, f"it is not JSON ({cause}). Each line must be one whole object") from None
+                raise _bad(
+                    path, number, f"the line is not JSON ({cause}). Each line must be one complete JSON object"
+                ) from None
             if not isinstance(record, dict):
-                raise _bad(path, number, f'it is not a JSON object. Each line must be like {{"{key}": "..."}}')
+                raise _bad(path, number, f'the line is not a JSON object. Each line must be like {{"{key}": "..."}}')
             if key not in record:
                 keys = ", ".join(map(repr, itertools.islice(record, 8))) or "none"
-                raise _bad(path, number, f"the record has no key {key!r} (it has {keys}). Name one with --text-key")
+                raise _bad(
+                    path,
+                    number,
+                    f"the record has no key {key!r} (it has {keys}). Select the text field with --text-key",
+                )
             text = record[key]
             if not isinstance(text, str):
-                raise _bad(path, number, f"{key!r} is {json.dumps(text)[:40]}, not a string. Mend or remove the record")
+                raise _bad(path, number, f"{key!r} is {json.dumps(text)[:40]}, not a string. Fix or remove the record")
             if not _is_unicode(text):
-                raise _bad(path, number, f"{key!r} holds half of a surrogate pair. Mend or remove the record")
+                raise _bad(path, number, f"{key!r} contains an unpaired Unicode surrogate. Fix or remove the record")
             if text and not text.isspace():
                 yield text
             else:
@@ -119,7 +127,7 @@ def _joined(path: Path, lines: Lines, unit: Unit) -> str:
 
 
 def _too_long(path: Path, line: int, unit: str) -> ConfigError:
-    return _bad(path, line, f"this {unit} has over {_LONGEST:,} characters. Cut it into shorter documents")
+    return _bad(path, line, f"this {unit} has over {_LONGEST:,} characters. Split it into shorter documents")
 
 
 def _is_unicode(text: str) -> bool:

@@ -15,14 +15,14 @@ def why_not(error: Exception, revision: str | None) -> str:
     from huggingface_hub import errors
 
     if isinstance(error, errors.GatedRepoError):
-        return "it is gated. Accept its licence on the Hub, and set HF_TOKEN"
+        return "the model is gated. Accept its licence on the Hub, and set HF_TOKEN"
     if isinstance(error, errors.RevisionNotFoundError):
-        return f"it has no revision {revision}. Check --hf-revision"
+        return f"the model has no revision {revision}. Check --hf-revision"
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
-        return "there is no such folder, or model on the Hub. Check the name; a private model needs HF_TOKEN"
+        return "no such directory or Hub model exists. Check the name; a private model needs HF_TOKEN"
     if isinstance(error, errors.LocalEntryNotFoundError):
-        return "it is not in the cache, and the Hub is offline or out of reach. Give a folder"
-    return f"the download failed ({str(error).strip().partition(chr(10))[0]}). Give a folder"
+        return "the model is not in the cache, and the Hub is offline or unreachable. Use a local directory"
+    return f"the download failed ({str(error).strip().partition(chr(10))[0]}). Use a local directory"
 
 
 def download(repository: str, name: str, revision: str | None, flag: str) -> Path | None:
@@ -31,7 +31,9 @@ def download(repository: str, name: str, revision: str | None, flag: str) -> Pat
         from huggingface_hub import errors, hf_hub_download
     except ImportError:
         raise ConfigError(
-            f"{flag} needs huggingface-hub for a model's id. Install it, or give a folder.", [flag]
+            f"{flag} needs huggingface-hub to download a model by ID. Install huggingface-hub, or use a local "
+            "directory.",
+            [flag],
         ) from None
     try:
         return Path(hf_hub_download(repository, name, revision=revision))
@@ -40,5 +42,5 @@ def download(repository: str, name: str, revision: str | None, flag: str) -> Pat
             return None
         cause = why_not(error, revision)
         raise ConfigError(
-            f"{flag} {repository}: {cause}{f' with its {name}' * cause.endswith('folder')}.", [flag]
+            f"{flag} {repository}: {cause}{f' with its {name}' * cause.endswith('directory')}.", [flag]
         ) from None

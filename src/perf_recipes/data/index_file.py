@@ -44,9 +44,9 @@ class IndexedFiles:
         if version != _VERSION:
             raise DamagedIndexError(f"has format version {version}, and only version {_VERSION} can be read")
         if code not in _TYPECODES:
-            raise DamagedIndexError("does not hold whole numbers")
+            raise DamagedIndexError("does not contain integer token IDs")
         if index.stat().st_size < HEADER.size + 12 * documents + 8 * boundaries:
-            raise DamagedIndexError("has an .idx file that was cut short")
+            raise DamagedIndexError("has a truncated .idx file")
         files = cls(prefix, _TYPECODES[code], documents)
         size, described = Path(prefix + ".bin").stat().st_size, files._offset(documents)
         if size != described:

@@ -80,7 +80,9 @@ def prepare(
             if not documents:
                 raise ConfigError(f"There is no text in {', '.join(map(str, paths[:3]))}. Check the input files.")
     except OSError as error:
-        raise ConfigError(f"Cannot write {prefix}.bin: {error.strerror}. Choose another --out, or make room.") from None
+        raise ConfigError(
+            f"Cannot write {prefix}.bin: {error.strerror}. Choose another --out, or free some disk space."
+        ) from None
     return Prepared(prefix, documents, tokens, texts.blank, vocab_size, eod)
 
 
@@ -92,14 +94,14 @@ def _check_paths(paths: list[Path], prefix: str, overwrite: bool) -> None:
         if not os.access(path, os.R_OK):
             raise ConfigError(f"{path} does not exist, or cannot be read. Check the path.")
         if path.is_dir():
-            raise ConfigError(f"{path} is a folder. Give its files, as in {path / '*.jsonl'}.")
+            raise ConfigError(f"{path} is a directory. List its files, as in {path / '*.jsonl'}.")
     if prefix.endswith("/") or Path(prefix).name in ("", ".."):
-        raise ConfigError(f"--out {prefix} is a folder. Add a name for the files, as in {Path(prefix) / 'corpus'}.")
+        raise ConfigError(f"--out {prefix} is a directory. Add a name for the files, as in {Path(prefix) / 'corpus'}.")
     for file in (prefix + ".bin", prefix + ".idx"):
         if os.access(file, os.F_OK) and any(path.samefile(file) for path in paths):
             raise ConfigError(f"{file} is one of the inputs. Choose another --out.")
         if os.access(file, os.F_OK) and not overwrite:
-            raise ConfigError(f"{file} exists. Choose another --out, or add --overwrite.")
+            raise ConfigError(f"{file} exists. Choose another --out, or add --overwrite to replace it.")
 
 
 def _encoded(encoder: "Tokenizer", texts: Iterable[str]) -> Iterator[list["Encoding"]]:

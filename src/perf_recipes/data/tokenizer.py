@@ -28,7 +28,7 @@ def load(source: str, eod_token: str | None) -> tuple["Tokenizer", int]:
         return found if found.is_file() else None
 
     if not hub.is_id(source) and not path.exists():
-        raise ConfigError(f"{_FLAG} {source} does not exist. Give a model's id, its folder or its tokenizer.json.")
+        raise ConfigError(f"{_FLAG} {source} does not exist. Give a model's id, its directory or its tokenizer.json.")
     file = path if path.is_file() else find("tokenizer.json")
     try:
         tokenizer = Tokenizer.from_file(str(file)) if file else _converted(source)
@@ -67,13 +67,14 @@ def _end_of_text(tokenizer: "Tokenizer", find: Find, source: str) -> int:
         except ConfigError:  # Offline, a file that the model never had looks like one that is out of reach.
             continue
         except (OSError, ValueError, AttributeError, RecursionError) as error:
-            raise ConfigError(f"Cannot read {name} of {source} ({error}). Mend it, or give --eod-token.") from None
+            raise ConfigError(f"Cannot read {name} of {source} ({error}). Fix the file, or use --eod-token.") from None
         token = token.get("content") if isinstance(token, dict) else token
         eod = tokenizer.token_to_id(token) if isinstance(token, str) else token
         if isinstance(eod, int) and eod >= 0 and tokenizer.id_to_token(eod) is not None:
             return eod
     raise ConfigError(
-        f"No file within reach says which token of {source} ends a text. Give --eod-token. {_candidates(tokenizer)}"
+        f"Cannot determine the end-of-document token of {source} from the available files. Set --eod-token. "
+        f"{_candidates(tokenizer)}"
     )
 
 
