@@ -39,7 +39,7 @@ def test_a_host_read_is_counted_where_it_happens_and_breaks_a_capture():
 
 
 def test_a_kernel_without_a_stand_in_is_an_error():
-    with pytest.raises(RehearsalError, match=r"no stand-in for transformer_engine_torch\.newton_schulz"):
+    with pytest.raises(RehearsalError, match=r"cannot simulate transformer_engine_torch\.newton_schulz"):
         run(on_posing_gpu.call_extension, "newton_schulz")
 
 

@@ -90,7 +90,7 @@ def test_a_folder_that_cannot_be_written_costs_one_warning(files, tmp_path, caps
     expected = indexed.tokens(config(files, path_to_cache=str(tmp_path / "cache")), [1, 2])
     (tmp_path / ".perf-recipes-cache").touch()  # Unlike permissions, this stops root too.
     assert np.array_equal(indexed.tokens(config(files), [1, 2]), expected)
-    assert capsys.readouterr().err.count("Give --index_mapping_dir a folder") == 1
+    assert capsys.readouterr().err.count("Set --index_mapping_dir to a writable directory") == 1
 
 
 def test_ranks_share_a_cache_or_do_without(files, tmp_path):
@@ -107,10 +107,10 @@ def test_ranks_share_a_cache_or_do_without(files, tmp_path):
 @pytest.mark.parametrize("bad", [60_000, -3])
 def test_an_id_outside_the_vocabulary_never_reaches_the_model(tmp_path, monkeypatch, bad):
     prefix = indexed.write(tmp_path / "a", [[1] * 50, [1] * 9 + [bad], [1] * 50, [1] * 50, [1] * 50], np.int32)
-    with pytest.raises(ConfigError, match=f"holds token id {bad}, which is outside model.vocab_size=60000"):
+    with pytest.raises(ConfigError, match=f"contains token id {bad}, which is outside model.vocab_size=60000"):
         open_samples(config([prefix]))
     monkeypatch.setattr(indexed_data, "_BLOCK_TOKENS", 4)  # as if the file were too large to scan whole
     monkeypatch.setattr(indexed_data, "_SCANNED_BLOCKS", 2)
     samples = open_samples(config([prefix]))
-    with pytest.raises(ConfigError, match=f"{Path(prefix)} holds token id {bad}"):
+    with pytest.raises(ConfigError, match=f"{Path(prefix)} contains token id {bad}"):
         [samples[number] for number in range(9)]

@@ -205,5 +205,5 @@ def test_what_the_machine_lacks_is_named(monkeypatch, tmp_path):
     cfg.logger.update(tensorboard_dir="file/curves", wandb_project="pretraining")
     cfg.profiling.update(use_nsys_profiler=True, record_memory_history=True)
     messages = [problem.message for problem in watching_problems(cfg, Ranks(), tmp_path)]
-    expected = ["[tensorboard] extra", "[wandb] extra", "is not a folder", "needs a CUDA GPU", "needs a CUDA GPU"]
+    expected = ["[tensorboard] extra", "[wandb] extra", "is not a directory", "needs a CUDA GPU", "needs a CUDA GPU"]
     assert all(part in message for part, message in zip(expected, messages, strict=True))

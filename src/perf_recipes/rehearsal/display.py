@@ -13,7 +13,7 @@ from perf_recipes.rehearsal.processes import gpu_of
 from perf_recipes.rehearsal.report import GIB, RankReport, Rehearsal
 
 CANNOT_SHOW = (
-    "losses or anything else about values, as nothing is computed and tokens are routed evenly",
+    "losses or any other tensor values, as nothing is computed and tokens are routed evenly",
     "speed, or whether communication really overlaps",
     "the order of streams, faults inside kernels, or the network",
     "memory outside tensors: fragmentation, NCCL's and the dispatchers' buffers, and kernels' workspaces",
@@ -40,9 +40,9 @@ def show(cfg: ConfigContainer, result: Rehearsal) -> None:
         f"Transformer Engine {result.transformer_engine}: step {result.steps}, {_scaling(result)}"
     )
     console.print(_table([""], ranks, [[name, *map(figure, ranks)] for name, figure in _FIGURES.items()]))
-    console.print(_table(["TFLOP of", "precision"], ranks, _matmul_rows(ranks)))
-    console.print(_table(["calls / GiB in group", "of"], ranks, _collective_rows(ranks)))
-    console.print(_table(["host reads in", "at"], ranks, _host_read_rows(ranks)))
+    console.print(_table(["TFLOP by matmul", "precision"], ranks, _matmul_rows(ranks)))
+    console.print(_table(["calls / GiB by group (size)", "collective"], ranks, _collective_rows(ranks)))
+    console.print(_table(["host reads by phase", "location"], ranks, _host_read_rows(ranks)))
     for line in (*_stand_in_lines(result.stand_ins), "", *_verdict(cfg, result)):
         console.print(line)
 
@@ -115,7 +115,7 @@ def _stand_in_lines(stand_ins: list[str]) -> list[str]:
     for name in stand_ins:
         library, _, kernel = name.partition(".")
         by_library[library].append(kernel)
-    return ["Stand-ins, which give shapes and no values:"] + [
+    return ["Simulated kernels (shapes only, no values):"] + [
         f"  {library}: {', '.join(kernels)}" for library, kernels in by_library.items()
     ]
 
@@ -126,7 +126,10 @@ def _verdict(cfg: ConfigContainer, result: Rehearsal) -> list[str]:
     if result.matched_stages:
         pairs = ", ".join(f"{a} and {b}" for a, b in result.matched_stages)
         lines.append(f"Sends and receives match in order and size between stages {pairs}.")
-    lines.append(f"Rank {heaviest.rank} is the heaviest: an estimated {heaviest.peak_gib:.1f} of {memory} GiB.")
+    lines.append(f"Rank {heaviest.rank} uses the most memory: an estimated {heaviest.peak_gib:.1f} of {memory} GiB.")
     if heaviest.peak_gib > memory:
-        lines.append("warning: that is more than the GPU has. Recompute more, or lower train.micro_batch_size.")
+        lines.append(
+            "warning: the estimated peak exceeds the GPU's memory. Use more activation recomputation, or lower "
+            "train.micro_batch_size."
+        )
     return [*lines, "Rehearsed without an error." if result.ok else "The rehearsal failed."]

@@ -81,7 +81,7 @@ def run_jobs(jobs: Sequence[Job], te: str, at_once: int = 1, preload: str | None
             return [pickle.loads(result) for result in results]
         except (EOFError, ConnectionError):
             server.stop()
-            raise RehearsalError("The rehearsal process ended early; its own message is above.") from None
+            raise RehearsalError("The rehearsal process ended early; see its error above.") from None
         except BaseException:  # Ctrl-C, after which its answer would reach the wrong question
             server.stop()
             raise
@@ -114,7 +114,9 @@ _servers: dict[tuple[object, ...], _Server] = {}
 def gpu_of(cfg: ConfigContainer) -> GpuName:
     """The GPU to pose as."""
     if cfg.target.gpu is None:
-        raise ConfigError(f"A rehearsal needs a GPU to pose as. Add -g with one of {', '.join(GPUS)}.", ["target.gpu"])
+        raise ConfigError(
+            f"A rehearsal requires a GPU type to simulate. Add -g with one of {', '.join(GPUS)}.", ["target.gpu"]
+        )
     return cfg.target.gpu
 
 

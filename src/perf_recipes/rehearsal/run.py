@@ -44,8 +44,8 @@ def rehearse(
     chosen = _chosen_ranks(cfg, ranks)
     if cfg.target.backend == "portable":
         raise ConfigError(
-            "A rehearsal runs the NVIDIA backend. Leave out --backend portable and --proxy local, or train that "
-            "config with perf-recipes run.",
+            "A rehearsal runs the NVIDIA backend. Remove --backend portable and --proxy local, or train that config "
+            "with perf-recipes run.",
             ["target.backend"],
         )
     counts = [num_microbatches(cfg)] if full_step else sampling.microbatch_counts(cfg)

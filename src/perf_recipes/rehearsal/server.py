@@ -47,8 +47,9 @@ def _cannot_start(error: Exception, engine_folder: str) -> ConfigError:
     place = traceback.extract_tb(error.__traceback__)[-1]
     return ConfigError(
         f"The rehearsal cannot load {Path(engine_folder).name} under torch {machine.version_of('torch')}: "
-        f"{type(error).__name__}: {error} ({Path(place.filename).name}:{place.lineno}). That says nothing of your job. "
-        f"Use --te {wheel.DEFAULT_VERSION}, and the torch that this package's [rehearse] extra installs.",
+        f"{type(error).__name__}: {error} ({Path(place.filename).name}:{place.lineno}). This is a problem with the "
+        f"rehearsal's environment, not with your config. Use --te {wheel.DEFAULT_VERSION}, and the torch that this "
+        "package's [rehearse] extra installs.",
         ["--te"],
     )
 
@@ -95,7 +96,10 @@ def _fork_each(jobs: list[bytes], at_once: int, caller: Connection) -> list[byte
                 results[index] = ready.recv_bytes()
             except EOFError:
                 process.join()
-                message = f"The rehearsal process died with status {process.exitcode}. If it is -9, free some memory."
+                message = (
+                    f"The rehearsal process died with status {process.exitcode}. Status -9 usually means that this "
+                    "machine ran out of memory."
+                )
                 results[index] = pickle.dumps(RehearsalError(message))
         process.join()
     return results

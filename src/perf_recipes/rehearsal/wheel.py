@@ -39,7 +39,7 @@ def unpacked(name: str, version: str, member: str) -> Path:
     folder = _folder(name, version)
     if (folder / member).is_file():
         return folder
-    print(f"Fetching the Python code of {name} {version} into {folder}, once.", file=sys.stderr, flush=True)
+    print(f"Fetching the Python code of {name} {version} into {folder} (first use only).", file=sys.stderr, flush=True)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".fetching-") as scratch:
@@ -50,8 +50,8 @@ def unpacked(name: str, version: str, member: str) -> Path:
     except (OSError, zipfile.BadZipFile) as error:
         if not (folder / member).is_file():  # or another process was quicker
             raise ConfigError(
-                f"{name} {version} could not be unpacked into {folder}: {error}. Delete that folder if it exists, or "
-                "set PERF_RECIPES_CACHE to one that you can write."
+                f"{name} {version} could not be unpacked into {folder}: {error}. Delete that directory if it exists, "
+                "or set PERF_RECIPES_CACHE to a writable directory."
             ) from None
     return folder
 

@@ -39,8 +39,8 @@ class IndexCache:
             if not self._quiet and not entry.exists():
                 self._quiet = True
                 print(
-                    f"warning: The sample order cannot be kept in {self._folder} ({error.strerror or error}), so every "
-                    "rank works it out and holds it in memory. Give --index_mapping_dir a folder that can be written.",
+                    f"warning: The sample index cannot be cached in {self._folder} ({error.strerror or error}), so "
+                    "every rank builds it in memory. Set --index_mapping_dir to a writable directory.",
                     file=sys.stderr,
                 )
         finally:

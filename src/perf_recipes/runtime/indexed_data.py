@@ -111,8 +111,9 @@ class _Passes(GPTDataset):
         vocab_size, low, high = self.config.tokenizer.vocab_size, int(ids.min()), int(ids.max())
         if low < 0 or high >= vocab_size:
             raise ConfigError(
-                f"The data at {self.dataset_path} holds token id {low if low < 0 else high}, which is outside "
-                f"model.vocab_size={vocab_size}. Set --vocab_size to that of the tokenizer that made it.",
+                f"The data at {self.dataset_path} contains token id {low if low < 0 else high}, which is outside "
+                f"model.vocab_size={vocab_size}. Set --vocab_size to the vocabulary size of the tokenizer that "
+                "produced the data.",
                 ["model.vocab_size", "dataset.paths"],
             )
 

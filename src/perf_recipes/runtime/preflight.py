@@ -53,10 +53,12 @@ def check_run(resolution: Resolution, ranks: Ranks, folder: Path) -> Findings:
     findings = check(resolution, running=True, world_size=ranks.world_size)
     errors = [*findings.errors, *_machine_problems(resolution.config, ranks)]
     if ranks.is_first and (fault := run_folder.fault(folder)):
-        errors.append(Problem(("--out",), f"The run folder {folder} cannot be written: {fault}. Choose another --out."))
+        errors.append(
+            Problem(("--out",), f"The run directory {folder} cannot be written: {fault}. Choose another --out.")
+        )
     if ranks.is_first and (save := resolution.config.checkpoint.save) and (fault := run_folder.fault(Path(save))):
         errors.append(
-            Problem(("checkpoint.save",), f"Checkpoints cannot go to {save}: {fault}. Choose another folder.")
+            Problem(("checkpoint.save",), f"Checkpoints cannot be saved to {save}: {fault}. Choose another directory.")
         )
     if not errors and ranks.local_rank == 0:
         errors += compatibility.problems(resolution.config, folder)
@@ -67,7 +69,11 @@ def _machine_problems(cfg: ConfigContainer, ranks: Ranks) -> Iterator[Problem]:
     if not machine.installed("torch"):
         yield Problem((), "Training needs torch and Megatron-Core. Install this package with its [train] extra.")
     elif machine.release(found := machine.version_of("megatron-core") or "")[:2] != machine.release(MEGATRON)[:2]:
-        yield Problem((), f"Training needs Megatron-Core {MEGATRON} (found {found or 'none'}). Overlay it: {OVERLAY}")
+        yield Problem(
+            (),
+            f"Training needs Megatron-Core {MEGATRON} (found {found or 'none'}). To use that version without changing "
+            f"the installed one, run: {OVERLAY}",
+        )
     if cfg.target.backend != "portable":
         where = f"On node {machine.node_name()}: " * (ranks.world_size > ranks.local_world_size)
         yield from (replace(one, message=where + one.message) for one in missing(cfg, Software.here()))
@@ -79,11 +85,11 @@ def _machine_problems(cfg: ConfigContainer, ranks: Ranks) -> Iterator[Problem]:
             yield Problem(
                 ("target.proxy",),
                 f"This machine has no GPU for the run, and {present / 2**30:.0f} GiB of memory; the model's weights "
-                f"and optimizer state alone need {needed / 2**30:,.0f} GiB of it. Add --proxy local to shrink it.",
+                f"and optimizer state alone need {needed / 2**30:,.0f} GiB. Add --proxy local to shrink the model.",
             )
     elif 0 < (gpus := machine.visible_gpus()) < ranks.local_world_size and not ranks.has_own_gpu:
         yield Problem(
             ("target.gpus_per_node",),
-            f"{ranks.local_world_size} ranks were started on a machine that shows {gpus} GPU{'s' * (gpus > 1)}. "
+            f"{ranks.local_world_size} ranks were started on a machine with {gpus} visible GPU{'s' * (gpus > 1)}. "
             "Start one rank for each GPU.",
         )

@@ -140,7 +140,7 @@ def _start_backend(cfg: ConfigContainer, ranks: Ranks, log: run_log.RunLog) -> "
 def _closing_line(cfg: ConfigContainer, records: list[StepRecord]) -> str:
     points = [Point(record.step, 1, record.step_s) for record in records]
     if not (timing := measure([points] if points else [], warm_up_steps(cfg))):
-        return f"finished: the checkpoint has all {cfg.train.train_iters} steps. Raise --max_steps to train on"
+        return f"finished: the checkpoint has all {cfg.train.train_iters} steps. Raise --max_steps to train further"
     tokens_per_s = cfg.train.global_batch_size * cfg.model.seq_length / timing.step_s
     return (
         f"finished {len(records)} steps: loss {records[0].loss:.3f} -> {records[-1].loss:.3f}, "

@@ -30,7 +30,7 @@ def fault(folder: Path) -> str | None:
     """Why the folder could not be made or written, found without making it."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not nearest.is_dir():
-        return f"{nearest} is not a folder"
+        return f"{nearest} is not a directory"
     if not os.access(nearest, os.W_OK | os.X_OK):
         return f"{nearest} is read-only"
     appended = (path for name in (LOG, METRICS, _LOCK) if (path := folder / name).exists())
@@ -47,10 +47,16 @@ def locked(folder: Path) -> Iterator[None]:
         except BlockingIOError:
             lock.seek(0)
             raise ConfigError(
-                f"Another run is using {folder} ({lock.read().strip()}). Stop it, or choose another folder.", ["--out"]
+                f"Another run is using {folder} ({lock.read().strip()}). Wait for that run to end, or choose another "
+                "directory.",
+                ["--out"],
             ) from None
         except OSError as error:  # Lustre without its flock option
-            print(f"warning: {folder} cannot be locked ({error.strerror}), so start no second run in it", flush=True)
+            print(
+                f"warning: {folder} cannot be locked ({error.strerror}), so make sure that no other run uses it at "
+                "the same time",
+                flush=True,
+            )
         lock.truncate(0)
         print(f"process {os.getpid()} on {socket.gethostname()}", file=lock, flush=True)
         yield

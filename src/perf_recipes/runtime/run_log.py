@@ -202,7 +202,7 @@ def opened(cfg: ConfigContainer, ranks: Ranks, folder: Path, *, resuming: bool =
             text, metrics = (files.enter_context(_appending(folder / name)) for name in (LOG, METRICS))
             log = RunLog(cfg, ranks, folder, text, metrics)
             log.describe(resuming=resuming)
-            log.event(f"run folder: {folder}" + (f" (the run before is now in {archive})" if archive else ""))
+            log.event(f"run folder: {folder}" + (f" (the previous run was moved to {archive})" if archive else ""))
         else:
             log = RunLog(cfg, ranks, folder, None, None)
         try:

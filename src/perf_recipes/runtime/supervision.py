@@ -41,7 +41,7 @@ def supervise(cfg: ConfigContainer, backend: Backend, stops: Stops, log: RunLog)
         dist.barrier()  # the watchdog's store may be rank 0's, and ends with it
     if trainer.stop_reason and trainer.steps_done < cfg.train.train_iters:
         words = f"stopped by {trainer.stop_reason.value} after step {trainer.steps_done} of {cfg.train.train_iters}"
-        log.event(f"{words}, and saved. The same command with --out {log.folder} resumes")
+        log.event(f"{words}, and saved. To resume, run the same command with --out {log.folder}")
         raise RunStopped(words)
     return records
 

@@ -71,7 +71,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(run, original)
 def test_any_damage_to_any_file_is_found(run, original, damage):
     for file in sorted(newest(run).iterdir()):
         damage(file)
-        with pytest.raises(ConfigError, match=f"is damaged: {file.name} .* Name the one before it"):
+        with pytest.raises(ConfigError, match=f"is damaged: {file.name} .* Use the previous checkpoint"):
             store.find(run)
         shutil.copy(newest(original) / file.name, file)
     assert store.find(run) == newest(run)
@@ -139,7 +139,7 @@ def test_code_in_a_checkpoint_with_valid_checksums_is_not_run(run, plant):
     manifest.files.update({name: store.fingerprint(path / name) for name in manifest.files})
     path.rename(store.hidden(path))
     store.publish(path, manifest)
-    assert "is not plain data" in finish(config(), run, status=1)
+    assert "contains pickled objects that could run code" in finish(config(), run, status=1)
     assert not (run / "proof").exists()
 
 

@@ -85,7 +85,7 @@ def test_other_data_at_the_same_path_is_refused(tmp_path):
     cfg.model.vocab_size = 512
     finish(cfg, tmp_path / "run", *words, "train.exit_interval=4", status=75)
     text.write_text(text.read_text().replace("fox", "cat"))
-    assert "it has changed since" in finish(cfg, tmp_path / "run", *words, status=2)
+    assert "was trained on it, so the saved data position is invalid" in finish(cfg, tmp_path / "run", *words, status=2)
     assert len(metrics(tmp_path / "run")) == 4
 
 
@@ -94,7 +94,7 @@ def test_a_checkpoint_that_cannot_be_read_is_not_called_damaged(run):
     (newest,) = store.listed(run / "checkpoints")
     (newest / "__0_0.distcp").rename(newest / "aside")
     (newest / "__0_0.distcp").mkdir()
-    assert "Mend its permissions or its storage" in finish(config(), run, "-ms", 12, status=1)
+    assert "Fix the file's permissions or storage" in finish(config(), run, "-ms", 12, status=1)
     assert [path.name for path in (run / "checkpoints").iterdir()] == [newest.name]
 
 

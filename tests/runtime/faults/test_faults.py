@@ -55,8 +55,8 @@ def test_torchrun_names_a_killed_rank(tmp_path):
     [
         ("SIGKILL 1 4", 0, "No answer from rank 1 "),
         ("SIGSTOP 1 4", 0, "No answer from rank 1 "),
-        ("SIGKILL 0 4", 1, "No answer from the job's store, on the node of rank 0 "),
-        ("SIGSTOP 0 4", 1, "No answer from the job's store, on the node of rank 0 "),
+        ("SIGKILL 0 4", 1, "No answer from the job's rendezvous store, on the node of rank 0 "),
+        ("SIGSTOP 0 4", 1, "No answer from the job's rendezvous store, on the node of rank 0 "),
     ],
 )
 def test_with_no_launcher_to_end_it_a_survivor_ends_itself(fault, survivor, message, tmp_path):
@@ -70,7 +70,7 @@ def test_with_no_launcher_to_end_it_a_survivor_ends_itself(fault, survivor, mess
 def test_a_rank_that_holds_the_interpreter_lock_through_its_first_step_survives(ranks, tmp_path):
     output = finish(config(hang_s=3), run := tmp_path / "run", ranks=2, fault=f"compile {ranks} 1")
     assert len(metrics(run)) == 6
-    assert ranks != "1" or re.search(rf"warning: silence from rank 1 {HOST}, which may be compiling", output)
+    assert ranks != "1" or re.search(rf"warning: no response from rank 1 {HOST}, which may be compiling", output)
     assert report(run).result == "PASSED"
 
 
@@ -82,7 +82,7 @@ def test_a_rank_that_is_stopped_in_its_first_step_is_named(tmp_path):
 
 def test_connections_for_checkpoints_fail_before_the_first_step(tmp_path):
     output = finish(config(), run := tmp_path / "run", ranks=2, fault="interface 0,1 0", status=1)
-    assert "Set GLOO_SOCKET_IFNAME to an interface that joins the nodes" in output
+    assert "Set GLOO_SOCKET_IFNAME to an interface that connects the nodes" in output
     assert metrics(run) == []
 
 

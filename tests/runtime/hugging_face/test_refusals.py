@@ -54,7 +54,7 @@ def test_the_command_exports_with_a_tokenizer(run, tmp_path, capsys):
     (tokenizer / "config.json").write_text("{}")
     assert main(["export", str(run), "--out", str(out), "--tokenizer", str(tokenizer), "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
-    assert result["notes"] == ["The tokenizer has 300 tokens, and the model knows only the first 256."]
+    assert result["notes"] == ["The tokenizer has 300 tokens, and the model's vocabulary covers only the first 256."]
     assert result["files"] == ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
     document = json.loads((out / "config.json").read_text())
     assert (document["bos_token_id"], document["eos_token_id"], document["dtype"]) == (None, 7, "bfloat16")
@@ -66,10 +66,10 @@ def test_the_command_exports_with_a_tokenizer(run, tmp_path, capsys):
     ("words", "message"),
     [
         ("{run} --out {here}", "is not empty"),
-        ("{run} --out {here}/mine", "is not a folder"),
-        ("{here} --out {here}/new", "holds no checkpoint"),
+        ("{run} --out {here}/mine", "is not a directory"),
+        ("{here} --out {here}/new", "contains no checkpoint"),
         ("{run} --out {here}/new --tokenizer {here}", "has none of tokenizer.json"),
-        ("{run} --out {here}/new --tokenizer {here}/absent", "no such folder"),
+        ("{run} --out {here}/new --tokenizer {here}/absent", "no such directory"),
         ("{run} --out {here}/new --shard-gb 0", "must be above 0"),
     ],
 )
@@ -159,7 +159,7 @@ def edit_config(folder, **changes):
 @pytest.mark.parametrize(
     ("harm", "message"),
     [
-        (shutil.rmtree, "no such folder"),
+        (shutil.rmtree, "no such directory"),
         (lambda folder: (folder / "config.json").unlink(), "config.json cannot be read"),
         (lambda folder: (folder / "config.json").write_text("[1"), "not a JSON object"),
         (lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"), "Pickled weights"),
@@ -168,7 +168,7 @@ def edit_config(folder, **changes):
         (lambda folder: edit_config(folder, model_type="mistral"), "is not supported"),
         (lambda folder: edit_weights(folder, **{NORM: None}), f"lacks {NORM}"),
         (lambda folder: edit_weights(folder, **{NORM: torch.ones(32, dtype=torch.int8)}), "quantized to I8"),
-        (lambda folder: edit_weights(folder, **{"score.weight": torch.ones(2)}), "no place for score.weight"),
+        (lambda folder: edit_weights(folder, **{"score.weight": torch.ones(2)}), "does not use: score.weight"),
     ],
 )
 def test_weights_that_cannot_serve_are_named(harm, message, model):
@@ -186,5 +186,5 @@ def test_bf16_weights_arrive_whole_with_zero_padding_and_a_wrong_shape_is_named(
         assert head[:256].equal(load_file(model / "model.safetensors")["lm_head.weight"])
         assert not head[256:].any()
         edit_weights(model, **{NORM: torch.ones(64)})
-        with pytest.raises(ConfigError, match=r"has the shape \[64\], where its config.json means \[32\]"):
+        with pytest.raises(ConfigError, match=r"has the shape \[64\], but config.json implies \[32\]"):
             load_pretrained(cfg, started.model)

@@ -47,7 +47,7 @@ def _wait(work: Any, *timeout: Any, **options: Any) -> bool:
 def run(func: Any, args: Any, kwargs: Any) -> Any:
     """Stand in for one of torch's c10d ops."""
     if func.namespace != "c10d":
-        raise NotImplementedError(f"The rehearsal has no stand-in for {func}.")
+        raise NotImplementedError(f"The rehearsal cannot simulate {func}.")
     name = func.__name__.partition(".")[0]
     for short, full in _NAMES.items():
         name = name.replace(short, full)

@@ -34,7 +34,7 @@ def absent(name: str) -> Callable[..., Any]:
     """A kernel that may be imported, and fails when it is called."""
 
     def kernel(*args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError(f"The rehearsal has no stand-in for {name}, so it cannot vouch for this config.")
+        raise NotImplementedError(f"The rehearsal cannot simulate {name}, so this config is not verified.")
 
     return kernel
 

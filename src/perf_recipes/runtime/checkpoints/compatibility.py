@@ -52,7 +52,10 @@ def problems(cfg: ConfigContainer, run_folder: Path) -> Iterator[Problem]:
     """Why the run could not start from the checkpoint that it would take."""
     resumable = candidates(cfg, run_folder)
     if cfg.checkpoint.load and not resumable and Path(cfg.checkpoint.load) != store.root(cfg, run_folder):
-        message = f"{cfg.checkpoint.load} holds no checkpoint. Give a run folder, or leave checkpoint.load out."
+        message = (
+            f"checkpoint.load={cfg.checkpoint.load} contains no checkpoint. Set it to the directory of the run that "
+            "you want to resume."
+        )
         yield Problem(("checkpoint.load",), message)
     try:
         found = _first_readable(resumable or pretrained_candidates(cfg)[:1])
@@ -76,7 +79,7 @@ def following_checkpoint(resolution: Resolution, run_folder: Path) -> Resolution
     resolution = copy.deepcopy(resolution)
     resolution.absorb_assignments()
     for key in (*ADDED_KEYS, *(key for key in _INTERLEAVED if resolution.config.get(key) is None)):
-        resolution.adapt(key, found[1].get(key), f"the run in {found[0]} has it")
+        resolution.adapt(key, found[1].get(key), f"the value in the checkpoint being resumed, {found[0]}")
     follow_vocabulary(resolution)  # the tensor-parallel size may be another
     resolution.mark()
     return resolution
@@ -95,22 +98,22 @@ def _mismatches(saved: ConfigContainer, cfg: ConfigContainer, path: Path, *, res
     if changed := differences(ModelSpec(saved).architecture(), ModelSpec(cfg).architecture()):
         yield Problem(
             tuple(changed),
-            f"The checkpoint {path} is of another architecture: {'; '.join(changed.values())}. "
-            "Set these back, or start a new run with another --out.",
+            f"The checkpoint {path} has a different model architecture: {'; '.join(changed.values())}. Restore the "
+            "checkpoint's values, or start a new run with another --out.",
         )
     elif changed := differences(_row_order(saved), _row_order(cfg)):
         yield Problem(
             tuple(changed),
-            f"The experts in {path} have their rows in another order: {'; '.join(changed.values())}. Set that back, or "
-            "convert the weights with `perf-recipes export` and --pretrained_checkpoint.",
+            f"The expert weights in {path} use a different row order: {'; '.join(changed.values())}. Restore the "
+            "checkpoint's value, or convert the weights with `perf-recipes export` and --pretrained_checkpoint.",
         )
     if cfg.ddp.use_megatron_fsdp:
-        message = f"A run under Megatron-FSDP cannot load {path}. Add --use_megatron_fsdp false, or use another --out."
+        message = f"Megatron-FSDP cannot load the checkpoint {path}. Add --use_megatron_fsdp false to load it."
         yield Problem(("ddp.use_megatron_fsdp",), message)
     for key in ("train.global_batch_size", "optimizer.optimizer") if resuming else ():
         if saved.get(key) != cfg.get(key):
             yield Problem(
                 (key,),
-                f"The run in {path} cannot go on with {key}={cfg.get(key)}. Set {key}={saved.get(key)}, or take only "
-                f"its weights, with --pretrained_checkpoint {path} and another --out.",
+                f"The run in {path} cannot resume with {key}={cfg.get(key)}. Set {key}={saved.get(key)}, or start a "
+                f"new run from its weights with --pretrained_checkpoint {path} and another --out.",
             )

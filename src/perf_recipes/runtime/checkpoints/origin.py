@@ -28,8 +28,9 @@ def data_problems(cfg: ConfigContainer, checkpoint: Path) -> Iterator[Problem]:
     if changed := [name for name, digest in _data(cfg).items() if before.get(name, digest) != digest]:
         yield Problem(
             ("dataset.paths",),
-            f"{changed[0]} is not the data that {checkpoint} was trained on: it has changed since. Restore it or, to "
-            "go on with the new data, give that another path.",
+            f"{changed[0]} has changed since {checkpoint} was trained on it, so the saved data position is invalid. "
+            "Restore the original data. To continue on the new data instead, move it to a different path and pass "
+            "that path.",
         )
 
 

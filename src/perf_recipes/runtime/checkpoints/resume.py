@@ -32,13 +32,16 @@ def start(trainer: Trainer, run_folder: Path, log: RunLog) -> None:
         if changed := compatibility.differences(load_config(path / store.CONFIG).flat(aliases=False), cfg.flat()):
             log.event(f"changed since the checkpoint: {'; '.join(changed.values())}")
         if manifest.layout != state.layout(trainer):
-            log.event("the ranks are laid out differently, so dropout and forced routing draw new random numbers")
+            log.event(
+                "the parallel layout differs from the checkpoint's, so dropout and forced routing draw new random "
+                "numbers"
+            )
     elif cfg.checkpoint.pretrained_checkpoint:
         if found := from_first_rank(lambda: compatibility.pretrained_candidates(cfg)):
             path, _ = _newest_whole(found[:1], own, log)
             with _refusing_code(path):
                 state.load_weights(trainer, path)
-            log.event(f"took the weights of {path}")
+            log.event(f"loaded the weights from {path}")
         else:
             from perf_recipes.runtime.hugging_face import load_pretrained
 
@@ -53,7 +56,10 @@ def _refusing_code(path: Path) -> Iterator[None]:
         yield
     except (pickle.UnpicklingError, CheckpointException) as error:
         if isinstance(cause := root_cause(error), pickle.UnpicklingError):
-            raise TrainingError(f"Part of {path} is not plain data, and was not loaded. Do not trust it.") from cause
+            raise TrainingError(
+                f"Part of {path} contains pickled objects that could run code, so the checkpoint was not loaded. Do "
+                "not trust this checkpoint."
+            ) from cause
         raise TrainingError(f"{path} could not be loaded: {type(cause).__name__}: {cause}") from cause
 
 
@@ -65,12 +71,12 @@ def _newest_whole(found: list[Path], own: Path, log: RunLog) -> tuple[Path, stor
             raise TrainingError(str(unreadable))
         if not any(faults):
             for damaged in found[:index] if dist.get_rank() == 0 and path.parent == own else ():
-                log.event(f"{damaged} is now {store.set_aside(damaged).name}")
+                log.event(f"renamed the damaged checkpoint {damaged} to {store.set_aside(damaged).name}")
             return path, store.read_manifest(path)
         log.event(f"warning: the checkpoint {path} is damaged: {next(filter(None, faults))}")
     raise TrainingError(
-        f"Every checkpoint in {found[0].parent} is damaged, the last of them because {next(filter(None, faults))}. "
-        "Restore one from a copy, or move them away to start again from the first step."
+        f"Every checkpoint in {found[0].parent} is damaged (in the oldest, {next(filter(None, faults))}). Restore one "
+        "from a backup, or move them elsewhere to restart training from step 0."
     )
 
 

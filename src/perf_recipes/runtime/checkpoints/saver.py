@@ -56,8 +56,8 @@ def connect_writers(cfg: ConfigContainer) -> Any:
     except RuntimeError as error:
         raise TrainingError(
             f"Rank {dist.get_rank()} ({socket.gethostname()}) cannot open the gloo connections that checkpoints "
-            f"require: {str(error).splitlines()[0]}. Set GLOO_SOCKET_IFNAME to an interface that joins the nodes, and "
-            f"ulimit -n well above the {dist.get_world_size()} ranks."
+            f"require: {str(error).splitlines()[0]}. Set GLOO_SOCKET_IFNAME to an interface that connects the nodes, "
+            f"and raise ulimit -n well above the {dist.get_world_size()} ranks."
         ) from error
     group.set_timeout(max(timeout, _SLOWEST_WRITER))
     return group
@@ -162,7 +162,11 @@ class Saver:
             f"The checkpoint of step {step} could not be saved to {self._folder}: "
             + (f"the disk is full ({cause}). " if full else f"{cause}. ")
             + (f"The last checkpoint, {kept[0]}, is intact. " if kept else "There is no earlier checkpoint. ")
-            + ("Free some space or lower checkpoint.most_recent_k" if full else "Mend that")
+            + (
+                "Free some space (or lower checkpoint.most_recent_k, which deletes older checkpoints)"
+                if full
+                else "Fix that error"
+            )
             + ", then run the same command again."
         )
 

@@ -78,7 +78,9 @@ def _load_with_weights(trainer: Trainer, state: dict[str, Any], path: Path) -> d
                 SafeUnpickler(io.BytesIO(extra.cpu().numpy().tobytes())).load()
         outcome = chunk.load_state_dict(entries, strict=False)
         if unmatched := [key for key in (*outcome.missing_keys, *outcome.unexpected_keys) if "_extra_state" not in key]:
-            raise TrainingError(f"{path} does not fit the model at {', '.join(unmatched[:5])}.")
+            raise TrainingError(
+                f"{path} does not match the model; missing or unexpected keys: {', '.join(unmatched[:5])}."
+            )
     return loaded
 
 

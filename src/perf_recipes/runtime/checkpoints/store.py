@@ -68,11 +68,13 @@ def under(path: Path) -> list[Path]:
 def find(path: str | os.PathLike[str]) -> Path:
     """The newest checkpoint under `path`, verified. A damaged one is an error: nothing older is taken unasked."""
     if not (found := under(Path(path))):
-        raise ConfigError(f"{path} holds no checkpoint. Give a run folder, or one of its {FOLDER}/iter_* folders.")
+        raise ConfigError(
+            f"{path} contains no checkpoint. Give a run directory, or one of its {FOLDER}/iter_* directories."
+        )
     try:
         verify(found[0], read_manifest(found[0]))
     except DamagedError as error:
-        fix = f"Name the one before it, {found[1]}." if found[1:] else "Restore it from a copy."
+        fix = f"Use the previous checkpoint, {found[1]}." if found[1:] else "Restore it from a backup."
         raise ConfigError(f"The checkpoint {found[0]} is damaged: {error}. {fix}") from None
     return found[0]
 
@@ -91,10 +93,11 @@ def read_manifest(path: Path) -> Manifest:
     except OSError as error:
         raise _unread(path, MANIFEST, error) from None
     except (ValueError, TypeError, AttributeError, KeyError, RecursionError):
-        raise DamagedError(f"{MANIFEST} is garbled") from None
+        raise DamagedError(f"{MANIFEST} is corrupt") from None
     if version > FORMAT_VERSION:
         raise ConfigError(
-            f"{path} has checkpoint format {version}, and this perf-recipes reads up to {FORMAT_VERSION}. Upgrade it."
+            f"{path} has checkpoint format {version}, but this perf-recipes reads up to {FORMAT_VERSION}. Upgrade "
+            "perf-recipes."
         )
     if not sealed:
         raise DamagedError(f"{MANIFEST} does not match its checksum")
@@ -114,7 +117,7 @@ def verify_file(path: Path, name: str, manifest: Manifest) -> None:
     except OSError as error:
         raise _unread(path, name, error) from None
     if found_size != size:
-        raise DamagedError(f"{name} has {found_size:,} bytes of {size:,}")
+        raise DamagedError(f"{name} has {found_size:,} bytes instead of {size:,}")
     if found_digest != digest:
         raise DamagedError(f"{name} does not match its checksum")
 
@@ -124,8 +127,8 @@ def _unread(path: Path, name: str, error: OSError) -> Exception:
     if isinstance(error, FileNotFoundError):
         return DamagedError(f"{name} cannot be read ({error.strerror})")
     return ConfigError(
-        f"{path / name} cannot be read ({error.strerror}). Mend its permissions or its storage, or move {path.name} "
-        "away to go on from the checkpoint before it."
+        f"{path / name} cannot be read ({error.strerror}). Fix the file's permissions or storage. Moving {path.name} "
+        "elsewhere resumes from the previous checkpoint, if there is one, and loses the steps since."
     )
 
 

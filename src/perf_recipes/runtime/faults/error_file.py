@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 
 DISK_FULL = (
-    "The run folder cannot be written: the disk is full. Its checkpoints are intact. "
-    "Free some space, then run the same command again."
+    "The run directory cannot be written: the disk is full. Its checkpoints are intact. Free some space, then run "
+    "the same command again."
 )
 
 

@@ -47,4 +47,4 @@ def memory_advice(cfg: ConfigContainer) -> str:
         f"shorter sequences (-sl {model.seq_length // 2})": model.seq_length > 1,
     }
     options = "; ".join(option for option, applies in helps.items() if applies)
-    return f"These use less: {options}. Try them with `perf-recipes check` first."
+    return f"To reduce memory use, try: {options}. Validate the change with `perf-recipes check` first."

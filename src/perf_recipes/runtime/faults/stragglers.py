@@ -75,7 +75,8 @@ class Stragglers:
         what = "its own work" if self._sampler else "a fixed matmul"
         return (
             f"slow rank: {messages.name_ranks(named, self._hosts)} has taken {slow[named[0]]:.1f}x as long as its "
-            f"peers for {what}, over {_WINDOWS * _WINDOW_STEPS[self._device.type]} steps. Check its load and clocks."
+            f"peers for {what}, over {_WINDOWS * _WINDOW_STEPS[self._device.type]} steps. Check that node's load and "
+            "clocks."
         )
 
     def close(self) -> None:

@@ -124,7 +124,10 @@ class Watchdog:
         if not roll.busy:
             return self._post(f"{stalled}, and every rank is waiting in a collective. Suspect the network.")
         if roll.num_busy == self._size:
-            return self._post(f"{stalled}; rank 0 is in {roll.place}. Raise the limit if steps take that long.")
+            return self._post(
+                f"{stalled}; rank 0 is in {roll.place}. Raise dist.hang_timeout_seconds only if steps really take "
+                "that long."
+            )
         culprits = messages.name_ranks(roll.busy, self.hosts, roll.num_busy)
         return self._post(f"{stalled}: the others are waiting for {culprits}, which hangs in {roll.place}.")
 
@@ -135,8 +138,8 @@ class Watchdog:
         speaker = roll.summarized_by if 0 in roll.silent else 0
         if not self._strict and self._silent_since.keys() - before.keys() and self._rank == speaker:
             self._log.warning(
-                f"silence from {messages.name_ranks(roll.silent, self.hosts, roll.num_silent)}, which may be compiling "
-                f"or may have stopped. The job ends if it lasts another {_PATIENCE * self._limit_s:g} s"
+                f"no response from {messages.name_ranks(roll.silent, self.hosts, roll.num_silent)}, which may be "
+                f"compiling or may have stopped. The job ends if this lasts another {_PATIENCE * self._limit_s:g} s"
             )
         return now - min(self._silent_since.values(), default=now)
 
@@ -173,8 +176,8 @@ class Watchdog:
         if result:
             return result[0]
         return (
-            f"No answer from the job's store, on the node of {messages.name_ranks([0], self.hosts)}: that rank or its "
-            "launcher was killed, stopped, or cut off from the network."
+            f"No answer from the job's rendezvous store, on the node of {messages.name_ranks([0], self.hosts)}: that "
+            "rank or its launcher was killed, stopped, or cut off from the network."
         )
 
     def _abort(self, cause: str, *, speak: bool) -> None:

@@ -58,7 +58,7 @@ def differences(cfg: ConfigContainer, document: Values) -> dict[str, str]:
     """For each key that makes `cfg` compute something else than Transformers would, a phrase with both values."""
     family, values = architecture(document)
     if family != family_of(cfg):
-        return {"target.recipe": f"the family is {family_of(cfg)} here and {family} there"}
+        return {"target.recipe": f"the family is {family_of(cfg)} here but {family} in Transformers"}
     model, found = cfg.model, {}
     spelt_out = {
         "hybrid_layer_pattern": decoder_symbols(cfg),
@@ -76,15 +76,17 @@ def differences(cfg: ConfigContainer, document: Values) -> dict[str, str]:
     for name, theirs in (_FIXED | _FAMILIES[family] | values).items():
         ours = spelt_out[name] if name in spelt_out else cfg.get(f"model.{name}")
         if name not in idle and (ours != theirs if name not in _ONE_IF_UNSET else (ours or 1) != (theirs or 1)):
-            found[f"model.{name}"] = f"model.{name} is {show(ours)} here and {show(theirs)} there"
+            found[f"model.{name}"] = f"model.{name} is {show(ours)} here but {show(theirs)} in Transformers"
     chosen, groups = model.moe_router_group_topk or 1, model.moe_router_num_groups or 1
     if model.num_moe_experts and chosen < groups and (best := model.moe_router_topk // chosen) != 2:
         found["model.moe_router_group_topk"] = (
             f"a group of experts is scored by its best {best} here (model.moe_router_topk over "
-            "model.moe_router_group_topk) and by its best 2 there"
+            "model.moe_router_group_topk) but by its best 2 in Transformers"
         )
     if document.get("rope_interleave") is False:
-        found["model.multi_latent_attention"] = "rotary channels are interleaved here and not there (rope_interleave)"
+        found["model.multi_latent_attention"] = (
+            "rotary channels are interleaved here but not in Transformers (rope_interleave)"
+        )
     return found
 
 

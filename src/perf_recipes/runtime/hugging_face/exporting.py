@@ -68,7 +68,8 @@ def export(
     extras = _tokenizer(cfg, tokenizer, notes)
     if (tokens := token_count(extras)) > cfg.model.vocab_size:
         notes.append(
-            f"The tokenizer has {tokens:,} tokens, and the model knows only the first {cfg.model.vocab_size:,}."
+            f"The tokenizer has {tokens:,} tokens, but the model's vocabulary covers only the first "
+            f"{cfg.model.vocab_size:,}."
         )
     if not (machine.installed("torch") and machine.installed("safetensors")):
         raise ConfigError("Exporting needs torch and safetensors. Install this package with its [train] extra.")
@@ -85,7 +86,9 @@ def _check_room(folder: Path) -> None:
     if fault := run_folder.fault(folder) or run_folder.fault(folder.parent):
         raise ConfigError(f"{folder} cannot be written: {fault}. Choose another --out.", ["--out"])
     if folder.exists() and any(folder.iterdir()):
-        raise ConfigError(f"{folder} is not empty, and an export replaces nothing. Choose another --out.", ["--out"])
+        raise ConfigError(
+            f"{folder} is not empty, and export does not overwrite files. Choose another --out.", ["--out"]
+        )
 
 
 def _exact_description(cfg: ConfigContainer) -> dict[str, Any]:
@@ -94,7 +97,7 @@ def _exact_description(cfg: ConfigContainer) -> dict[str, Any]:
     document = describe(cfg)
     if found := differences(cfg, document):
         raise ConfigError(
-            f"Transformers' {document['architectures'][0]} would give other logits than this model, so it is not "
+            f"Transformers' {document['architectures'][0]} would give different logits from this model, so it is not "
             f"exported: {'; '.join(found.values())}.",
             found,
         )
@@ -106,7 +109,9 @@ def _notes(cfg: ConfigContainer) -> list[str]:
     if cfg.model.mtp_num_layers:
         notes.append("The multi-token prediction layers are left out: Transformers' model has none.")
     if cfg.model.num_moe_experts and cfg.model.moe_router_force_load_balancing:
-        notes.append("The run routed at random, as benchmarks do, so its routers have learned nothing.")
+        notes.append(
+            "The run used forced load balancing (random routing, for benchmarks), so its routers have learned nothing."
+        )
     return notes
 
 
@@ -138,7 +143,9 @@ def _staged(folder: Path) -> Iterator[Path]:
                 os.fsync(written.fileno())
         stage.rename(folder)
     except (OSError, SafetensorError) as error:
-        raise ConfigError(f"{folder} was not written: {error}. Make room, or choose another --out.") from None
+        raise ConfigError(
+            f"{folder} was not written: {error}. Free some disk space, or choose another --out."
+        ) from None
     finally:
         shutil.rmtree(stage, ignore_errors=True)
 
@@ -173,7 +180,9 @@ def _tensors(
             pieces = [read(link.weight)[torch.as_tensor(link.rows)] for link in parts]
         except Exception as error:  # torch has many classes for a file that is not as it wrote it
             cause = str(error).strip().partition("\n")[0]
-            raise ConfigError(f"{source} is damaged where it holds {name} ({cause}). Export an earlier one.") from None
+            raise ConfigError(
+                f"{source} is damaged at tensor {name} ({cause}). Export an earlier checkpoint."
+            ) from None
         yield name, torch.stack([piece.t() for piece in pieces]) if parts[0].stacked else torch.cat(pieces)
         if progress:
             progress(done, len(by_name))

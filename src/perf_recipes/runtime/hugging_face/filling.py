@@ -45,7 +45,9 @@ class _Source:
         """A shard's values. Rows that only pad it are zero."""
         weight, axes = weight_at(shard.key, shard.global_offset)
         if weight not in self._by_weight:
-            raise ConfigError(f"it has nothing for {shard.key}. Leave out the override that adds this weight.")
+            raise ConfigError(
+                f"the checkpoint has no tensor for {shard.key}. Remove the override that adds this weight."
+            )
         first, *offsets = shard.global_offset[axes:]
         values = torch.zeros(shard.local_shape, dtype=shard.dtype)
         columns = [slice(at, at + size) for at, size in zip(offsets, values.shape[1:], strict=True)]
@@ -69,6 +71,6 @@ class _Source:
         expected = (len(links), *columns, rows) if link.stacked else (rows, *columns)
         if (found := self._files.shapes[link.name]) != expected:
             raise ConfigError(
-                f"{link.name} has the shape {list(found)}, where its config.json means {list(expected)}. "
-                "Give the weights that belong to that file."
+                f"{link.name} has the shape {list(found)}, but config.json implies {list(expected)}. Use weights that "
+                "match that config.json."
             )

@@ -14,9 +14,9 @@ def fetch(source: str, patterns: list[str], revision: str | None = None) -> Path
     if path.is_dir():
         return path
     if path.exists():
-        raise ConfigError("it is a file. Give the folder that holds it.")
+        raise ConfigError("the path is a file. Use the directory that contains it.")
     if not is_id(source):
-        raise ConfigError("there is no such folder. Check the path.")
+        raise ConfigError("there is no such directory. Check the path.")
     from huggingface_hub import snapshot_download
 
     try:
@@ -31,10 +31,10 @@ def read_json(path: Path) -> dict[str, Any]:
         document = json.loads(path.read_bytes())
     except OSError as error:
         raise ConfigError(
-            f"its {path.name} cannot be read ({error.strerror}). Give a folder in Transformers' format."
+            f"its {path.name} cannot be read ({error.strerror}). Give a directory in Transformers' format."
         ) from None
     except (ValueError, RecursionError):
         document = None
     if not isinstance(document, dict):
-        raise ConfigError(f"its {path.name} is not a JSON object. Fetch it again.")
+        raise ConfigError(f"its {path.name} is not a JSON object. Download it again.")
     return document

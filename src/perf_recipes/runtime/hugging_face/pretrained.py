@@ -49,7 +49,9 @@ def _named(cfg: ConfigContainer) -> Iterator[None]:
 def _opened(cfg: ConfigContainer) -> tuple[TensorFiles, dict[str, list[Link]]]:
     source = cfg.get(_KEY)
     if not machine.installed("safetensors"):
-        raise ConfigError("reading it needs safetensors. Install this package with its [train] extra.")
+        raise ConfigError(
+            "reading Hugging Face weights requires safetensors. Install this package with its [train] extra."
+        )
     if cfg.ddp.use_megatron_fsdp:
         raise ConfigError(
             "Hugging Face weights cannot be loaded under Megatron-FSDP. Choose a recipe without it.",
@@ -59,17 +61,19 @@ def _opened(cfg: ConfigContainer) -> tuple[TensorFiles, dict[str, list[Link]]]:
     document = hub.read_json(hub.fetch(source, ["config.json"], revision) / "config.json")
     if found := differences(cfg, document):
         raise ConfigError(
-            f"its architecture differs: {'; '.join(found.values())}. Take it with --hf-model {source} on a recipe of "
-            "its family, without a proxy or overrides of these keys.",
+            f"the checkpoint's architecture differs: {'; '.join(found.values())}. Load it with --hf-model {source} on "
+            "a recipe of its family, without a proxy or overrides of these keys.",
             found,
         )
     quantized = tensor_files.quantization(document)
     files = TensorFiles(hub.fetch(source, ["model*.safetensors", tensor_files.INDEX], revision), quantized)
     by_name = links(cfg)
     if missing := [name for name in by_name if name not in files.shapes]:
-        raise ConfigError(f"it lacks {_some(missing)}. Give a whole causal language model.")
+        raise ConfigError(f"the checkpoint is missing {_some(missing)}. Use a complete causal language model.")
     if unused := [name for name in files.shapes if name not in by_name and not _is_spare(cfg, name)]:
-        raise ConfigError(f"this architecture has no place for {_some(unused)}. Choose another model.")
+        raise ConfigError(
+            f"the checkpoint has tensors that this architecture does not use: {_some(unused)}. Choose another model."
+        )
     return files, by_name
 
 

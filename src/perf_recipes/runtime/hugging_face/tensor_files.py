@@ -94,12 +94,12 @@ def _files(folder: Path) -> list[Path]:
         return [folder / SINGLE]
     if not (folder / INDEX).exists():
         raise ConfigError(
-            f"it has no {SINGLE} or index of such files. Pickled weights (.bin, .pt) can run code, so they are not "
+            f"the directory has no {SINGLE} or {INDEX}. Pickled weights (.bin, .pt) can run code, so they are not "
             "read: convert them to safetensors."
         )
     files = read_json(folder / INDEX).get("weight_map")
     if not isinstance(files, dict):
-        raise ConfigError(f"its {INDEX} has no weight_map. Fetch it again.")
+        raise ConfigError(f"its {INDEX} has no weight_map. Download it again.")
     return [folder / name for name in sorted(set(map(str, files.values())))]
 
 
@@ -110,5 +110,5 @@ def _contents(file: Path) -> dict[str, _Stored]:
         opened: Any = safe_open(file, "numpy")
         slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
     except (OSError, SafetensorError) as error:
-        raise ConfigError(f"its {file.name} is missing or damaged ({error}). Fetch it again.") from None
+        raise ConfigError(f"its {file.name} is missing or damaged ({error}). Download it again.") from None
     return {name: _Stored(file, tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()}

@@ -15,7 +15,7 @@ def tokenizer_files(source: str) -> list[Path]:
     beside = path.is_file() and path.name in _VOCABULARIES
     folder = path.parent if beside else hub.fetch(source, _VOCABULARIES + _OTHERS)
     if not any((folder / name).is_file() for name in _VOCABULARIES):
-        raise ConfigError(f"it has none of {', '.join(_VOCABULARIES)}. Give a tokenizer's folder or id.")
+        raise ConfigError(f"the directory has none of {', '.join(_VOCABULARIES)}. Give a tokenizer's directory or id.")
     return [folder / name for name in _VOCABULARIES + _OTHERS if (folder / name).is_file()]
 
 

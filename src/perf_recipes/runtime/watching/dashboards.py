@@ -84,7 +84,9 @@ def _resume(cfg: ConfigContainer, folder: Path, run_id: str, steps_done: int) ->
         return _start(cfg, folder, id=run_id, resume_from=f"{run_id}?_step={steps_done}")
     except wandb.Error:  # not every server can rewind
         run = _start(cfg, folder, id=run_id, resume="allow")
-    warnings.warn(f"W&B could not rewind its run, and keeps the steps after {steps_done} that it has.", stacklevel=1)
+    warnings.warn(
+        f"W&B could not rewind its run, so it keeps the points already logged after step {steps_done}.", stacklevel=1
+    )
     return run
 
 

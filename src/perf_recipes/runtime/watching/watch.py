@@ -53,7 +53,7 @@ def watching_problems(cfg: ConfigContainer, ranks: Ranks, folder: Path) -> Itera
             yield Problem((key,), f"{key} needs {library}. Install this package with its [{library}] extra.")
     for key in ("logger.tensorboard_dir", "logger.wandb_save_dir"):
         if ranks.is_first and cfg.get(key) and (fault := run_folder.fault(folder / cfg.get(key))):
-            yield Problem((key,), f"{key}={cfg.get(key)} cannot be written: {fault}. Choose another folder.")
+            yield Problem((key,), f"{key}={cfg.get(key)} cannot be written: {fault}. Choose another directory.")
     for key in ("profiling.use_nsys_profiler", "profiling.record_memory_history"):
         if cfg.get(key) and device_kind(cfg, ranks) == "cpu":
             yield Problem(

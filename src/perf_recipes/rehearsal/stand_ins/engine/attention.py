@@ -34,7 +34,7 @@ def _axes(layout: Any, operand: int = 0) -> str:
     """The order of the axes of q (0) or of k and v (-1), such as "sbhd"."""
     axes: str = layout.name.removeprefix("NVTE_").split("_")[operand].lower().replace("3", "").replace("2", "")
     if "t" in axes:
-        raise NotImplementedError("The rehearsal has no stand-in for attention over packed sequences.")
+        raise NotImplementedError("The rehearsal cannot simulate attention over packed sequences.")
     return axes
 
 

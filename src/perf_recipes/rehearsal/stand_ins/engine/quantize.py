@@ -133,7 +133,7 @@ def create(shape: Sequence[int], dtype: torch.dtype, quantizer: Any = None, devi
         return empty(shape, dtype, device)
     format_ = format_of(quantizer)
     if format_ is None:
-        raise NotImplementedError(f"The rehearsal has no stand-in for the outputs of {type(quantizer).__name__}.")
+        raise NotImplementedError(f"The rehearsal cannot simulate the outputs of {type(quantizer).__name__}.")
     tensor, storage, accepted = _classes(format_)
     options = {
         "quantizer": quantizer,

@@ -16,10 +16,10 @@ def bind(pci_address: str, sysfs: Path = Path("/sys")) -> str:
         node = int((sysfs / "bus/pci/devices" / pci_address / "numa_node").read_text())
         local = parse_cpu_list((sysfs / f"devices/system/node/node{node}/cpulist").read_text())
     except (OSError, ValueError):
-        return "no NUMA binding: the system names no node for the GPU"
+        return "no NUMA binding: the system reports no NUMA node for the GPU"
     cores = local & os.sched_getaffinity(0)  # what Slurm or Kubernetes allows is never widened
     if not cores:
-        return f"no NUMA binding: the launcher allows no core of the GPU's node {node}"
+        return f"no NUMA binding: the job's CPU affinity includes no core of the GPU's NUMA node {node}"
     for thread in Path("/proc/self/task").iterdir():  # affinity is a thread's own, and CUDA has started some
         with contextlib.suppress(ProcessLookupError):
             os.sched_setaffinity(int(thread.name), cores)

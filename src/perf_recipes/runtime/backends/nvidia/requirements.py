@@ -61,7 +61,7 @@ def missing(cfg: ConfigContainer, software: Software) -> list[Problem]:
         message = "The NVIDIA backend needs a CUDA GPU, and none is visible. Use --backend portable or --proxy local."
         problems.append(Problem(("target.backend",), message))
     for need, sentence in unmet(cfg, software):
-        problems.append(Problem((need.key,), f"{sentence} To do without it, add: {need.without}"))
+        problems.append(Problem((need.key,), f"{sentence} To turn the feature off, add: {need.without}"))
     return problems
 
 

@@ -83,8 +83,8 @@ class CausalAttention(nn.Module):
         for name, is_set in lacking.items():
             if is_set:
                 raise NotImplementedError(
-                    f"The portable backend's attention cannot do model.{name}={getattr(config, name)}. "
-                    "Unset it, or use the nvidia backend."
+                    f"The portable backend's attention does not support model.{name}={getattr(config, name)}. Unset "
+                    "it, or use the nvidia backend."
                 )
         self.scale = softmax_scale
         self.dropout: float = config.attention_dropout
@@ -125,7 +125,9 @@ class CausalAttention(nn.Module):
     ) -> Tensor:
         """As in Transformer Engine, a causal layer does not read ``attention_mask``."""
         if attention_bias is not None or packed_seq_params is not None:
-            raise NotImplementedError("The portable backend's attention takes no bias and no packed sequences.")
+            raise NotImplementedError(
+                "The portable backend's attention does not support attention bias or packed sequences."
+            )
         dropout = self.dropout if self.training else 0.0
 
         def attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:

@@ -102,7 +102,7 @@ def parallel_linear(
     """:func:`linear` with the signature of ``_forward_impl`` in Megatron-Core's parallel linears."""
     if grad_output_buffer is not None or gtp_remat_size > 1:
         raise NotImplementedError(
-            "The portable backend has neither model.defer_embedding_wgrad_compute nor "
+            "The portable backend supports neither model.defer_embedding_wgrad_compute nor "
             "model.gtp_weight_remat_size above 1. Unset them, or use the nvidia backend."
         )
     return linear(

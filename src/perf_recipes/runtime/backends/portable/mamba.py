@@ -38,7 +38,7 @@ class ConvScan(nn.Module):
     ) -> Tensor:
         """From the input projection, ``[batch, length, gate + x + b + c + dt]``, to the gated output."""
         if seq_idx is not None:
-            raise NotImplementedError("The portable backend's Mamba scan takes no packed sequences.")
+            raise NotImplementedError("The portable backend's Mamba scan does not support packed sequences.")
         heads, (batch, length, _width) = len(dt_bias), projected.shape
         inner, state = heads * self.head_width, ngroups * self.state_size
         gate, mixed, dt = projected.split_with_sizes([inner, inner + 2 * state, heads], -1)

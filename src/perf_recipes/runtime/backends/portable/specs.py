@@ -121,8 +121,8 @@ def _attention(config: TransformerConfig) -> _Half:
 def _latent_attention(config: TransformerConfig) -> _Half:
     if config.qk_layernorm and config.q_lora_rank is None:
         raise NotImplementedError(
-            "Without model.q_lora_rank, Megatron-Core takes model.qk_layernorm only from Transformer Engine. "
-            "Set the first or switch off the second, or use the nvidia backend."
+            "model.qk_layernorm without model.q_lora_rank requires Transformer Engine. Use the nvidia backend, or "
+            "change the model: set model.q_lora_rank or model.qk_layernorm=false."
         )
     provider = PortableSpecProvider(config)
     latent_norm = provider.layer_norm() if config.qk_layernorm else IdentityOp
