@@ -90,7 +90,9 @@ def _load_from_file(spec: str) -> ConfigContainer:
     try:
         inspect.signature(function).bind()
     except TypeError:
-        raise ConfigError(f"{spec} needs arguments. A recipe takes none.", ["--recipe"]) from None
+        raise ConfigError(
+            f"{spec} has required arguments, but a recipe function must take none.", ["--recipe"]
+        ) from None
     cfg = function()
     if not isinstance(cfg, ConfigContainer):
         raise ConfigError(f"{spec} returned {type(cfg).__name__}. It must return a ConfigContainer.", ["--recipe"])
@@ -122,7 +124,7 @@ def model_name(family: str | None, size: str | None, prefix: str | None) -> str:
         return matches[0]
     given = {flag: value for flag, value in {"-m": family, "-s": size, "-mr": prefix}.items() if value}
     typed = " ".join(f"{flag} {value}" for flag, value in given.items())
-    problem = f"{typed} fits several models" if matches else f"Unknown model {typed}"
+    problem = f"{typed} matches several models" if matches else f"Unknown model {typed}"
     raise ConfigError(f"{problem}. Give -mr with one of {', '.join(matches or families)}.", given)
 
 

@@ -74,7 +74,7 @@ def test_a_run_that_diverges_fails_and_says_when(tmp_path):
 @pytest.mark.parametrize(
     ("words", "named"),
     [
-        (f"run {RECIPE}", "The recipe is for 256 GPUs, and this machine has none. Add --proxy local"),
+        (f"run {RECIPE}", "The recipe is for 256 GPUs, but this machine has none. Add --proxy local"),
         (f"run {RECIPE} --proxy local --nproc 3 -ep 2", "model.expert_model_parallel_size"),
         ("run", "No recipe was chosen"),
         ("rnu", "invalid choice: 'rnu'"),

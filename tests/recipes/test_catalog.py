@@ -114,7 +114,7 @@ def test_a_recipe_in_the_users_own_file(tmp_path):
         "": "names no function",
         ":wide": "It defines: narrow, forgetful, sized",
         ":forgetful": "returned NoneType",
-        ":sized": "needs arguments",
+        ":sized": "has required arguments",
     }.items():
         with pytest.raises(ConfigError, match=cause):
             load_recipe(f"{path}{suffix}")

@@ -44,7 +44,7 @@ CASES = {
     "-tp 2": "No recipe was chosen",
     "-m deepseek -s v3": "No GPU was chosen",
     "-m deepseek -s v9 -g gb300": "Unknown model -m deepseek -s v9",
-    "-m llama3 -g gb300": "fits several models",
+    "-m llama3 -g gb300": "matches several models",
     "-m deepseek -s v3 -g v100": "Unknown GPU -g v100. Choose from h100",
     "-m deepseek -s v3 -g gb300 -c fp7": "Unknown precision -c fp7. Choose from bf16, fp8_cs",
     "-m deepseek -s v3 -g h100 -c nvfp4": "no recipe for deepseek_v3 on h100 with -c nvfp4",

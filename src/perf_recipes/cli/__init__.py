@@ -17,12 +17,15 @@ _COMMANDS = {
     "tune": "search for the fastest layouts that fit a number of GPUs",
     "run": "train a recipe on this machine, starting torchrun for you",
     "data": "prepare training data: tokenize text into Megatron's indexed files",
-    "rehearse": "run a recipe at full size without a GPU, to see what it would do on its cluster",
-    "accept": "accept a cluster: test its nodes, fabric and training, name the bad nodes, and write a report to sign",
+    "rehearse": "simulate a recipe at full size without a GPU, to see what it would do on its cluster",
+    "accept": (
+        "run a cluster acceptance test: check nodes, fabric and training, identify bad nodes, and write a sign-off "
+        "report"
+    ),
     "fabric": "validate a cluster's NVLink and network: its nodes, nccl-tests jobs, and their logs",
     "launch": "write a recipe's job for Slurm or Kubernetes, and submit it",
-    "wait": "go back to following a job that `launch --submit --wait` submitted, and report on it",
-    "report": "judge training runs from their folders or logs: speed, goodput, and what went wrong",
+    "wait": "resume following a job that `launch --submit --wait` submitted, and report on it",
+    "report": "judge training runs from their directories or logs: speed, goodput, and what went wrong",
     "export": "write a checkpoint's model in Hugging Face's format",
     "completion": "print the shell code for tab completion",
 }

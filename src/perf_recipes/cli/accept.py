@@ -31,25 +31,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """A subcommand for each step."""
     steps = parser.add_subparsers(dest="step", metavar="STEP", required=True)
     plan = steps.add_parser("plan", help="show the jobs, their cost and the criteria, before anything is queued")
-    run = steps.add_parser("run", help="run a plan to its report, or resume it")
+    run = steps.add_parser("run", help="run or resume a plan, and write its report")
     for sub in (plan, run):
         sub.add_argument("launcher", choices=LAUNCHERS, help="local runs on this machine, with processes as nodes")
-        sub.add_argument("plan", nargs="?", metavar="PLAN", help="a plan's YAML file (default: make one)")
-        sub.add_argument("-g", "--gpu", help="the nodes' GPU, or cpu (default: ask the site file, then the scheduler)")
+        sub.add_argument("plan", nargs="?", metavar="PLAN", help="a plan's YAML file (default: generate a plan)")
+        sub.add_argument(
+            "-g", "--gpu", help="the nodes' GPU, or cpu (default: from the site file, else from the scheduler)"
+        )
         sub.add_argument("--nodes", type=int, metavar="N", help="how many nodes (default: all that are found)")
-        sub.add_argument("--suite", choices=SUITES, help="default: quick")
-        sub.add_argument("--soak", metavar="TIME", help="at the end, train on all nodes for so long, such as 4h")
+        sub.add_argument("--suite", choices=SUITES, help="the test suite (default: quick)")
+        sub.add_argument("--soak", metavar="TIME", help="at the end, train on all nodes for this long, such as 4h")
         add_site_flags(sub, [name for name in SETTINGS if name not in (*_SET_FOR_EACH_JOB, *_CHANGES_NODES)])
-    plan.add_argument("--save", metavar="FILE", help="write the plan, to agree on and edit")
+    plan.add_argument("--save", metavar="FILE", help="write the plan to a YAML file, to review and edit")
     run.add_argument(
-        "--out", required=True, metavar="DIR", help="for the state and the report; on Slurm, a shared folder"
+        "--out",
+        required=True,
+        metavar="DIR",
+        help="directory for the state and the report; on Slurm, the nodes must share it",
     )
-    run.add_argument("--rerun", action="store_true", help="after a repair, run afresh what did not pass")
-    summaries = {"status": "show what has ended and what is in flight", "cancel": "end the jobs in flight"}
-    summaries["report"] = "print the verdict, and end with its status"
+    run.add_argument("--rerun", action="store_true", help="after a repair, rerun the jobs that did not pass")
+    summaries = {"status": "show finished, running and remaining jobs", "cancel": "cancel the queued and running jobs"}
+    summaries["report"] = "print the verdict, and exit with 0 only if it passed"
     for name, summary in summaries.items():
         steps.add_parser(name, help=summary).add_argument("out", metavar="DIR", help="the --out of `accept run`")
-    steps.choices["report"].add_argument("--html", metavar="FILE", type=Path, help="write the page here as well")
+    steps.choices["report"].add_argument("--html", metavar="FILE", type=Path, help="also write the HTML report to FILE")
     for sub in steps.choices.values():
         sub.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -73,12 +78,15 @@ def main(args: argparse.Namespace) -> int:
         return 0
     if args.step == "cancel":
         ended = {"version": 1, "cancelled": accept.cancel(args.out)}
-        _show(args, ended, lambda one: f"Jobs ended: {one['cancelled']}. `accept run` resumes with those.")
+        _show(args, ended, lambda one: f"Jobs cancelled: {one['cancelled']}. `accept run` resumes and reruns them.")
         return 0
     try:
         report = _run(args) if args.step == "run" else _report(args)
     except KeyboardInterrupt:
-        print("\nThe jobs go on. The same command resumes, and `accept cancel` ends them.", file=sys.stderr)
+        print(
+            "\nSubmitted jobs keep running. Run the same command to resume, or `accept cancel` to cancel them.",
+            file=sys.stderr,
+        )
         return INTERRUPTED
     _show(args, report, text.report_text)
     if args.step == "run" and not args.json:
@@ -95,7 +103,7 @@ def _site(args: argparse.Namespace) -> Site:
     launcher = TRAINJOB if args.launcher == "kubernetes" else args.launcher
     for name in typed_settings(args).keys() - _OF_ALL:
         if launcher not in SETTINGS[name]["launchers"] and (name, launcher) != ("nodes", "slurm"):
-            raise ConfigError(f"{flag_of(name)} does nothing on {args.launcher}. Leave it out.", [flag_of(name)])
+            raise ConfigError(f"{flag_of(name)} does not apply to {args.launcher}. Remove the flag.", [flag_of(name)])
     return dataclasses.replace(site_from(args), vboost=False, gpu_clock=None, memory_clock=None, nsys=[])
 
 
@@ -108,8 +116,8 @@ def _chosen(args: argparse.Namespace, site: Site, begun: accept.AcceptancePlan |
     typed = {"-g": args.gpu and gpu_or_cpu(args.gpu), "--nodes": args.nodes, "--suite": args.suite}
     for (flag, value), own in zip(typed.items(), (plan.cluster.gpu, plan.cluster.nodes, plan.suite), strict=True):
         if value not in (None, own):
-            where, fix = (args.plan, "edit the plan") if args.plan else (args.out, "choose another folder")
-            raise ConfigError(f"{flag} is {value}, and {where} has {own}. Leave it out, or {fix}.", [flag])
+            where, fix = (args.plan, "edit the plan") if args.plan else (args.out, "choose another directory")
+            raise ConfigError(f"{flag} is {value}, but {where} has {own}. Remove {flag}, or {fix}.", [flag])
     if args.soak is not None:
         durations.seconds(args.soak, "--soak")
     return dataclasses.replace(plan, soak=args.soak or plan.soak)
@@ -120,7 +128,10 @@ def _plan(args: argparse.Namespace) -> int:
     found = accept.preview(plan, args.launcher, site)
     if args.save:
         if Path(args.save).exists():
-            raise ConfigError(f"{args.save} exists, and may hold edits. Remove it, or name another file.", ["--save"])
+            raise ConfigError(
+                f"{args.save} already exists, and --save does not overwrite a plan. Choose another file name.",
+                ["--save"],
+            )
         accept.save_plan(plan, args.save)
     _show(args, found, text.plan_text)
     _warn(found)

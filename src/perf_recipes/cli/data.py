@@ -17,12 +17,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(metavar="ACTION", required=True)
     add = actions.add_parser("prepare", help=summary, description=f"T{summary[1:]}.", allow_abbrev=False).add_argument
     add("inputs", nargs="+", metavar="FILE", help="text or JSON Lines: plain, gzip or zstd")
-    add("--tokenizer", required=True, metavar="ID_OR_PATH", help="a Hugging Face id, a folder or a tokenizer.json")
+    add("--tokenizer", required=True, metavar="ID_OR_PATH", help="a Hugging Face id, a directory or a tokenizer.json")
     add("--out", required=True, metavar="PREFIX", help="writes PREFIX.bin and PREFIX.idx")
     add("--text-key", default="text", metavar="KEY", help="the key of each JSON record's text (default: text)")
-    add("--format", choices=["jsonl", "text"], help="default: by each file's name and first line")
-    add("--document", choices=["line", "paragraph", "file"], default="line", help="in plain text (default: line)")
-    add("--eod-token", metavar="TOKEN", help="ends each document (default: the tokenizer's end of text)")
+    add(
+        "--format",
+        choices=["jsonl", "text"],
+        help="the input format (default: detected from each file's name and first line)",
+    )
+    add(
+        "--document",
+        choices=["line", "paragraph", "file"],
+        default="line",
+        help="what counts as one document in plain text (default: line)",
+    )
+    add(
+        "--eod-token",
+        metavar="TOKEN",
+        help="the token appended to each document (default: the tokenizer's end of text)",
+    )
     add("--overwrite", action="store_true", help="replace the files if they exist")
     add("--json", action="store_true", help="print {prefix, documents, tokens, blank, vocab_size, eod_id}")
 
@@ -59,7 +72,7 @@ def main(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(dataclasses.asdict(made), indent=2))
         return 0
-    left_out = f", leaving out {made.blank:,} with no text" if made.blank else ""
+    left_out = f", skipping {made.blank:,} with no text" if made.blank else ""
     print(f"Wrote {made.tokens:,} tokens in {made.documents:,} documents to {made.prefix}.bin and .idx{left_out}.")
     print(f"Train with: --data indexed --dataset_paths {shlex.quote(made.prefix)} --vocab_size {made.vocab_size}")
     return 0

@@ -16,7 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Those of `run_script.py`, for either side."""
     parser.usage = "%(prog)s A [FLAGS] [B [FLAGS]] [--json]"
     parser.epilog = (
-        "Flags and overrides change the recipe before them. With one recipe, it is compared with itself so changed."
+        "Flags and overrides apply to the recipe that they follow. With one recipe, diff compares it with and "
+        "without them."
     )
     add_flags(parser)
     parser.add_argument("--json", action="store_true", help="print a JSON list of {key, a, b}")

@@ -15,10 +15,20 @@ FORMAT_VERSION = 1
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The checkpoint, and what to write."""
     add = parser.add_argument
-    add("checkpoint", metavar="CHECKPOINT_OR_RUN", help="one checkpoint, or a run folder for its newest")
-    add("--out", required=True, metavar="DIR", help="a new or empty folder")
+    add(
+        "checkpoint",
+        metavar="CHECKPOINT_OR_RUN",
+        help="one checkpoint, or a run directory to export its newest checkpoint",
+    )
+    add("--out", required=True, metavar="DIR", help="a new or empty directory")
     add("--tokenizer", metavar="FOLDER_OR_ID", help="add this tokenizer's files (default: the run's, if it names one)")
-    add("--shard-gb", type=float, default=SHARD_BYTES / 1e9, metavar="GB", help="a file's size (default: %(default)g)")
+    add(
+        "--shard-gb",
+        type=float,
+        default=SHARD_BYTES / 1e9,
+        metavar="GB",
+        help="the maximum size of each weights file (default: %(default)g)",
+    )
     add("--json", action="store_true", help="print one JSON object")
 
 

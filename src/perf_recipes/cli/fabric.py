@@ -54,26 +54,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--nodes", type=_count, metavar="N", help="default: one NVLink domain, which is 18 nodes on an NVL72 rack")
     add("-gn", "--gpus-per-node", "--gpus_per_node", type=_count, metavar="N", help="default: the system's")
     _add_sweep(sub, COLLECTIVES, "all_reduce", "2G", "32G", 100)
-    add("--tests-dir", metavar="DIR", help="where nccl-tests' programs are (default: /opt/nccl-tests/build)")
+    add("--tests-dir", metavar="DIR", help="the directory of the nccl-tests binaries (default: /opt/nccl-tests/build)")
     add(
         "--runtime-class",
         metavar="NAME",
         help="the workers' RuntimeClass, or '' for none (default: nvidia, but none on a cloud)",
     )
     add("--pairs", action="store_true", default=None, help="test every pair of nodes, with a log for each [slurm]")
-    add("--submit", action="store_true", help="hand it to kubectl or sbatch")
+    add("--submit", action="store_true", help="submit the job with kubectl or sbatch")
     add_site_flags(sub, [name for name in SETTINGS if any(name in names for names in _SITE.values())])
 
-    sub = action("bench", "time and verify collectives under torchrun or srun; with a recipe, its own messages")
-    sub.epilog = "This has run on gloo only, never on NCCL."
+    sub = action(
+        "bench", "time and verify collectives under torchrun or srun; with a recipe, use its groups and message sizes"
+    )
+    sub.epilog = "This benchmark has been tested only with gloo, never with NCCL."
     _add_sweep(sub, BENCHED, "all", "32M, or 1M on a CPU", "16G, or 16M on a CPU", 20)
     sub.add_argument("--device", choices=["cuda", "cpu"], help="NCCL or gloo (default: cuda if there is a GPU)")
-    sub.add_argument("--timeout", type=_count, default=600, metavar="SECONDS", help="for one call (default: 600)")
+    sub.add_argument(
+        "--timeout",
+        type=_count,
+        default=600,
+        metavar="SECONDS",
+        help="the timeout of one collective call (default: 600)",
+    )
     add_flags(sub)
 
-    sub = action("check", "judge nccl-tests logs, and name the suspect nodes in pairwise ones")
+    sub = action("check", "judge nccl-tests logs, and name the suspect nodes in pairwise tests")
     add = sub.add_argument
-    add("logs", nargs="+", metavar="LOG", help="text or JSON output, a table of pairs, a folder of them, or -")
+    add("logs", nargs="+", metavar="LOG", help="text or JSON output, a table of pairs, a directory of them, or -")
     add("-g", "--gpu", type=str.lower, choices=list(GPUS), help="the system, where the log does not name it")
     add("--collective", choices=COLLECTIVES, metavar="NAME", help="the collective, where the log does not name it")
     add_min_busbw(sub)
@@ -82,7 +90,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_min_busbw(parser: argparse.ArgumentParser) -> None:
     """`report` has it too."""
-    text = "what the largest message must reach, in place of published figures; may be repeated"
+    text = "the bus bandwidth required at the largest message size, in place of published figures; may be repeated"
     parser.add_argument("--min-busbw", type=_limit, action="append", default=[], metavar="[COLLECTIVE=]GB/S", help=text)
 
 
@@ -92,7 +100,7 @@ def _add_sweep(parser: argparse.ArgumentParser, names: Sequence[str], *defaults:
     add("--collective", dest="collectives", action="append", choices=names, metavar="NAME", help=text)
     add("--min-bytes", type=_size, metavar="SIZE", help=f"default: {smallest}")
     add("--max-bytes", type=_size, metavar="SIZE", help=f"default: {largest}")
-    add("--factor", type=_count, metavar="N", help="from one size to the next (default: 2)")
+    add("--factor", type=_count, metavar="N", help="the multiplier between message sizes (default: 2)")
     add("--iters", type=_count, metavar="N", help=f"timed calls at each size (default: {iters})")
 
 
@@ -136,7 +144,7 @@ def _manifest(args: argparse.Namespace) -> int:
     stray = [flag_of(name) for name in typed_settings(args) if name not in _SITE[args.kind]]
     stray += ["--" + name.replace("_", "-").replace("ives", "ive") for name in given if name not in _OWN[args.kind]]
     if stray:
-        raise ConfigError(f"{stray[0]} means nothing to `fabric manifest {args.kind}`. Leave it out.", stray)
+        raise ConfigError(f"{stray[0]} does not apply to `fabric manifest {args.kind}`. Remove the flag.", stray)
     site, sweep = site_from(args), fabric.Sweep(**{name: given.pop(name) for name in _SWEEP if name in given})
     if args.kind == "imex":
         text = fabric.imex_manifest(site)
@@ -160,7 +168,10 @@ def _stage(site: Site, sweep: fabric.Sweep) -> list[str]:
         Path(site.log_dir).mkdir(parents=True, exist_ok=True)
     image = None if site.no_container else sbatch.registry_name(site.image or IMAGE)
     plan = staging.Staging(site.stage or staging.DEFAULT_FOLDER, staging.arch_of(site, sweep.gpu), image)
-    return [f"{failure}. The job will try for itself." for failure in staging.stage(plan)[1]]
+    return [
+        f"{failure}. The job will try to fetch it, which requires internet access from the nodes."
+        for failure in staging.stage(plan)[1]
+    ]
 
 
 def _bench(args: argparse.Namespace) -> int:
@@ -188,10 +199,13 @@ def _plan(args: argparse.Namespace, world_size: int, cuda: bool) -> list[Traffic
         sizes = sweep_sizes(args.min_bytes or min((32 if cuda else 1) << 20, largest), largest, args.factor or 2)
         return [Traffic(name, [list(range(world_size))], sizes) for name in args.collectives or BENCHED]
     if args.min_bytes or args.factor:
-        raise ConfigError("A recipe sets the sizes. Leave out --min-bytes and --factor; --max-bytes caps them.")
+        raise ConfigError(
+            "--min-bytes and --factor do not apply with a recipe, which sets the message sizes. Remove them; "
+            "--max-bytes still caps the sizes."
+        )
     if cfg.target.num_gpus != world_size:
-        message = f"The recipe is for {cfg.target.num_gpus} GPUs, and {world_size} ranks were started."
-        raise ConfigError(f"{message} Give -ng {world_size} or --proxy {world_size}.", ["target.num_gpus"])
+        message = f"The recipe is for {cfg.target.num_gpus} GPUs, but {world_size} ranks were started."
+        raise ConfigError(f"{message} Use -ng {world_size} or --proxy {world_size}.", ["target.num_gpus"])
     plan = [
         Traffic(one.collective, one.groups, [min(one.sizes[0], args.max_bytes or one.sizes[0])], one.label)
         for one in recipe_traffic(cfg)

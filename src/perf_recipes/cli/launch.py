@@ -37,17 +37,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "launcher",
         choices=_LAUNCHERS,
-        help="stage only stages a job's software, and package is the ConfigMap that carries this package",
+        help=(
+            "slurm, workloadrun and trainjob write a job; stage only stages a job's software; package prints the "
+            "ConfigMap that contains perf-recipes"
+        ),
     )
-    parser.add_argument("--out", metavar="DIR", help="the run folder, as the job sees it")
+    parser.add_argument("--out", metavar="DIR", help="the run directory, as a path inside the job")
     parser.add_argument("--save_config_filepath", metavar="FILE", help="where the job also writes its config")
     add_flags(parser)
     _add_own(parser)
 
 
 def _add_own(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--submit", action="store_true", help="hand the job to sbatch or kubectl, and do not print it")
-    parser.add_argument("--wait", action="store_true", help="with --submit, follow the job and end with its report")
+    parser.add_argument(
+        "--submit", action="store_true", help="submit the job with sbatch or kubectl instead of printing it"
+    )
+    parser.add_argument(
+        "--wait", action="store_true", help="with --submit, follow the job and print its report when it ends"
+    )
     add_site_flags(parser)
     bridge_flags.add_bridge_flags(parser)
 
@@ -101,11 +108,16 @@ def main(args: argparse.Namespace) -> int:
             return follow(Submitted.record(job, site, answer))
         return 0
     if job.needs_package:
-        _tell("The job needs this package on the cluster: see the top of its manifest.")
+        _tell("The job requires the perf-recipes ConfigMap on the cluster: see the comment at the top of the manifest.")
     if job.staging:
-        _tell("--submit stages the job's software first. Before sbatch, `launch stage` with these flags does that.")
+        _tell(
+            "The job's software is not staged yet. Use --submit, or run `launch stage` with the same flags before "
+            "sbatch."
+        )
     if job.staging and site.log_dir and not Path(site.log_dir).is_dir():
-        _tell(f"warning: Make the folder {site.log_dir} before sbatch, or Slurm fails the job with no log.")
+        _tell(
+            f"warning: Create the directory {site.log_dir} before running sbatch, or Slurm fails the job with no log."
+        )
     sys.stdout.buffer.write(job.text.encode())
     sys.stdout.flush()
     return 0
@@ -128,9 +140,11 @@ def _refuse_unused(args: argparse.Namespace) -> None:
     """A site file may serve several launchers, but a flag was typed for this one."""
     typed = typed_settings(args)
     if args.wait and not args.submit:
-        raise ConfigError("--wait follows a job that is submitted. Add --submit.", ["--wait"])
+        raise ConfigError("--wait requires --submit.", ["--wait"])
     if args.submit and (args.dryrun or args.launcher == _STAGE):
-        raise ConfigError(f"--submit queues the job, and {'--dryrun' if args.dryrun else 'stage'} does not. Keep one.")
+        raise ConfigError(
+            f"--submit cannot be combined with {'--dryrun' if args.dryrun else 'stage'}. Use only one of them."
+        )
     if args.launcher == _PACKAGE:
         if args.job_words or args.submit or typed.keys() - {"namespace"}:
             raise ConfigError("launch package takes only -n and --site. Pipe it to `kubectl apply --server-side -f -`.")
@@ -138,7 +152,7 @@ def _refuse_unused(args: argparse.Namespace) -> None:
     for name in typed if args.launcher != _STAGE else ():
         # The command of NVIDIA's WorkloadRun guide has -a and -p.
         if args.launcher not in (launchers := SETTINGS[name]["launchers"]) and name not in ("account", "partition"):
-            message = f"{flag_of(name)} is for {' and '.join(launchers)}, not {args.launcher}. Leave it out."
+            message = f"{flag_of(name)} is for {' and '.join(launchers)}, not {args.launcher}. Remove the flag."
             raise ConfigError(message, [flag_of(name)])
     if "no_container" in typed and (unused := typed.keys() & {"image", "mounts"}):
-        raise ConfigError(f"{flag_of(min(unused))} is for a container, and --no-container was given. Keep one.")
+        raise ConfigError(f"{flag_of(min(unused))} cannot be combined with --no-container. Use only one of them.")

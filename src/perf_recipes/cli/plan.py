@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser)
     add = parser.add_argument_group("plan").add_argument
     add("--calibrate", action="append", metavar="RUN_DIR", help="fit time and memory to your own run; repeatable")
-    add("--html", metavar="FILE", help="also write one self-contained page")
+    add("--html", metavar="FILE", help="also write a self-contained HTML report")
     add("--json", action="store_true", help="print one JSON object")
 
 
@@ -32,5 +32,5 @@ def main(args: argparse.Namespace) -> int:
         print(line, file=sys.stderr, flush=True)
     print(json.dumps(result.to_json(), indent=2) if args.json else to_text(result))
     if args.html and not args.json:
-        print(f"The page is {args.html}.")
+        print(f"The HTML report is {args.html}.")
     return 0

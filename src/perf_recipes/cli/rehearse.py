@@ -25,10 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser)
     add = parser.add_argument_group("rehearsal").add_argument
     add(
-        "--rank", type=int, action="append", help="a rank to rehearse; may be repeated (default: first, last, heaviest)"
+        "--rank",
+        type=int,
+        action="append",
+        help="a rank to rehearse; may be repeated (default: first, last and highest-memory)",
     )
     add("--te", metavar="VERSION", help=f"Transformer Engine's version (default: the image's, or {DEFAULT_VERSION})")
-    add("--full-step", action="store_true", help="run every microbatch, where by default a few are run and scaled")
+    add("--full-step", action="store_true", help="run every microbatch (default: run a few and extrapolate)")
     add("--json", action="store_true", help="print one JSON object")
     cluster.add_arguments(parser, "image")
 

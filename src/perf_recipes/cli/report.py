@@ -28,15 +28,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Its own, and those of `run_script.py` to say what a plain log ran."""
     parser.usage = "%(prog)s LOG_OR_DIR... [options] [--recipe RECIPE [flags] [overrides]]"
     add = parser.add_argument
-    add("sources", nargs="*", metavar="LOG_OR_DIR", help="run folders, logs or folders of them, or - for a pipe")
-    add("--one-job", action="store_true", help="the logs are all of one job, such as its pods' or its launches'")
-    add("--ignore", action="append", default=[], metavar="TEXT", help="a line that has it is no error; repeatable")
+    add(
+        "sources", nargs="*", metavar="LOG_OR_DIR", help="run directories, logs or directories of them, or - for a pipe"
+    )
+    add("--one-job", action="store_true", help="treat all logs as one job, such as the logs of its pods or restarts")
+    add(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="do not treat lines containing TEXT as errors; repeatable",
+    )
     add("--json", action="store_true", help="print one JSON object")
-    add("--html", metavar="FILE", help="also write one self-contained page")
-    add("--threshold", action="append", default=[], metavar="TEST", help="such as 'avgStepTimeSec<=5'; repeatable")
+    add("--html", metavar="FILE", help="also write a self-contained HTML report")
+    add(
+        "--threshold",
+        action="append",
+        default=[],
+        metavar="TEST",
+        help="a pass criterion, such as 'avgStepTimeSec<=5'; repeatable",
+    )
     add("--baseline", metavar="LOG_OR_DIR", help="fail a run that is slower than this one")
-    add("--tolerance", type=float, metavar="PERCENT", help="how much slower, on top of the noise (default 2)")
-    add("--fabric", action="append", metavar="LOG", help="nccl-tests output, or a folder of it; repeatable")
+    add(
+        "--tolerance",
+        type=float,
+        metavar="PERCENT",
+        help="the slowdown allowed against --baseline, beyond measurement noise (default: 2)",
+    )
+    add("--fabric", action="append", metavar="LOG", help="nccl-tests output, or a directory of it; repeatable")
     add_min_busbw(parser)
     add("--container", metavar="VERSION", help="compare with this NeMo container's result, not the newest")
     add_flags(parser)
@@ -53,13 +72,13 @@ def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Nam
 def main(args: argparse.Namespace) -> int:
     """Only a pass is 0."""
     if args.tolerance is not None and args.baseline is None:
-        raise ConfigError("--tolerance says how much slower than a baseline a run may be. Add --baseline.")
+        raise ConfigError("--tolerance requires --baseline.")
     sources = args.sources or ([] if sys.stdin.isatty() else ["-"])
     inputs = [*sources, *filter(None, [args.baseline])]
     if args.html:
         check_destination(Path(args.html))
     if args.min_busbw and not args.fabric:
-        raise ConfigError("--min-busbw is a limit for nccl-tests' output. Add --fabric.", ["--min-busbw"])
+        raise ConfigError("--min-busbw requires nccl-tests output. Add --fabric LOG.", ["--min-busbw"])
     job = _job(args, inputs)
     gpu = job.gpu or (job.config.target.gpu if job.config and job.config.target.proxy != "local" else None)
     result = report(
@@ -76,7 +95,7 @@ def main(args: argparse.Namespace) -> int:
         write_page(Path(args.html), to_html(result))
     print(json.dumps(result.to_json(), indent=2) if args.json else to_text(result))
     if args.html and not args.json:
-        print(f"The page is {args.html}.")
+        print(f"The HTML report is {args.html}.")
     return result.result.exit_status
 
 
@@ -94,11 +113,13 @@ def _job(args: argparse.Namespace, inputs: Sequence[str]) -> Job:
         and all(map(folder_of, inputs))
         and (unused := [typed[n] for n in typed if n != "gpu" or not args.fabric])
     ):
-        raise ConfigError(f"A run folder has its own config, so {unused[0]} would be ignored. Leave it out.")
+        raise ConfigError(
+            f"{unused[0]} does not apply to a run directory, which has its own config. Remove {unused[0]}."
+        )
     if args.recipe or args.model_name or args.model_recipe_name:
         return Job(resolve(args, environ={}).config, gpu, container=args.container)
     if unused := [typed[name] for name in typed if name not in _WITHOUT_RECIPE]:
-        raise ConfigError(f"{unused[0]} changes a recipe, and none is named. Add --recipe.", ["--recipe"])
+        raise ConfigError(f"{unused[0]} requires a recipe to apply to. Add --recipe.", ["--recipe"])
     length = getattr(args, _SEQ_LENGTH, None)
     if any(size is not None and size < 1 for size in (args.num_gpus, length)):
         raise ConfigError("-ng and -sl must be 1 or more.")

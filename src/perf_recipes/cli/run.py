@@ -35,8 +35,8 @@ def main(args: argparse.Namespace) -> int:
     on_cpu_by_choice = not gpus and resolution.is_typed("target.num_gpus") and count <= _MAX_CPU_RANKS
     if count > gpus and cfg.target.proxy != "local" and not on_cpu_by_choice:
         raise ConfigError(
-            f"The recipe is for {count} GPUs, and this machine has {gpus or 'none'}. Add --proxy local to shrink it to "
-            "this machine, or start run_script.py under torchrun on a cluster.",
+            f"The recipe is for {count} GPUs, but this machine has {gpus or 'none'}. Add --proxy local to shrink it "
+            "to this machine, or start run_script.py under torchrun on a cluster.",
             ["target.num_gpus", "target.proxy"],
         )
     folder = Path(args.out) if args.out else run_folder.default_folder(cfg)

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The flags of `run_script.py`, which `perf-recipes run` shares."""
     add_flags(parser)
     add = parser.add_argument_group("output").add_argument
-    add("--out", metavar="DIR", help="the run folder (default: a new one under runs/)")
+    add("--out", metavar="DIR", help="the run directory (default: a new one under runs/)")
     add("-d", "--dryrun", action="store_true", help="resolve and check, print the config, and stop; needs no torch")
     add("--json", action="store_true", help="with --dryrun, print one JSON object")
     add("--save_config_filepath", metavar="FILE", help="also write the resolved config here")
@@ -72,7 +72,9 @@ def _as_typed(args: argparse.Namespace, hook: Hook) -> Resolution:
 def dry_run(args: argparse.Namespace, hook: Hook = set_what_was_typed) -> int:
     """Resolve for the cluster, whatever machine this is. The config goes to standard output, and words to errors."""
     if not args.dryrun:
-        raise ConfigError("--json goes with --dryrun. A run's figures are in its folder's metrics.jsonl.", ["--json"])
+        raise ConfigError(
+            "--json requires --dryrun. A run's metrics are in metrics.jsonl in its run directory.", ["--json"]
+        )
     ranks = Ranks.from_environment()
     resolution = derive(_as_typed(args, hook), world_size=ranks.world_size if ranks.rendezvous else None)
     findings = check(resolution)

@@ -32,7 +32,7 @@ def exit_status(command: Callable[[], int], *, as_json: bool = False) -> int:
     except OSError as error:
         if error.filename is None:
             raise
-        refusal = ConfigError(f"Cannot use {error.filename}: {error.strerror}. Mend that, or name another place.")
+        refusal = ConfigError(f"Cannot use {error.filename}: {error.strerror}. Fix that, or choose another path.")
         return _refuse(refusal, as_json)
 
 

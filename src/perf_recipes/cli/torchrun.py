@@ -31,9 +31,9 @@ def main() -> int:
     wanted = os.environ.get(machine.EXPECTED_GPUS, "")
     if wanted.isdecimal() and (seen := machine.visible_gpus()) < int(wanted):  # before waiting for the other nodes
         print(
-            f"error: On node {machine.node_name()} the job sees {seen or 'no'} GPU{'s' * (seen > 1)}, and needs "
-            f"{wanted}. Check nvidia-smi there, and that the job is given GPUs: by Slurm's gres, or by a pod's "
-            "--runtime-class.",
+            f"error: On node {machine.node_name()} the job sees {seen or 'no'} GPU{'s' * (seen > 1)}, but needs "
+            f"{wanted}. Check nvidia-smi there, and that the job is allocated GPUs (GRES on Slurm, --runtime-class on "
+            "Kubernetes).",
             file=sys.stderr,
         )
         return FAILED

@@ -21,7 +21,7 @@ from perf_recipes.results.folder import METRICS
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Only the folder."""
-    parser.add_argument("folder", metavar="DIR", help="the job's folder, which `launch --submit --wait` printed")
+    parser.add_argument("folder", metavar="DIR", help="the job's directory, which `launch --submit --wait` printed")
 
 
 def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
@@ -43,14 +43,16 @@ def follow(folder: Path) -> int:
     def lines() -> Iterator[str]:
         endings.append((yield from watching))
 
-    print(f"Following the job. Ctrl-C leaves it running, and this comes back to it: {again}", flush=True)
+    print(f"Following the job. Ctrl-C leaves it running; to follow it again: {again}", flush=True)
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         progress.follow(lines(), Path(job.out, METRICS) if job.out else None, cfg.train.train_iters)
     except KeyboardInterrupt:
         cancel = f"scancel {job.job}" if job.launcher == SLURM else f"kubectl delete {job.job}"
         cancel += f" -n {job.namespace}" * bool(job.namespace)
-        print(f"\nThe job is still running or queued. Come back with `{again}`, or end it with `{cancel}`.", flush=True)
+        print(
+            f"\nThe job is still running or queued. Follow it with `{again}`, or cancel it with `{cancel}`.", flush=True
+        )
         return INTERRUPTED
     finally:
         watching.close()
@@ -75,6 +77,6 @@ def _conclude(job: Submitted, cfg: ConfigContainer, folder: Path, ending: Ending
         return FAILED
     print(to_text(result))
     if ending.succeeded is False and not result.result.exit_status:
-        print(f"FAILED all the same: {ending.words}.")
+        print(f"FAILED: the log passes, but the scheduler reports a failure: {ending.words}.")
         return FAILED
     return result.result.exit_status
