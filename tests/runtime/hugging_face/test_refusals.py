@@ -54,7 +54,7 @@ def test_the_command_exports_with_a_tokenizer(run, tmp_path, capsys):
     (tokenizer / "config.json").write_text("{}")
     assert main(["export", str(run), "--out", str(out), "--tokenizer", str(tokenizer), "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
-    assert result["notes"] == ["The tokenizer has 300 tokens, and the model's vocabulary covers only the first 256."]
+    assert result["notes"] == ["The tokenizer has 300 tokens, but the model's vocabulary covers only the first 256."]
     assert result["files"] == ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
     document = json.loads((out / "config.json").read_text())
     assert (document["bos_token_id"], document["eos_token_id"], document["dtype"]) == (None, 7, "bfloat16")
@@ -127,7 +127,7 @@ def test_what_transformers_would_compute_differently_is_found(name, key, value):
 
 def test_a_model_without_a_counterpart_is_not_exported(tmp_path):
     runs.train_and_save(runs.config("llama", rotary_percent=0.5), tmp_path)
-    with pytest.raises(ConfigError, match=r"model.rotary_percent is 0.5 here and 1.0 there"):
+    with pytest.raises(ConfigError, match=r"model.rotary_percent is 0.5 here but 1.0 in Transformers"):
         export(tmp_path, tmp_path / "model")
 
 
@@ -144,7 +144,8 @@ def test_another_architecture_is_refused_by_its_keys_before_torch_loads(model, t
     """
     result = commands.run(sys.executable, "-c", script, cwd=tmp_path)
     assert result.stdout == "False\n"
-    assert "model.num_layers is 2 here and 4 there; model.rotary_base is 10000.0 here and 500000.0" in result.stderr
+    said = "model.num_layers is 2 here but 4 in Transformers; model.rotary_base is 10000.0 here but 500000.0"
+    assert said in result.stderr
 
 
 def edit_weights(folder, **changes):
@@ -166,7 +167,7 @@ def edit_config(folder, **changes):
         (lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs"), "missing or damaged"),
         (lambda folder: edit_config(folder, quantization_config={"quant_method": "awq"}), "quantized with awq"),
         (lambda folder: edit_config(folder, model_type="mistral"), "is not supported"),
-        (lambda folder: edit_weights(folder, **{NORM: None}), f"lacks {NORM}"),
+        (lambda folder: edit_weights(folder, **{NORM: None}), f"is missing {NORM}"),
         (lambda folder: edit_weights(folder, **{NORM: torch.ones(32, dtype=torch.int8)}), "quantized to I8"),
         (lambda folder: edit_weights(folder, **{"score.weight": torch.ones(2)}), "does not use: score.weight"),
     ],
