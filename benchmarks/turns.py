@@ -73,7 +73,7 @@ class _Turn:
 
     def _wait(self) -> None:
         self._pipe.recv()
-        self._counts = not self._on_gpu  # there the first step takes back the memory that was handed to the others
+        self._counts = False  # the first step takes back the memory that was handed to the others
         self._began = self._clock()
 
     def after_step(self, loss: float) -> None:
