@@ -23,6 +23,8 @@ def test_a_resumed_run_follows_an_unbroken_one(recipe, backend, tmp_path):
     line = (
         f"{recipe} --proxy local --backend {backend} -ms 8 --mode pretrain train.eval_iters=1 model.hidden_dropout=0.1"
     )
+    if backend == "nvidia":  # so that it needs neither Apex nor DeepEP
+        line += " model.gradient_accumulation_fusion=false model.moe_flex_dispatcher_backend=null"
     whole = train(resolved(line), tmp_path / "whole")
     with pytest.raises(RunStopped):
         train(resolved(f"{line} train.exit_interval=5"), tmp_path / "cut")
