@@ -15,11 +15,15 @@ class Routing:
     """Tensor-parallel ranks of one expert, each of which needs the token."""
     multiple: int = 1
     """What the router pads each expert's count to."""
+    gathered_for: int = 0
+    """Under the allgather dispatcher, a rank's own experts, whose tokens it picks from those of its whole group."""
 
     def follow(self, cfg: ConfigContainer, multiple: int) -> None:
         """Take the facts from `cfg`."""
         self.experts, self.topk = cfg.model.num_moe_experts or 0, cfg.model.moe_router_topk
         self.copies, self.multiple = expert_tensor_parallel_size(cfg), multiple
+        gathers = cfg.model.moe_token_dispatcher_type == "allgather"
+        self.gathered_for = gathers * self.experts // cfg.model.expert_model_parallel_size
 
 
 ROUTING = Routing()

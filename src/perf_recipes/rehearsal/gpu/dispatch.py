@@ -163,8 +163,10 @@ def _replay(func: Any, args: Any, result: Any) -> Callable[[Any], Any] | None:
 def _follow_values(func: Any, args: Any, kwargs: Any, tensors: list[Any], output: Any, result: Any) -> None:
     """Repeat on the host an op that makes counts from counts."""
     if func is _aten.sum.dim_IntList and _is_routing_map(args[0]) and args[1] == [0]:
-        LEDGER.routed_rows = args[0].shape[0] * ROUTING.topk * ROUTING.copies
-        values.write(output, even_shares(args[0].shape[0] * ROUTING.topk, ROUTING.experts, ROUTING.multiple))
+        tokens, experts = args[0].shape
+        shares = even_shares(tokens * ROUTING.topk, ROUTING.experts, ROUTING.multiple)[:experts]
+        LEDGER.routed_rows = sum(shares) if ROUTING.gathered_for else tokens * ROUTING.topk * ROUTING.copies
+        values.write(output, shares)
     elif output is result and _is_determined(func, tensors, output):
         values.write(output, _on_host(func, args, kwargs))
     elif func._schema.is_mutable:
@@ -178,7 +180,8 @@ def _is_determined(func: Any, tensors: list[torch.Tensor], output: torch.Tensor)
 
 
 def _is_routing_map(tensor: torch.Tensor) -> bool:
-    return tensor.dtype in values.COUNT_TYPES and not values.is_known(tensor) and tensor.shape[1:] == (ROUTING.experts,)
+    by_expert = tensor.shape[1:] in ((ROUTING.experts,), (ROUTING.gathered_for,))
+    return tensor.dtype in values.COUNT_TYPES and not values.is_known(tensor) and by_expert
 
 
 def _on_host(func: Any, args: Any, kwargs: Any) -> Any:
@@ -195,6 +198,8 @@ def _data_dependent(func: Any, args: Any, kwargs: Any) -> Any:
     if not is_meta(args[0]) or kwargs.get("output_size") is not None:
         return _compute(func, args, kwargs)
     LEDGER.read_on_host()
+    if func is _aten.masked_select.default and ROUTING.gathered_for:  # the routed tokens' probabilities
+        return empty([LEDGER.routed_rows or 0], args[0].dtype)
 
     def stand_in(tensor: torch.Tensor) -> torch.Tensor:
         if not is_meta(tensor) or values.is_known(tensor):
