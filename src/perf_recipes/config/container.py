@@ -11,6 +11,7 @@ from perf_recipes.config import sections
 from perf_recipes.config.model import ModelConfig
 from perf_recipes.config.section import Section
 from perf_recipes.config.spellings import ALIASES, DTYPE_KEYS, REFUSED
+from perf_recipes.config.standing import OURS
 from perf_recipes.config.values import conform, copied
 from perf_recipes.credentials import is_secret
 from perf_recipes.errors import ConfigError, UnknownKeyError
@@ -141,7 +142,7 @@ _DECLARED = {f"{name}.{key}": kind for name, cls in _SECTIONS.items() for key, k
 def _megatron_fields() -> dict[str, tuple[Any, Any]]:
     from perf_recipes.config.megatron_fields import FIELDS  # Recipes seldom need the table.
 
-    return FIELDS
+    return FIELDS | {key: (annotation, FIELDS[key][1]) for key, annotation in OURS.items()}
 
 
 @functools.cache
@@ -150,7 +151,7 @@ def canonical_key(key: str) -> str:
     if key in ALIASES:
         return ALIASES[key]
     if key in REFUSED:
-        raise UnknownKeyError(f"{key} would have no effect: {REFUSED[key]}. Leave it out.", [key])
+        raise UnknownKeyError(f"{key} would have no effect: {REFUSED[key]}.", [key])
     if key in _DECLARED or re.fullmatch(r"env_vars\.[A-Za-z_]\w*", key, re.ASCII) or key in _megatron_fields():
         return key
     raise UnknownKeyError(f"Unknown key {key}. {_suggestion(key)}", [key])
@@ -168,7 +169,12 @@ def canonical_setting(key: str, value: object) -> tuple[str, Any]:
         return home, conform(key, value, int | str | None)
     if home == "model.cuda_graph_modules" and not isinstance(value, list):  # As Megatron-Core reads it.
         value = [] if value in (None, "full") else str(value).split(",")
-    return home, conform(key, value, _DECLARED[home] if home in _DECLARED else _megatron_fields()[home][0])
+    return home, conform(key, value, annotation_of(home))
+
+
+def annotation_of(key: str) -> Any:
+    """The type of the values that a canonical key takes."""
+    return _DECLARED[key] if key in _DECLARED else _megatron_fields()[key][0]
 
 
 def known_keys() -> list[str]:

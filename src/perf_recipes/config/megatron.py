@@ -3,9 +3,24 @@
 from typing import Any, Literal
 
 from perf_recipes.config.container import ConfigContainer
+from perf_recipes.config.standing import OURS
 
 # Names that Megatron-Core has deprecated for another spelling, which is passed instead.
 _DEPRECATED = {"model.cuda_graph_scope", "model.moe_hybridep_num_sms", "model.moe_deepep_num_sms"}
+
+
+def foreign_settings(cfg: ConfigContainer) -> dict[str, Any]:
+    """The keys that are not ours and differ from Megatron-Core's defaults, each with that default."""
+    held = {
+        f"{section.NAME}.{name}": value
+        for section in (cfg.model, cfg.ddp, cfg.optimizer)
+        for name, value in section._undeclared.items()
+    }
+    if not held:
+        return {}
+    from perf_recipes.config.megatron_fields import FIELDS
+
+    return {key: FIELDS[key][1] for key, value in held.items() if key not in OURS and value != FIELDS[key][1]}
 
 
 def megatron_settings(cfg: ConfigContainer, section: Literal["model", "ddp", "optimizer"]) -> dict[str, Any]:
@@ -24,6 +39,7 @@ def megatron_settings(cfg: ConfigContainer, section: Literal["model", "ddp", "op
     }
     if section == "model":
         settings["mtp_num_layers"] = cfg.model.mtp_num_layers or None  # Megatron-Core tests it against None.
+        settings["offload_modules"] = cfg.model.offload_modules or []  # Megatron-Core iterates over it.
         settings["is_hybrid_model"] = cfg.model.hybrid_layer_pattern is not None
         if cfg.model.moe_flex_dispatcher_backend is None:
             del settings["moe_flex_dispatcher_backend"]

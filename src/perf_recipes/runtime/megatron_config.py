@@ -5,13 +5,15 @@ from typing import Any, Literal
 
 import torch
 from megatron.core.activations import squared_relu
-from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
 
 from perf_recipes.config import ConfigContainer, megatron_settings
+from perf_recipes.config.megatron import foreign_settings
+from perf_recipes.errors import ConfigError
 
 # Megatron-Core picks its fused kernels by the identity of these functions.
 _ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {
@@ -55,3 +57,24 @@ def ddp_config(cfg: ConfigContainer) -> Any:
 def optimizer_config(cfg: ConfigContainer) -> Any:
     """The optimizer's config."""
     return OptimizerConfig(**_settings(cfg, "optimizer"))
+
+
+def check_passed_on(cfg: ConfigContainer, **backend_settings: Any) -> None:
+    """Megatron-Core's objection to a key that our rules do not cover is bad input, like any other refusal."""
+    if keys := list(foreign_settings(cfg)):
+        try:
+            validated(cfg, **backend_settings)
+        except (AssertionError, ValueError, NotImplementedError) as error:
+            message = f"Megatron-Core refuses this config, which sets {', '.join(keys)}: {str(error).rstrip('.')}."
+            raise ConfigError(f"{message} `perf-recipes check` suggests a fix.", keys) from error
+
+
+def validated(cfg: ConfigContainer, **backend_settings: Any) -> dict[str, Any]:
+    """All three by section, after the checks that Megatron-Core puts off until it builds the wrapper and optimizer."""
+    model, ddp, optimizer = transformer_config(cfg, **backend_settings), ddp_config(cfg), optimizer_config(cfg)
+    ddp.finalize()
+    if not ddp.use_megatron_fsdp:
+        DistributedDataParallel._validate_config(model, ddp)
+    optimizer.validate()
+    optimizer.finalize_optimizer_config()
+    return {"model": model, "ddp": ddp, "optimizer": optimizer}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megatron.core.optimizer import get_megatron_optimizer
+from megatron.core.optimizer import get_megatron_optimizer, get_mup_config_overrides, get_standard_config_overrides
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from perf_recipes.config import ConfigContainer
@@ -13,7 +13,12 @@ from perf_recipes.runtime.megatron_config import optimizer_config
 def build_optimizer(cfg: ConfigContainer, backend: Backend, chunks: list[Any]) -> Any:
     """The optimizer over this rank's model chunks."""
     config = optimizer_config(cfg)
-    return backend.build_optimizer(lambda: get_megatron_optimizer(config, chunks, use_gloo_process_groups=False))
+    by_group = get_standard_config_overrides(config)
+    if (model := chunks[0].config).use_mup:  # the model has scaled its initial weights and its logits already
+        by_group |= get_mup_config_overrides(config, model.mup_width_mult, config.optimizer)
+    return backend.build_optimizer(
+        lambda: get_megatron_optimizer(config, chunks, by_group, use_gloo_process_groups=False)
+    )
 
 
 def build_schedule(cfg: ConfigContainer, optimizer: Any) -> Any:

@@ -17,6 +17,7 @@ class StepRecord:
         other_losses: MTP and router losses by Megatron's names, before their weights.
         skipped: The optimizer declined the update.
         timers_s: The parts of the step that `logger.timing_log_level` asks for, by Megatron's names.
+        statistics: "num zeros" in the gradient and the "max attention logit", where the config asks for them.
     """
 
     step: int
@@ -27,6 +28,7 @@ class StepRecord:
     other_losses: dict[str, float]
     skipped: bool
     timers_s: dict[str, float] = field(default_factory=dict)
+    statistics: dict[str, float] = field(default_factory=dict)
 
     @property
     def finite(self) -> bool:

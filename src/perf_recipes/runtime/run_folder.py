@@ -113,6 +113,8 @@ def metrics_line(record: StepRecord, validation_loss: float | None = None, memor
         **({} if validation_loss is None else {"validation_loss": _finite(validation_loss)}),
         **({"timers_s": record.timers_s} if record.timers_s else {}),
     }
+    if record.statistics:
+        row["statistics"] = {name: _finite(value) for name, value in record.statistics.items()}
     if memory:
         row["peak_memory_gib"], row["peak_memory_reserved_gib"], row["peak_memory_rank"] = dataclasses.astuple(memory)
     return json.dumps(row | {"format_version": FORMAT_VERSION})

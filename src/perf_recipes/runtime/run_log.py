@@ -61,6 +61,7 @@ def step_line(cfg: ConfigContainer, records: Sequence[StepRecord]) -> str:
         f"lm loss: {_mean([record.loss for record in records])}",
         *(f"{name}: {_mean([record.other_losses[name] for record in records])}" for name in last.other_losses),
         f"grad norm: {last.grad_norm:.3f}",
+        *(f"{name}: {round(value, 3)}" for name, value in last.statistics.items()),
         f"number of skipped iterations: {sum(record.skipped for record in records):3d}",
         f"number of nan iterations: {sum(not record.finite for record in records):3d}",
     ]

@@ -13,10 +13,11 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.runtime import data, distributed, timers
+from perf_recipes.runtime.attention_logits import AttentionLogits
 from perf_recipes.runtime.backends.base import Backend, TrainingParts
 from perf_recipes.runtime.faults.stops import Reason, Stops
 from perf_recipes.runtime.losses import LossMeter, forward_step
-from perf_recipes.runtime.megatron_config import transformer_config
+from perf_recipes.runtime.megatron_config import check_passed_on, transformer_config
 from perf_recipes.runtime.model import build_model
 from perf_recipes.runtime.optimizer import build_optimizer, build_schedule
 from perf_recipes.runtime.overlap import ParameterGather, connect_gradients
@@ -43,6 +44,8 @@ class Trainer:
         self._forward_backward = self.duties.forward_backward(get_forward_backward_func())
         self._update = self.duties.update(self.optimizer.step)
         self.meter = LossMeter(cfg, self.config, groups, backend.device)
+        tracked = config.qk_clip or config.log_max_attention_logit
+        self._logits = AttentionLogits(self.model, self.optimizer, groups, backend.device) if tracked else None
         self._timers = timers.StepTimers(cfg, self.config, backend.device)
         self._microbatches = self.data.load(1)
         self._ended = time.perf_counter()
@@ -78,7 +81,9 @@ class Trainer:
         # Outside the schedule, so that under a full-iteration graph it comes after the replay.
         careful = self.cfg.rerun_state_machine.check_for_nan_in_loss or self.cfg.target.mode == "pretrain"
         with self._timers.timing(timers.OPTIMIZER):
-            updated, grad_norm, _ = (False, None, None) if careful and not losses.isfinite().all() else self._update()
+            declined = careful and not losses.isfinite().all()
+            updated, grad_norm, zeros = (False, None, None) if declined else self._update()
+            statistics = self._statistics(updated, zeros)
         if updated:
             self.updates_done += 1
             self.schedule.step(increment=1)
@@ -107,7 +112,17 @@ class Trainer:
             other_losses=dict(zip(self.meter.names[1:], others[: -len(Reason)], strict=True)),
             skipped=not updated,
             timers_s=self._timers.take(),
+            statistics=statistics,
         )
+
+    def _statistics(self, updated: bool, zeros: float | None) -> dict[str, float]:
+        """Each is read on the host, so there is none unless the config asks. QK clipping goes with its logits."""
+        found = {}
+        if self.cfg.get("optimizer.log_num_zeros_in_grad"):
+            found["num zeros"] = math.nan if zeros is None else float(zeros)
+        if self._logits:
+            found["max attention logit"] = self._logits.settle(clip=self.config.qk_clip and updated)
+        return found
 
     def evaluate(self) -> float:
         """The mean loss over `train.eval_iters` held-out batches, the same ones each time."""
@@ -126,6 +141,8 @@ class Trainer:
 
     def _compute_gradients(self) -> Any:
         self.duties.before_step()
+        if self._logits:
+            self._logits.reset()
         for chunk in self.model:
             chunk.zero_grad_buffer()
         self.optimizer.zero_grad()
@@ -189,6 +206,7 @@ def _attention_choice_undone() -> Iterator[None]:
 def training(cfg: ConfigContainer, backend: Backend) -> Iterator[Trainer]:
     """Set up a resolved config for training on this rank, and leave the process as it was afterwards."""
     with backend.active(), _deterministic(cfg.get("model.deterministic_mode")), _attention_choice_undone():
+        check_passed_on(cfg, **backend.model_settings())
         config = transformer_config(cfg, **backend.model_settings())  # its checks come before any collective
         with distributed.joined(cfg, backend.ranks, backend.device), distributed.parallel_groups(cfg, config) as groups:
             trainer = Trainer(cfg, config, backend, groups)

@@ -25,6 +25,7 @@ def scalars(cfg: ConfigContainer, record: StepRecord) -> dict[str, float]:
         "lm loss": record.loss,
         **record.other_losses,
         "grad-norm": record.grad_norm,
+        **{name.replace(" ", "-"): value for name, value in record.statistics.items()},
         "learning-rate": record.learning_rate,
         "iteration-time": record.step_s,
         "tokens-per-second": tokens_per_s,

@@ -25,7 +25,6 @@ def first_step(cfg):
     [
         (tiny.llama, {"window_size": [4, 4]}),
         (tiny.llama, {"attn_logit_softcapping": 30.0}),
-        (tiny.llama, {"qk_clip": True}),
         (tiny.deepseek, {"q_lora_rank": None}),
         (tiny.hybrid, {"use_mamba_mem_eff_path": False}),
     ],

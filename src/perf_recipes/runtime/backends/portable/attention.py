@@ -19,6 +19,7 @@ from perf_recipes.runtime.backends.portable.tiled_attention import tiled_attenti
 from perf_recipes.runtime.backends.portable.windows_and_sinks import windowed_attention, with_sink
 
 _LONGEST_TILED = 2048  # beyond this, PyTorch's CPU kernel skips enough masked keys to be the faster one
+_ROWS_OF_SCORES = 256
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float = 0.0) -> Tensor:
@@ -62,6 +63,21 @@ def attention(
     return y.flatten(2) if sinks is None else y[-length:, ..., :width].flatten(2)
 
 
+@torch.no_grad()
+def largest_logits(query: Tensor, key: Tensor, scale: float | None, window: int | None) -> Tensor:
+    """Each head's largest score among those that the mask leaves. A few rows of scores exist at a time."""
+    q, k = (t.float().permute(1, 2, 0, 3) for t in (query, key))
+    k, found = k.repeat_interleave(q.shape[1] // k.shape[1], 1), []
+    positions = torch.arange(len(query), device=q.device)
+    for start in range(0, len(query), _ROWS_OF_SCORES):
+        rows = positions[start : start + _ROWS_OF_SCORES]
+        distance = rows[:, None] - positions
+        hidden = (distance < 0) | (distance >= (window or len(query)))
+        found.append((q[:, :, rows] @ k.mT).masked_fill_(hidden, -torch.inf).amax((0, 2, 3)))
+    largest: Tensor = torch.stack(found).amax(0) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    return largest
+
+
 class CausalAttention(nn.Module):
     """Megatron-Core's ``core_attention`` slot."""
 
@@ -77,8 +93,6 @@ class CausalAttention(nn.Module):
         lacking = {
             "window_size": config.window_size is not None and config.window_size[1] != 0,  # it would see ahead
             "attn_logit_softcapping": config.attn_logit_softcapping is not None,
-            "qk_clip": config.qk_clip,
-            "log_max_attention_logit": config.log_max_attention_logit,
         }
         for name, is_set in lacking.items():
             if is_set:
@@ -87,6 +101,8 @@ class CausalAttention(nn.Module):
                     "it, or use the nvidia backend."
                 )
         self.scale = softmax_scale
+        self.tracks_logits: bool = config.qk_clip or config.log_max_attention_logit
+        self.current_max_attn_logits: Tensor | None = None
         self.dropout: float = config.attention_dropout
         self.sequence_parallel: bool = config.sequence_parallel
         windowed = is_layer_window_attention(config.window_size, config.window_attn_skip_freq, layer_number)
@@ -129,6 +145,9 @@ class CausalAttention(nn.Module):
                 "The portable backend's attention does not support attention bias or packed sequences."
             )
         dropout = self.dropout if self.training else 0.0
+        if self.tracks_logits:
+            largest, earlier = largest_logits(query, key, self.scale, self.window), self.current_max_attn_logits
+            self.current_max_attn_logits = largest if earlier is None else largest.maximum(earlier)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
             return attention(query, key, value, self.scale, dropout, window=self.window, sinks=sinks)
