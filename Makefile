@@ -4,7 +4,7 @@ PYTHON ?= $(firstword $(shell for p in python3.12 python3; do \
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: setup demo test test-proxies test-sweeps test-gpu lint bench rehearse-all rehearse-catalogue differential faults
+.PHONY: setup demo test test-proxies test-sweeps test-gpu lint bench rehearse-all rehearse-catalogue differential key-sweep faults
 .PHONY: test-layouts test-versions against-bridge fingerprints gpu-bench predictions isolation fit golden surface testbeds testbed-slurm testbed-kubernetes
 
 setup: $(VENV)/.installed
@@ -84,6 +84,9 @@ rehearse-catalogue: setup
 
 differential: setup
 	PYTHONPATH=tests $(BIN)/python tests/checks/run_differential.py $(ARGS)
+
+key-sweep: setup
+	PYTHONPATH=tests $(BIN)/python tests/checks/run_key_sweep.py $(ARGS)
 
 faults: setup
 	PYTHONPATH=tests $(BIN)/python tests/runtime/faults/kill_at_random.py $(ARGS)

@@ -16,7 +16,9 @@ def at(document, key):
     return functools.reduce(lambda part, name: part[int(name) if name.isdigit() else name], key.split("."), document)
 
 
-@pytest.mark.parametrize("case", [c for c in CASES if c["topic"] == "verdicts"], ids=lambda case: case["id"])
+@pytest.mark.parametrize(
+    "case", [c for c in CASES if c["topic"] in ("verdicts", "checks")], ids=lambda case: case["id"]
+)
 def test_case(case, capsys, monkeypatch):
     monkeypatch.chdir(FOLDER)
     main([*case["command"], *["--json"] * (not case.get("text_only"))])

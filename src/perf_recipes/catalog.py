@@ -51,6 +51,11 @@ def _family_names(recipe: RecipeName) -> tuple[str, ...]:
     return (package, "nemotron") if package == "nemotronh" else (package,)
 
 
+def has_recipe(name: str) -> bool:
+    """Whether the catalogue has a recipe of this name."""
+    return name in _modules()
+
+
 def is_saved_config(spec: str) -> bool:
     """Whether `spec` names a YAML file."""
     return spec.lower().endswith((".yaml", ".yml"))

@@ -1,14 +1,55 @@
-"""What checks return, and the wording that they share."""
+"""Rules, what they find, and the wording that they share."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.values import show
 from perf_recipes.errors import ConfigError
-from perf_recipes.rules import IMPOSSIBLE
+
+RULES: dict[str, "Rule"] = {}
+"""Every rule that has been declared, by name. Importing `perf_recipes.checks` declares them all."""
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    """Declared once, in the module that applies it.
+
+    Attributes:
+        name: It stays the same from release to release.
+        kind: "impossible" if Megatron-Core, Transformer Engine or a dispatcher raises on the config, while building or
+            in the first step. "policy" if it would be ignored, run wrongly or slowly, or fail only on the real
+            hardware or at Megatron-LM's entry point.
+        forceable: Whether `--force` goes past it. Not if the run would then report the wrong job, or not save.
+    """
+
+    name: str
+    kind: Literal["impossible", "policy"]
+    forceable: bool = True
+
+    def __post_init__(self) -> None:
+        if RULES.setdefault(self.name, self) != self:
+            raise ValueError(f"Another rule is already named {self.name}.")
+
+    def error(self, keys: tuple[str, ...], message: str, *proposals: dict[str, object]) -> "Problem":
+        """A problem that stops the run."""
+        return self.problem(keys, message, *proposals, is_warning=False)
+
+    def warning(self, keys: tuple[str, ...], message: str, *proposals: dict[str, object]) -> "Problem":
+        """A problem that does not."""
+        return self.problem(keys, message, *proposals, is_warning=True)
+
+    def problem(
+        self, keys: tuple[str, ...], message: str, *proposals: dict[str, object], is_warning: bool
+    ) -> "Problem":
+        """Either of the two."""
+        return Problem(keys, message, is_warning, self.name, proposals=proposals)
+
+
+INPUT = Rule("input", "policy")
+UNCHECKED = Rule("unchecked", "policy")
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,14 +66,14 @@ class Problem:
     keys: tuple[str, ...]
     message: str
     is_warning: bool = False
-    rule: str = "input"
+    rule: str = INPUT.name
     fix: tuple[str, ...] = ()
     proposals: tuple[dict[str, object], ...] = field(default=(), repr=False, compare=False)
 
     @property
     def kind(self) -> str:
         """Either "impossible", if the libraries fail on it, or "policy", if the run would not be what was meant."""
-        return "impossible" if self.rule in IMPOSSIBLE else "policy"
+        return RULES.get(self.rule, INPUT).kind
 
     def as_json(self) -> dict[str, Any]:
         """The entry of `errors` or `warnings` in `--json` output."""
@@ -57,6 +98,11 @@ class Findings:
         """Whether there are no errors."""
         return not self.errors
 
+    @property
+    def unchecked(self) -> list[str]:
+        """The keys that only Megatron-Core can check, if it could not be asked."""
+        return [key for problem in self.warnings if problem.rule == UNCHECKED.name for key in problem.keys]
+
     def raise_errors(self) -> None:
         """Raise the errors, if there are any, as one `ConfigError` with a line for each."""
         if self.errors:
@@ -70,16 +116,6 @@ def findings_of(problems: Sequence[Problem]) -> Findings:
         errors=[problem for problem in problems if not problem.is_warning],
         warnings=[problem for problem in problems if problem.is_warning],
     )
-
-
-def error(rule: str, keys: tuple[str, ...], message: str, *proposals: dict[str, object]) -> Problem:
-    """A problem that stops the run."""
-    return Problem(keys, message, rule=rule, proposals=proposals)
-
-
-def warning(rule: str, keys: tuple[str, ...], message: str, *proposals: dict[str, object]) -> Problem:
-    """A problem that does not."""
-    return Problem(keys, message, is_warning=True, rule=rule, proposals=proposals)
 
 
 def setting(cfg: ConfigContainer, key: str) -> str:
@@ -99,12 +135,11 @@ def rounded(key: str, value: int, unit: int) -> list[dict[str, object]]:
     return [{key: multiple} for multiple in (below, below + unit) if multiple]
 
 
-def must_divide(cfg: ConfigContainer, rule: str, key: str, by: str, value: int | None = None) -> Iterator[Problem]:
+def must_divide(cfg: ConfigContainer, rule: Rule, key: str, by: str, value: int | None = None) -> Iterator[Problem]:
     """The problem, if `key` is not a multiple of the key `by`. `value` stands in for a `key` that is derived."""
     value, unit = value or cfg.get(key), cfg.get(by)
     if value and unit and value % unit:
-        yield error(
-            rule,
+        yield rule.error(
             (key, by),
             f"{key}={value} is not a multiple of {by}={unit}. "
             f"Try {nearest_multiples(value, unit)}, or make {by} a divisor of {value}.",

@@ -93,5 +93,8 @@ def holds(expression: str, value: float) -> bool:
         for pattern, reduce in _REDUCTIONS:
             rest = pattern.sub(reduce, rest)
     if rest not in ("T", "F"):
-        raise ConfigError(f"{expression!r} is not a test of the value. Write it like 'value >= 500'.", ["--threshold"])
+        raise ConfigError(
+            f"{expression!r} is not a comparison of `value` with a number. Write it like 'value >= 500'.",
+            ["--threshold"],
+        )
     return rest == "T"

@@ -2,9 +2,7 @@
 
 import argparse
 
-from support.differential import NOT_REHEARSED, cases, command_lines, disagreements, rehearse_cases
-
-from perf_recipes.rules import IMPOSSIBLE
+from support.differential import IMPOSSIBLE, cases, command_lines, disagreements, rehearse_cases
 
 
 def main():
@@ -16,7 +14,7 @@ def main():
     rehearse_cases(found)
     wrong, refused = disagreements(found), sum(bool(case.rules) for case in found)
     shown = {rule for case in found if len(case.rules) == 1 and case.failure for rule in case.rules}
-    silent = sorted(IMPOSSIBLE - NOT_REHEARSED - shown)
+    silent = sorted(IMPOSSIBLE - shown)
     print(*wrong, sep="\n")
     print(f"{len(found) - refused} accepted, {refused} refused as impossible, {len(wrong)} disagreements.")
     print(f"{len(shown)} rules were the only refusal of a config that failed. Never so: {', '.join(silent) or 'none'}.")

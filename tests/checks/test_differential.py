@@ -2,11 +2,9 @@
 
 from support import differential
 
-from perf_recipes.rules import IMPOSSIBLE
-
 
 def test_every_impossibility_rule_has_a_trigger_that_only_it_refuses():
-    assert set(differential.TRIGGERS) == IMPOSSIBLE - differential.NOT_REHEARSED
+    assert set(differential.TRIGGERS) == differential.IMPOSSIBLE
     found = differential.cases(differential.TRIGGERS.values())
     assert [case.rules for case in found] == [{rule} for rule in differential.TRIGGERS]
 

@@ -1,30 +1,25 @@
 """Every rule fires, and the fix that it offers passes when a user types it."""
 
-import re
-from pathlib import Path
-
 import pytest
 from support.command_lines import DEEPSEEK, LLAMA, resolved
 from support.mistakes import EXPORTED, MISTAKES
 
-from perf_recipes import checks
 from perf_recipes.checks import check
-from perf_recipes.rules import IMPOSSIBLE, POLICY
+from perf_recipes.findings import RULES, Rule
 
 # The remedy is a choice that only the user can make, or is in the shell.
-WITHOUT_FIX = {"hybrid-pattern", "per-layer-list", "whole-nodes", "data-source", *EXPORTED}
+WITHOUT_FIX = {"hybrid-pattern", "per-layer-list", "unread-layer-list", "whole-nodes", "data-source", *EXPORTED}
 NEED_FILES = {"data-size", "data-repeats"}  # test_indexed.py has their cases.
 
 
-def test_every_rule_has_one_kind_and_a_case():
-    assert not IMPOSSIBLE & POLICY
-    assert (IMPOSSIBLE | POLICY) - set(MISTAKES) == {"input", "world-size", "layout-syntax", *NEED_FILES}
-    source = "".join(path.read_text() for path in Path(checks.__file__).parents[1].rglob("*.py"))
-    used = set(
-        re.findall(r'(?:error|warning|Conflict|(?:needs|without|must_divide))\(\s*(?:cfg,\s*)?"([a-z0-9-]+)",', source)
-    )
-    assert len(used) > 100
-    assert used <= IMPOSSIBLE | POLICY
+def test_every_rule_has_a_case():
+    declared = set(RULES) - {"bottleneck-width"}  # which the test of a new kind of layer may have added
+    assert declared - set(MISTAKES) == {"input", "world-size", "layout-syntax", "unchecked", *NEED_FILES}
+
+
+def test_a_rule_cannot_be_declared_twice_in_different_ways():
+    with pytest.raises(ValueError, match="already named batch-size"):
+        Rule("batch-size", "policy")
 
 
 @pytest.mark.parametrize("rule", MISTAKES)
@@ -45,7 +40,7 @@ def test_the_rule_fires_and_its_fix_passes(rule):
 def test_advice_that_would_break_another_rule_is_completed():
     (error,) = check(resolved("llama3_8b_pretrain_8gpu_gb300_fp8mx -tp 2 model.ffn_hidden_size=101")).errors
     assert error.fix == ("model.ffn_hidden_size=64",)
-    assert error.message.endswith("What passes: model.ffn_hidden_size=64")
+    assert error.message.endswith("Suggested fix: model.ffn_hidden_size=64")
 
 
 def test_force_makes_errors_loud_warnings_but_not_a_wrong_world_size():

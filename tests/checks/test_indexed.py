@@ -26,10 +26,10 @@ def found(words):
 @pytest.mark.parametrize(
     ("words", "rule", "message"),
     [
-        ("--vocab_size 999", "data-vocabulary", "holds token id 999, which is outside model.vocab_size=999"),
+        ("--vocab_size 999", "data-vocabulary", "contains token id 999, which is outside model.vocab_size=999"),
         ("-sl 990", "data-size", "has 990 tokens for training"),
         ("train.eval_interval=1", "data-size", "has 10 tokens for validation"),
-        ("train.eval_interval=1 dataset.split=100", "evaluation", "holds none out"),
+        ("train.eval_interval=1 dataset.split=100", "evaluation", "leaves none"),
         ("-ms 15", "data-repeats", "2.0 times over"),
         ("dataset.weights=[1,2]", "data-source", "a weight above 0 for each of the 1 paths"),
         ("dataset.split=0,1", "data-source", "the first above 0"),

@@ -44,7 +44,10 @@ def test_the_change_that_is_named_fits_and_passes(line, remedy):
 
 @pytest.mark.parametrize(
     ("recipe", "lengths", "refused_above"),
-    [(DENSE, range(8192, 26624, 512), 1.05), (f"{QUANTIZED} --cuda_graph_impl local", range(6144, 14336, 256), 1.15)],
+    [
+        (DENSE, range(8192, 26624, 512), 1.05),
+        (f"{QUANTIZED} --cuda_graph_impl transformer_engine", range(6144, 14336, 256), 1.15),
+    ],
 )
 def test_a_growing_sequence_passes_then_warns_then_is_refused_later_where_evidence_is_thin(
     recipe, lengths, refused_above

@@ -1,12 +1,15 @@
 import gzip
 
 import pytest
-from support.command_lines import DEEPSEEK, LLAMA, LLAMA_FSDP, LLAMA_PIPELINE, NANO, SUPER, resolved
+from support.command_lines import DEEPSEEK, DEEPSEEK_MX, LLAMA, LLAMA_FSDP, LLAMA_PIPELINE, NANO, SUPER, resolved
 
+from perf_recipes import ConfigError
 from perf_recipes.checks import check
+from perf_recipes.cli import main
 
 LAYOUT = "model.pipeline_model_parallel_layout"
 PATTERN = "model.hybrid_layer_pattern"
+SAFE_LOSS = "model.cross_entropy_fusion_impl=native"
 
 # A command line with one mistake: what its error says, and what to add to the line to follow that advice.
 CASES = {
@@ -24,7 +27,7 @@ CASES = {
     f"{LLAMA} -tp 2 model.ffn_hidden_size=101": ("Try 100 or 102", "model.ffn_hidden_size=102"),
     f"{LLAMA} model.kv_channels=33": ("is odd", "model.kv_channels=34"),
     f"{LLAMA} -ep 2": ("the model has no experts", "-ep 1"),
-    f"{LLAMA} -vp 2": ("there is no pipeline to interleave", "-vp None"),
+    f"{LLAMA} -vp 2": ("interleaving requires pipeline parallelism", "-vp None"),
     f"{LLAMA} -pp 8 --num_layers 4": ("Use fewer stages, or 8 layers", "--num_layers 8"),
     f"{LLAMA} -mb 1 model.num_layers_in_last_pipeline_stage=1": ("Leave out model.num_layers_in_last", "-pp 2"),
     f"{DEEPSEEK} {LAYOUT}=null": (f"Try {LAYOUT}=Et*3|(t*4|)*14ttmL", f"'{LAYOUT}=Et*3|(t*4|)*14ttmL'"),
@@ -54,8 +57,8 @@ CASES = {
     f"{NANO} {PATTERN}=ME --num_layers 3": ("has 2 layers", "--num_layers 2"),
     f"{NANO} -ng 16 -pp 2 {PATTERN}=MEM": (f"Try {PATTERN}=ME|M", f"'{PATTERN}=ME|M'"),
     f"{NANO} model.mtp_num_layers=1": ("mtp_hybrid_override_pattern=null", "model.mtp_hybrid_override_pattern=*E"),
-    f"{NANO} --moe_a2a_overlap true": ("needs a transformer", "--moe_a2a_overlap false"),
-    f"{LLAMA} model.tp_comm_overlap=true": ("overlaps sequence parallelism's collectives", "-tp 2"),
+    f"{NANO} --moe_a2a_overlap true": ("does not support hybrid models", "--moe_a2a_overlap false"),
+    f"{LLAMA} model.tp_comm_overlap=true": ("it requires sequence parallelism", "-tp 2"),
     f"{LLAMA} --proxy local --cuda_graph_scope full_iteration": ("has no CUDA graphs", "--cuda_graph_scope ''"),
     f"{LLAMA} --backend portable mixed_precision.fp8=e4m3": ("does not quantize", "--backend nvidia"),
     f"{DEEPSEEK} -pp 2 -vp 2 '{LAYOUT}=Et*20|t*20|t*21m|L'": (
@@ -111,7 +114,7 @@ def test_text_must_fill_one_sample(tmp_path):
     [
         ("absent", "does not exist"),
         ("empty", "is empty"),
-        ("", "is a folder"),
+        ("", "is a directory"),
         ("archive", "not UTF-8"),
         ("wide", "not UTF-8"),
     ],
@@ -119,7 +122,7 @@ def test_text_must_fill_one_sample(tmp_path):
 def test_an_unusable_data_file_stops_only_a_run(tmp_path, name, fault):
     for file, content in FILES.items():
         (tmp_path / file).write_bytes(content)
-    resolution = resolved(f"{LLAMA} --data text --dataset_paths {tmp_path / 'good'} {tmp_path / name}")
+    resolution = resolved(f"{LLAMA} {SAFE_LOSS} --data text --dataset_paths {tmp_path / 'good'} {tmp_path / name}")
     (warning,), (error,) = check(resolution).warnings, check(resolution, running=True).errors
     assert check(resolution).ok
     assert fault in warning.message
@@ -129,7 +132,7 @@ def test_an_unusable_data_file_stops_only_a_run(tmp_path, name, fault):
 @pytest.mark.parametrize(
     ("line", "key"),
     [
-        (f"{DEEPSEEK} -sl 128 --dataset_paths {__file__}", "model.moe_router_force_load_balancing"),
+        (f"{DEEPSEEK} {SAFE_LOSS} -sl 128 --dataset_paths {__file__}", "model.moe_router_force_load_balancing"),
         (f"{LLAMA} model.q_lora_rank=8", "model.q_lora_rank"),
         (f"{LLAMA} model.moe_router_topk=4", "model.moe_router_topk"),
     ],
@@ -159,3 +162,109 @@ def test_an_exported_variable_that_contradicts_the_config_is_refused(line, name,
     (error,) = check(resolved(line, **{name: value})).errors
     assert error.keys[0] == f"env_vars.{name}"
     assert check(resolved(f"{line} --backend portable", **{name: value})).ok
+
+
+@pytest.mark.parametrize(
+    ("line", "name", "value"),
+    [
+        (DEEPSEEK_MX, "CUDA_DEVICE_MAX_CONNECTIONS", "1"),
+        (DEEPSEEK_MX, "NVTE_CUTEDSL_FUSED_GROUPED_MLP", "0"),
+        (LLAMA, "CUDA_LAUNCH_BLOCKING", "1"),
+        (LLAMA, "TORCH_NCCL_BLOCKING_WAIT", "1"),
+        (f"{LLAMA} --nccl_ub true", "NCCL_NVLS_ENABLE", "0"),
+    ],
+)
+def test_an_exported_variable_that_defeats_a_feature_is_warned_of(line, name, value):
+    def slow(**exported):
+        return [one.keys[0] for one in check(resolved(line, **exported)).warnings if one.rule == "slow-environment"]
+
+    assert (slow(), slow(**{name: value})) == ([], [f"env_vars.{name}"])
+
+
+@pytest.mark.parametrize(
+    ("line", "override", "completed"),
+    [
+        (LLAMA, "model.rope_scaling_factor=4", "model.rope_scaling=true"),
+        (LLAMA, "model.window_attn_skip_freq=2", "model.window_size=[127,0]"),
+        (
+            LLAMA,
+            "model.yarn_beta_fast=16",
+            "model.position_embedding_type=yarn model.yarn_original_max_position_embeddings=8",
+        ),
+        (LLAMA, "scheduler.lr_wsd_decay_iters=5", "scheduler.lr_decay_style=WSD"),
+        (LLAMA, "mixed_precision.fp8_recipe=mxfp8", "mixed_precision.fp8=e4m3"),
+        (LLAMA, "model.mup_base_hidden_size=256", "model.use_mup=true"),
+        (LLAMA, "model.cpu_offloading=true", "-ol 2"),
+        (LLAMA, "model.recompute_modules=[moe]", "model.recompute_modules=[mlp]"),
+        (NANO, "model.moe_aux_loss_coeff=0", "model.moe_router_load_balancing_type=none"),
+    ],
+)
+def test_a_setting_that_would_do_nothing_is_warned_of_until_it_would(line, override, completed):
+    def idle(words):
+        warnings = check(resolved(f"{line} {words}"), ask_megatron=False).warnings
+        return [one for one in warnings if one.rule in ("unused-setting", "idle-feature")]
+
+    (warning,) = idle(override)
+    assert override.partition("=")[0] in warning.keys
+    assert idle(f"{override} {completed}") == []
+
+
+def test_a_refusal_names_the_first_cause():
+    findings = check(resolved(f"{LLAMA_PIPELINE} -ol 4"))
+    (error,) = findings.errors
+    assert "cannot be used with model.pipeline_model_parallel_size=4" in error.message
+    assert "layer offloading does not support pipeline parallelism" in error.message
+    assert [warning for warning in findings.warnings if warning.keys[0] == error.keys[0]] == []
+
+
+@pytest.mark.parametrize(
+    "words", ["dataset.data_path=a", "dataset.blend=[a]", "dataset.blend_per_split=[a]", "--dataset_root a"]
+)
+def test_another_way_to_name_data_is_answered_with_ours(words):
+    with pytest.raises(ConfigError, match="--dataset_paths"):
+        resolved(f"{LLAMA} {words}")
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "said"),
+    [
+        ("", 0, ""),
+        ("--image nvcr.io/nvidia/nemo:26.06.01", 0, ""),
+        ("--mode pretrain", 0, "can make training unstable before Transformer Engine 2.19"),
+        ("--mode pretrain --image nvcr.io/nvidia/nemo:26.10.00", 0, ""),
+        ("--mode pretrain --image nvcr.io/nvidia/nemo:26.06.01", 2, "model.cross_entropy_fusion_impl=native"),
+        (f"--mode pretrain --image nvcr.io/nvidia/nemo:26.06.01 {SAFE_LOSS}", 0, ""),
+    ],
+)
+def test_an_unsafe_kernel_matters_only_for_real_training_on_an_older_library(words, status, said, capsys):
+    assert main(["check", LLAMA, *words.split()]) == status
+    err = capsys.readouterr().err
+    assert said in err if said else "cross_entropy" not in err
+
+
+def test_the_recipes_value_gives_way_before_one_that_follows_a_flag():
+    resolution = resolved("qwen3_30b_a3b_pretrain_8gpu_b200_bf16 -ol 2")
+    model = resolution.config.model
+    assert (model.cpu_offloading, resolution.original.model.cuda_graph_impl, model.cuda_graph_impl) == (
+        True,
+        "transformer_engine",
+        "none",
+    )
+    (error,) = check(resolved(f"{NANO} -ol 2")).errors
+    assert "hybrid models do not support layer offloading" in error.message
+
+
+@pytest.mark.parametrize(
+    ("words", "modules"),
+    [
+        ("model.qk_clip=true --cuda_graph_impl none", []),
+        (
+            "model.qk_clip=true model.moe_token_dispatcher_type=alltoall model.moe_shared_expert_overlap=true",
+            ["moe_router"],
+        ),
+    ],
+)
+def test_an_inherited_list_gives_way_to_several_rules_in_turn(words, modules):
+    resolution = resolved(f"{DEEPSEEK} {words}")
+    assert resolution.config.model.cuda_graph_modules == modules
+    assert [error for error in check(resolution, ask_megatron=False).errors if "memory" not in error.rule] == []

@@ -56,8 +56,8 @@ def test_the_environment_of_a_saved_config_still_follows_the_layout(tmp_path):
         (lambda text: text.replace("train:\n", "train:\n  train_iters: 3\n"), "duplicate key"),
         (lambda text: text.replace("\n  num_layers", "\n\tnum_layers"), "not valid YAML"),
         (lambda text: text[: text.index("train:")], "cut short"),
-        (lambda text: "", "holds no sections"),
-        (lambda text: "17", "holds no sections"),
+        (lambda text: "", "contains no config sections"),
+        (lambda text: "17", "contains no config sections"),
     ],
 )
 def test_a_damaged_file_is_refused_with_the_cause(tmp_path, edit, cause):

@@ -242,7 +242,7 @@ def test_a_bad_site_file_is_named(tmp_path, text, words):
         (f"workloadrun {LLAMA} --api-group cre", "nvcre.nvidia.com or"),
         (f"workloadrun {LLAMA} --threshold 'avgTflopsPerGpu=value > 1'", "Did you mean avgTFLOPsPerGPU?"),
         (f"workloadrun {LLAMA} --threshold 'busBandwidthGBps=value > 1'", "could not fail"),
-        (f"workloadrun {LLAMA} --threshold goodputRatio=0.9", "not a test"),
+        (f"workloadrun {LLAMA} --threshold goodputRatio=0.9", "not a comparison"),
         (f"workloadrun {LLAMA} --threshold 'avgTFLOPsPerGPU=value > 1' logger.log_throughput=false", "not measured"),
     ],
 )

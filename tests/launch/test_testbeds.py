@@ -250,7 +250,7 @@ def test_our_checks_catch_what_the_server_lets_through(cluster):
     run, job = by_kind(written(f"workloadrun {RACK}")), by_kind(written(f"trainjob {RACK}"))
     mistakes = {
         "no metric": (run, lambda k: k["WorkloadRun"]["spec"].update(thresholds={"avgTflops": "value > 1"})),
-        "not a test": (run, lambda k: k["WorkloadRun"]["spec"].update(thresholds={"goodputRatio": "value => 1"})),
+        "not a comparison": (run, lambda k: k["WorkloadRun"]["spec"].update(thresholds={"goodputRatio": "value => 1"})),
         "no ComputeDomain": (job, lambda k: k.pop("ComputeDomain")),
         "not among": (job, lambda k: pod_template(k)["spec"].pop("resourceClaims")),
         "No container uses": (job, lambda k: pod_template(k)["spec"]["containers"][0]["resources"].pop("claims")),

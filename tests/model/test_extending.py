@@ -9,7 +9,7 @@ from perf_recipes import cli
 from perf_recipes.checks import check
 from perf_recipes.config import GPUS, Gpu, flops_per_token, parameter_count
 from perf_recipes.fabric.traffic import recipe_traffic
-from perf_recipes.findings import must_divide
+from perf_recipes.findings import Rule, must_divide
 from perf_recipes.model.context import Width
 from perf_recipes.model.kernels import linear, tensor_parallel
 from perf_recipes.model.layers import KINDS
@@ -42,7 +42,9 @@ class Bottleneck(DecoderLayer):
         yield Operation(total(linear(self.ctx, one) for one in self.weights).add(tensor_parallel(self.ctx)), ("mlp",))
 
     def constraints(self):
-        return must_divide(self.cfg, "bottleneck-width", "model.kv_lora_rank", "model.tensor_model_parallel_size")
+        return must_divide(
+            self.cfg, Rule("bottleneck-width", "impossible"), "model.kv_lora_rank", "model.tensor_model_parallel_size"
+        )
 
     def proxy_sizes(self, is_typed):
         yield {"kv_lora_rank": 16}

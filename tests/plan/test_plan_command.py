@@ -50,7 +50,7 @@ def test_what_does_not_fit_still_gets_its_plan(capsys):
     assert main(["plan", LLAMA, "-mb", "8"]) == 0
     out, err = capsys.readouterr()
     assert "DOES NOT FIT" in out
-    assert "What passes" in err
+    assert "Suggested fix" in err
 
 
 def test_the_page_holds_three_plots_and_fetches_nothing(tmp_path):

@@ -32,7 +32,7 @@ CASES = {
     f"{LLAMA} checkpoint.ckpt_format=zarr": "must be one of torch_dist, not 'zarr'",
     f"{LLAMA} --max_step 3": "Unknown flag --max_step. Did you mean --max_steps?",
     f"{LLAMA} --task sft": "invalid choice",
-    f"{LLAMA} --first_k_dense_replace 1": "for transformers with MoE layers",
+    f"{LLAMA} --first_k_dense_replace 1": "requires a transformer with MoE layers",
     f"{LLAMA} -g h100": "is for gb300, not -g h100",
     f"{LLAMA} --proxy local -ng 64": "Give --nproc instead",
     f"{LLAMA} --proxy local -ng 2 --nproc 4": "disagree",

@@ -104,14 +104,15 @@ def test_inherited_values_follow(line):
     assert {key: resolution.config.get(key) for key in CASES[line]} == CASES[line]
     assert check(resolution).errors == []
     before, after = resolution.original.flat(aliases=False), resolution.config.flat(aliases=False)
-    changed = {key for key in before if before[key] != after.get(key)}
+    untouched = resolved(resolution.original.target.recipe).config  # what differs from that is a change
+    changed = {key for key in before if after.get(key) not in (before[key], untouched.get(key))}
     assert changed <= {change.key for change in resolution.adapted if change.why} | set(resolution.typed)
 
 
 def test_an_exported_variable_wins_and_is_reported():
     resolution = resolved(DEEPSEEK, CUDA_DEVICE_MAX_CONNECTIONS="8", SOME_TOKEN="secret")
     assert [change.as_json() for change in resolution.adapted] == [
-        {"key": "env_vars.CUDA_DEVICE_MAX_CONNECTIONS", "from": 32, "to": 8, "why": "it is exported"}
+        {"key": "env_vars.CUDA_DEVICE_MAX_CONNECTIONS", "from": 32, "to": 8, "why": "exported in the shell"}
     ]
     assert "SOME_TOKEN" not in resolution.config.env_vars
 

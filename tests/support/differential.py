@@ -3,22 +3,26 @@
 What `check` accepts must build and step. What it refuses as impossible must raise. Run it all with `make differential`.
 """
 
+import contextlib
 import random
+import re
 import shlex
 from collections import defaultdict
 from dataclasses import dataclass
 
 from perf_recipes import ConfigError, tuning
 from perf_recipes.checks import check
-from perf_recipes.config import GPUS, data_parallel_size
+from perf_recipes.config import data_parallel_size
+from perf_recipes.findings import RULES
 from perf_recipes.rehearsal import sampling, wheel
-from perf_recipes.rehearsal.processes import Job, RehearsalError, run_jobs
+from perf_recipes.rehearsal.processes import Job, RehearsalError, run_jobs, warm_process
 from perf_recipes.resolve import Resolution, add_flags, apply_flags, apply_overrides, derive, parse_args, select_recipe
 from perf_recipes.resolve.flags import Parser
-from perf_recipes.rules import IMPOSSIBLE
 from support.command_lines import DEEPSEEK, DEEPSEEK_MX, LLAMA, LLAMA_PIPELINE, NANO, SUPER
+from support.key_values import OUR_KEYS, values
 from support.mistakes import FP8, GPT_OSS, H100, LAYOUT, MISTAKES, MXFP8, PATTERN, QWEN, QWEN_MX
 
+IMPOSSIBLE = {name for name, rule in RULES.items() if rule.kind == "impossible" and name in MISTAKES}
 RECIPES = [LLAMA, H100, FP8, MXFP8, LLAMA_PIPELINE, DEEPSEEK, DEEPSEEK_MX, QWEN, QWEN_MX, GPT_OSS, NANO, SUPER]
 # A line for each rule. Most of the full-size ones break the same rule on a small model.
 TRIGGERS = {rule: line for rule, line in MISTAKES.items() if rule in IMPOSSIBLE} | {
@@ -41,63 +45,8 @@ TRIGGERS = {rule: line for rule, line in MISTAKES.items() if rule in IMPOSSIBLE}
     "offloaded-layers": f"{H100} -ol 2",
 }
 TRIGGERS = {rule: line for rule, line in TRIGGERS.items() if rule in IMPOSSIBLE}
-CHOICES = {
-    "target.num_gpus": "4 8 12 16",
-    "model.tensor_model_parallel_size": "1 2 2 3 4",
-    "model.pipeline_model_parallel_size": "1 2 2 3",
-    "model.virtual_pipeline_model_parallel_size": "null 2",
-    "model.context_parallel_size": "1 2",
-    "model.expert_model_parallel_size": "1 2 4 8",
-    "model.expert_tensor_parallel_size": "1 2",
-    "model.sequence_parallel": "true false",
-    "model.num_layers": "2 3 4 5",
-    "model.hidden_size": "128 264 384",
-    "model.ffn_hidden_size": "256 328",
-    "model.seq_length": "128 250 384",
-    "model.num_attention_heads": "4 6 16",
-    "model.num_query_groups": "1 2 3",
-    "model.num_moe_experts": "8 12 32",
-    "model.moe_ffn_hidden_size": "128 200",
-    "model.moe_router_topk": "1 2 4 6",
-    "model.mtp_num_layers": "0 1 2",
-    "model.mamba_num_groups": "1 2 3",
-    "model.share_embeddings_and_output_weights": "true",
-    "model.qk_layernorm": "true false",
-    "model.normalization": "LayerNorm",
-    "model.hidden_dropout": "0.1",
-    "model.recompute_granularity": "null full selective",
-    "model.recompute_modules": "[mlp] [moe] [moe_act] [layernorm] [mla_up_proj] [core_attn] [shared_experts]",
-    "model.cpu_offloading_num_layers": "1",
-    "model.cuda_graph_impl": "none none transformer_engine full_iteration",
-    "model.cuda_graph_modules": "[attn] [attn,mlp] [moe_router] [moe_preprocess] [moe]",
-    "model.moe_flex_dispatcher_backend": "null hybridep ncclep",
-    "model.moe_shared_expert_overlap": "true",
-    "model.moe_router_fusion": "true false",
-    "model.moe_permute_fusion": "true false",
-    "model.moe_router_force_load_balancing": "false",
-    "model.bias_activation_fusion": "true false",
-    "model.apply_rope_fusion": "true false",
-    "model.cross_entropy_loss_fusion": "false",
-    "model.gradient_accumulation_fusion": "false",
-    "model.calculate_per_token_loss": "true",
-    "model.overlap_p2p_comm": "true false",
-    "mixed_precision.fp8": "null e4m3",
-    "mixed_precision.fp8_param_gather": "true false",
-    "comm_overlap.overlap_moe_expert_parallel_comm": "true false",
-    "comm_overlap.delay_wgrad_compute": "true false",
-    "comm_overlap.overlap_grad_reduce": "false",
-    "comm_overlap.overlap_param_gather": "false",
-    "ddp.grad_reduce_in_fp32": "true",
-    "ddp.use_megatron_fsdp": "true",
-    "optimizer.use_distributed_optimizer": "false",
-    "optimizer.use_precision_aware_optimizer": "true false",
-    "optimizer.lr": "1e-6 1e-2",
-    "train.micro_batch_size": "1 2 3",
-    "train.global_batch_size": "8 12 16",
-    "train.train_iters": "5 500",
-}
-# The job's own size, and text that cannot be parsed, are not things that a rehearsed rank can be given.
-NOT_REHEARSED = {"world-size", "layout-syntax"}
+# Every key can be drawn. These decide the most, so half of the draws are from them.
+MAIN_KEYS = [key for key in OUR_KEYS if re.search(r"parallel_size|num_gpus|recompute|cuda_graph_|overlap|fp8$", key)]
 
 
 def command_lines(count, seed=0):
@@ -105,8 +54,8 @@ def command_lines(count, seed=0):
     rng, lines = random.Random(seed), dict.fromkeys(TRIGGERS.values())
     while len(lines) < count:
         start = rng.choice(list(TRIGGERS.values())) if rng.random() < 1 / 3 else rng.choice(RECIPES)
-        keys = rng.sample(sorted(CHOICES), rng.randint(1, 3))
-        lines[" ".join([start, *(f"{key}={rng.choice(CHOICES[key].split())}" for key in keys)])] = None
+        keys = {rng.choice(rng.choice((OUR_KEYS, MAIN_KEYS))): None for _ in range(rng.randint(1, 4))}
+        lines[" ".join([start, *(shlex.quote(f"{key}={rng.choice(values(key))}") for key in keys)])] = None
     return list(lines)[:count]
 
 
@@ -143,6 +92,7 @@ def resolve_small(line):
 def build_and_step(cfg, backend, _ledger):
     from perf_recipes.runtime.trainer import training
 
+    cfg.logger.timing_log_level = 0  # a rehearsal has no time to measure
     with training(cfg, backend) as trainer:
         for _ in range(sampling.steps_to_settle(cfg)):
             trainer.step()
@@ -151,30 +101,40 @@ def build_and_step(cfg, backend, _ledger):
 @dataclass
 class Case:
     line: str
-    cfg: object
-    rules: set  # The impossibility rules that refuse it; empty if it is accepted.
+    resolution: Resolution
+    rules: set | None = None  # The impossibility rules that refuse it; empty if it is accepted.
     failure: str | None = None
+
+    @property
+    def cfg(self):
+        return self.resolution.config
 
     @property
     def process(self):
         """Cases that agree on this share a warm process."""
-        variables = sorted((name, str(value)) for name, value in self.cfg.env_vars.items() if name.startswith("NVTE_"))
-        on_import = [pair for pair in variables if "NORM" not in pair[0] and "NONDETERMINISTIC" not in pair[0]]
-        return GPUS[self.cfg.target.gpu].compute_capability[0], *on_import
+        generation, variables = warm_process(self.cfg)
+        return generation, *variables
+
+
+def resolved_cases(lines):
+    for line in lines:
+        with contextlib.suppress(ConfigError):  # A flag and an override that disagree.
+            yield Case(line, resolve_small(line))
+
+
+def judged(found):
+    """Those that are accepted or refused as impossible. A refusal by policy predicts nothing."""
+    kept = []
+    for case in found:
+        findings = check(case.resolution)
+        assert not findings.unchecked, findings.warnings
+        case.rules = {error.rule for error in findings.errors if error.kind == "impossible"}
+        kept += [case] * bool(case.rules or findings.ok)
+    return kept
 
 
 def cases(lines):
-    """Those of the lines that are accepted or refused as impossible. A refusal by policy predicts nothing."""
-    found = []
-    for line in lines:
-        try:
-            resolution = resolve_small(line)
-        except ConfigError:  # A flag and an override that disagree.
-            continue
-        errors = check(resolution).errors
-        if (rules := {error.rule for error in errors if error.kind == "impossible"}) or not errors:
-            found.append(Case(line, resolution.config, rules))
-    return found
+    return judged(resolved_cases(lines))
 
 
 def rehearse_cases(found, at_once=2):

@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 from perf_recipes import ConfigContainer, catalog, cli
+from perf_recipes.findings import RULES
 from perf_recipes.resolve.flags import Parser
 from support import nccl_logs, training_logs
 from support.listings import cluster, racks
@@ -114,6 +115,7 @@ def surface():
     with tempfile.TemporaryDirectory() as folder:
         lines = [*_python(), *_commands(), *_json(Path(folder))]
     lines += [f"key {key}" for key in ConfigContainer().flat()]
+    lines += [f"rule {name}" for name in RULES if name != "bottleneck-width"]  # which a test declares
     lines += [f"recipe {module}.{name}_config" for name, module in catalog._modules().items()]
     return sorted(lines)
 

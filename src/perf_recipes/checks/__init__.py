@@ -1,10 +1,11 @@
-"""Pure rules over a resolved config. They change nothing, and report every problem at once, each with a fix."""
+"""Rules over a resolved config. They change nothing, and report every problem at once, each with a fix."""
 
 from dataclasses import replace
 from typing import Any
 
 from perf_recipes.checks import (
     alignment,
+    architecture,
     batch,
     conflicts,
     data,
@@ -12,10 +13,13 @@ from perf_recipes.checks import (
     environment,
     grids,
     hardware,
+    idle,
     launch,
     memory,
+    passed_on,
     pipeline,
     placement,
+    risks,
     schedule,
     unused,
 )
@@ -23,16 +27,20 @@ from perf_recipes.checks.fixes import with_fix
 from perf_recipes.config.racks import Racks
 from perf_recipes.credentials import masked
 from perf_recipes.errors import ConfigError
-from perf_recipes.findings import Findings, Problem, findings_of
+from perf_recipes.findings import RULES, Findings, Problem, findings_of
 from perf_recipes.model.spec import ModelSpec, flops_per_token, parameter_count
 from perf_recipes.resolve import Resolution
-from perf_recipes.rules import UNFORCEABLE
 
 __all__ = ["Findings", "Problem", "Racks", "check", "failure_summary", "summary"]
 
 
 def check(
-    resolution: Resolution, *, running: bool = False, world_size: int | None = None, racks: Racks | None = None
+    resolution: Resolution,
+    *,
+    running: bool = False,
+    world_size: int | None = None,
+    racks: Racks | None = None,
+    ask_megatron: bool = True,
 ) -> Findings:
     """Find everything that would stop the run, or that its user should know.
 
@@ -41,12 +49,21 @@ def check(
         running: Whether training is about to start here. Otherwise a missing data file may yet exist on the cluster.
         world_size: The ranks that were started, if any were.
         racks: The cluster; by default the fewest racks that hold the job.
+        ask_megatron: Whether keys that are only passed on to Megatron-Core are put to it, in another process. A run
+            that is starting does not ask, since it builds the same objects next.
     """
 
     def find(resolved: Resolution) -> list[Problem]:
-        return _problems(resolved, running, world_size, racks or Racks())
+        found = _problems(resolved, running, world_size, racks or Racks())
+        # Megatron-Core stops at its first objection, which would only repeat one of ours.
+        refused = [one for one in found if not one.is_warning and (one.kind == "impossible" or not resolved.force)]
+        if ask_megatron and not running and all(one.rule in memory.NAMES for one in refused):
+            found += passed_on.problems(resolved.config)
+        return found
 
     found = find(resolution)
+    refused = {problem.keys[0] for problem in found if not problem.is_warning}
+    found = [one for one in found if one.rule != unused.UNUSED_SETTING.name or one.keys[0] not in refused]
     problems = [with_fix(problem, resolution, found, find) for problem in found]
     if resolution.force:
         problems = [_forced(problem) for problem in problems]
@@ -64,21 +81,24 @@ def _problems(resolution: Resolution, running: bool, world_size: int | None, rac
         *layout,
         *(problem for problem in alignment.problems(spec) if problem.keys[0] not in uneven),
         *(memory.problems(resolution, spec) if splits else ()),
+        *architecture.problems(cfg),
         *hardware.problems(resolution),
         *(placement.problems(cfg, racks) if splits and not running else ()),
         *schedule.problems(cfg),
-        *environment.problems(cfg),
-        *conflicts.problems(cfg),
+        *environment.problems(resolution),
+        *risks.problems(resolution, running),
+        *conflicts.problems(resolution),
         *data.problems(cfg, running),
         *duties.problems(resolution, running),
         *unused.problems(resolution, spec),
+        *idle.problems(resolution),
     ]
 
 
 def _forced(problem: Problem) -> Problem:
-    if problem.is_warning or problem.rule in UNFORCEABLE:
+    if problem.is_warning or not RULES[problem.rule].forceable:
         return problem
-    outlook = "expect the run to fail" if problem.kind == "impossible" else "the run may not do what it says"
+    outlook = "expect the run to fail" if problem.kind == "impossible" else "the run may not do what its settings say"
     return replace(
         problem, is_warning=True, message=f"FORCED past the rule {problem.rule}; {outlook}. {problem.message}"
     )
@@ -91,6 +111,7 @@ def summary(resolution: Resolution, findings: Findings) -> dict[str, Any]:
         "errors": [problem.as_json() for problem in findings.errors],
         "warnings": [problem.as_json() for problem in findings.warnings],
         "adapted": [adaptation.as_json() for adaptation in resolution.adapted],
+        "unchecked": findings.unchecked,
         "notes": list(resolution.notes),
         "config": resolution.config.flat(),
         "parameters": parameter_count(resolution.config),
@@ -106,6 +127,7 @@ def failure_summary(error: ConfigError) -> dict[str, Any]:
         "errors": [Problem(error.keys, str(error)).as_json()],
         "warnings": [],
         "adapted": [],
+        "unchecked": [],
         "notes": [],
         "config": {},
         "parameters": None,

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterator
 
-from perf_recipes.findings import Problem, error, nearest_multiples, rounded
+from perf_recipes.findings import Problem, Rule, nearest_multiples, rounded
 from perf_recipes.model.precision import Format
 from perf_recipes.model.spec import ModelSpec
+
+QUANTIZATION_ALIGNMENT = Rule("quantization-alignment", "impossible")
 
 
 def problems(spec: ModelSpec) -> Iterator[Problem]:
@@ -29,4 +31,4 @@ def problems(spec: ModelSpec) -> Iterator[Problem]:
     for name, (value, unit, fact, used) in found.items():
         key, need = f"model.{name}", f"{used.name} matmuls work on blocks of {used.block}"
         message = f"With {key}={value}, {fact}, but {need}. Try {nearest_multiples(value, unit)}."
-        yield error("quantization-alignment", (key,), message, *rounded(key, value, unit))
+        yield QUANTIZATION_ALIGNMENT.error((key,), message, *rounded(key, value, unit))

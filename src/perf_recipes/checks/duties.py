@@ -5,19 +5,19 @@ from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.data.splits import shares
-from perf_recipes.findings import Problem, error, setting, warning
+from perf_recipes.findings import Problem, Rule, setting
 from perf_recipes.resolve import Resolution
 from perf_recipes.resolve.saving import checkpoint_keys
+
+FSDP_CHECKPOINTS = Rule("fsdp-checkpoints", "policy", forceable=False)
+PRETRAIN_UNSAVED = Rule("pretrain-unsaved", "policy")
+RUN_PATHS = Rule("run-paths", "policy")
+EVALUATION = Rule("evaluation", "policy")
+PROFILING = Rule("profiling", "policy")
 
 _START, _END, _RANKS = (f"profiling.profile_{name}" for name in ("step_start", "step_end", "ranks"))
 _PROFILERS = ("profiling.use_pytorch_profiler", "profiling.use_nsys_profiler")
 _MEMORY = "profiling.record_memory_history"
-_NEEDS_ONE_OF = {
-    ("checkpoint.save_interval",): ("checkpoint.most_recent_k", "checkpoint.async_save"),
-    ("logger.wandb_project",): ("logger.wandb_exp_name", "logger.wandb_entity", "logger.wandb_save_dir"),
-    (*_PROFILERS, _MEMORY): (_START, _END, _RANKS),
-    (_MEMORY,): ("profiling.memory_snapshot_path",),
-}
 
 
 def problems(resolution: Resolution, running: bool) -> Iterator[Problem]:
@@ -27,11 +27,6 @@ def problems(resolution: Resolution, running: bool) -> Iterator[Problem]:
     yield from _evaluation(cfg)
     if any(map(cfg.get, (*_PROFILERS, _MEMORY))):
         yield from _profiling(cfg)
-    for switches, keys in _NEEDS_ONE_OF.items():
-        for key in keys:
-            if resolution.is_typed(key) and resolution.changed(key) and not any(map(cfg.get, switches)):
-                message = f"{setting(cfg, key)} has no effect without {' or '.join(switches)}."
-                yield warning("unused-setting", (key, *switches), f"{message} Set that, or leave it out.")
 
 
 def _checkpoints(cfg: ConfigContainer, running: bool) -> Iterator[Problem]:
@@ -41,24 +36,26 @@ def _checkpoints(cfg: ConfigContainer, running: bool) -> Iterator[Problem]:
         message = (
             f"Megatron-FSDP runs cannot save or load checkpoints ({', '.join(setting(cfg, key) for key in keys)})."
         )
-        yield error("fsdp-checkpoints", (fsdp, *keys), f"{message} {way_out}", {fsdp: False})
+        yield FSDP_CHECKPOINTS.error((fsdp, *keys), f"{message} {way_out}", {fsdp: False})
     elif cfg.target.mode == "pretrain" and checkpoint.save_interval is None:
         cause = f"Megatron-FSDP runs cannot save. {way_out}" if cfg.get(fsdp) else "Add --save_interval N."
         message = f"NOTHING IS SAVED: what this run learns is lost when it ends. {cause}"
-        yield warning("pretrain-unsaved", ("checkpoint.save_interval", "target.mode"), message)
+        yield PRETRAIN_UNSAVED.warning(("checkpoint.save_interval", "target.mode"), message)
 
     load, weights = checkpoint.load, checkpoint.pretrained_checkpoint
     faults = {}
     # A job script often names one folder for both, which the first run has yet to make.
     if load and os.path.normpath(load) != os.path.normpath(checkpoint.save or "") and not _is_folder(load):
-        faults["checkpoint.load"] = "is not a folder on this machine"
+        faults["checkpoint.load"] = "is not a directory on this machine"
     if weights and (weights.startswith((".", "/", "~")) or weights.count("/") > 1) and not _is_folder(weights):
-        faults["checkpoint.pretrained_checkpoint"] = "is neither a folder on this machine nor a model's id"
+        faults["checkpoint.pretrained_checkpoint"] = (
+            "is neither a directory on this machine nor a Hugging Face model id"
+        )
     for key in ("checkpoint.save", "logger.tensorboard_dir", "logger.wandb_save_dir"):
         if cfg.get(key) and os.access(cfg.get(key), os.F_OK) and not _is_folder(cfg.get(key)):
-            faults[key] = "is a file, where a folder is needed"
+            faults[key] = "is a file, not a directory"
     for key, fault in faults.items():
-        yield Problem((key,), f"{setting(cfg, key)} {fault}. Check the path.", is_warning=not running, rule="run-paths")
+        yield RUN_PATHS.problem((key,), f"{setting(cfg, key)} {fault}. Check the path.", is_warning=not running)
 
 
 def _is_folder(path: str) -> bool:
@@ -71,20 +68,19 @@ def _evaluation(cfg: ConfigContainer) -> Iterator[Problem]:
         return
     if cfg.train.eval_iters == 0:
         message = f"{setting(cfg, interval)} asks for evaluation, and {iters}=0 for none. Keep one."
-        yield error("evaluation", (interval, iters), message, {iters: 10})
+        yield EVALUATION.error((interval, iters), message, {iters: 10})
     elif cfg.dataset.kind != "mock" and (shares(cfg.dataset.split) or (1, 1))[1] == 0:
-        message = f"{setting(cfg, interval)} needs validation data, and {setting(cfg, split)} holds none out."
-        yield error("evaluation", (interval, split), f"{message} Try {split}=99,1.", {split: "99,1"})
+        message = f"{setting(cfg, interval)} needs validation data, and {setting(cfg, split)} leaves none."
+        yield EVALUATION.error((interval, split), f"{message} Try {split}=99,1.", {split: "99,1"})
 
 
 def _profiling(cfg: ConfigContainer) -> Iterator[Problem]:
     profiling, steps = cfg.profiling, cfg.train.train_iters
     if all(map(cfg.get, _PROFILERS)):
         message = "PyTorch's profiler and Nsight Systems cannot trace one process together. Keep one."
-        yield error("profiling", _PROFILERS, message, {_PROFILERS[0]: False})
+        yield PROFILING.error(_PROFILERS, message, {_PROFILERS[0]: False})
     if not profiling.profile_step_start < profiling.profile_step_end <= steps:
-        yield error(
-            "profiling",
+        yield PROFILING.error(
             (_START, _END, "train.train_iters"),
             f"{setting(cfg, _START)} must be less than {setting(cfg, _END)}, and that at most the run's {steps} steps. "
             "Move them, or lengthen the run.",
@@ -92,4 +88,4 @@ def _profiling(cfg: ConfigContainer) -> Iterator[Problem]:
         )
     if not profiling.profile_ranks or max(profiling.profile_ranks) >= cfg.target.num_gpus:
         message = f"{setting(cfg, _RANKS)} must name ranks from 0 to {cfg.target.num_gpus - 1}. Try [0]."
-        yield error("profiling", (_RANKS, "target.num_gpus"), message, {_RANKS: [0]})
+        yield PROFILING.error((_RANKS, "target.num_gpus"), message, {_RANKS: [0]})

@@ -27,7 +27,7 @@ def with_fix(problem: Problem, resolution: Resolution, problems: list[Problem], 
             changes = _completed(proposal, resolution, find, others, problem.rule, depth)
             if changes is not None and (words := _words(resolution, changes)):
                 as_advised = changes == problem.proposals[0]
-                message = problem.message if as_advised else f"{problem.message} What passes: {' '.join(words)}"
+                message = problem.message if as_advised else f"{problem.message} Suggested fix: {' '.join(words)}"
                 return replace(problem, message=message, fix=words)
     return problem
 

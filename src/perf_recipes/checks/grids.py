@@ -13,11 +13,19 @@ from perf_recipes.config.arithmetic import (
     data_parallel_size,
     expert_data_parallel_size,
     expert_grid_size,
+    expert_weight_shards,
     model_parallel_size,
     weight_shards,
 )
-from perf_recipes.findings import Problem, error, nearest_multiples, rounded, setting
+from perf_recipes.findings import Problem, Rule, nearest_multiples, rounded, setting
 from perf_recipes.resolve.shape import WEIGHT_SHARDS
+
+RANK_GRID = Rule("rank-grid", "impossible")
+SEQUENCE_SPLIT = Rule("sequence-split", "impossible")
+SHARD_COUNT = Rule("weight-shards", "impossible")
+OPTIMIZER_INSTANCES = Rule("optimizer-instances", "impossible")
+
+_EXPERT_SHARDS = "model.expert_tensor_parallel_num_weight_shards"
 
 
 def problems(cfg: ConfigContainer) -> Iterator[Problem]:
@@ -31,8 +39,7 @@ def problems(cfg: ConfigContainer) -> Iterator[Problem]:
         if gpus % size:
             keys = [key for key, factor in factors.items() if factor > 1]
             product = " x ".join(f"{key}={factors[key]}" for key in keys)
-            yield error(
-                "rank-grid",
+            yield RANK_GRID.error(
                 ("target.num_gpus", *keys),
                 f"{product} needs a multiple of {size} GPUs, and the job has {gpus}. "
                 f"Try -ng {nearest_multiples(gpus, size)}, or sizes whose product divides {gpus}.",
@@ -48,8 +55,7 @@ def problems(cfg: ConfigContainer) -> Iterator[Problem]:
         pieces[CP] = model.context_parallel_size
         unit = model.context_parallel_size * (unit if unit % 2 == 0 else 2 * unit)
     if model.seq_length % unit:
-        yield error(
-            "sequence-split",
+        yield SEQUENCE_SPLIT.error(
             ("model.seq_length", *pieces),
             f"model.seq_length={model.seq_length} is not a multiple of {unit}, so it cannot be split for "
             f"{' and '.join(setting(cfg, key) for key in pieces)}. Try {nearest_multiples(model.seq_length, unit)}.",
@@ -59,15 +65,20 @@ def problems(cfg: ConfigContainer) -> Iterator[Problem]:
 
 def _sharding(cfg: ConfigContainer) -> Iterator[Problem]:
     """Weights and optimizer state are sharded over parts of the data-parallel group."""
-    replicas, split, key = data_parallel_size(cfg), cfg.get(TP), "ddp.num_distributed_optimizer_instances"
-    if (shards := cfg.get(WEIGHT_SHARDS)) and (shards % split or replicas % weight_shards(cfg)):
-        fitting = math.gcd(weight_shards(cfg), replicas) * split
-        message = f"{setting(cfg, WEIGHT_SHARDS)} must be {setting(cfg, TP)} times a divisor of DP={replicas}."
-        yield error("weight-shards", (WEIGHT_SHARDS, TP), f"{message} Try {fitting}.", {WEIGHT_SHARDS: fitting})
-    common = math.gcd(replicas * cfg.get(CP), expert_data_parallel_size(cfg))
+    replicas, expert_replicas = data_parallel_size(cfg), expert_data_parallel_size(cfg)
+    for key, by, sharers, name, copies in (
+        (WEIGHT_SHARDS, TP, weight_shards(cfg), "DP", replicas),
+        (_EXPERT_SHARDS, ETP if cfg.get(ETP) else TP, expert_weight_shards(cfg), "expert DP", expert_replicas),
+    ):
+        if cfg.get(key) and (cfg.get(key) % cfg.get(by) or copies % sharers):
+            fitting = math.gcd(sharers, copies) * cfg.get(by)
+            message = f"{setting(cfg, key)} must be {setting(cfg, by)} times a divisor of {name}={copies}."
+            yield SHARD_COUNT.error((key, by), f"{message} Try {fitting}.", {key: fitting})
+    key, common = "ddp.num_distributed_optimizer_instances", math.gcd(replicas * cfg.get(CP), expert_replicas)
     if cfg.get(key) < 1 or common % cfg.get(key):
         fitting = math.gcd(cfg.get(key), common)
         message = (
-            f"{setting(cfg, key)} must divide {common}, the ranks that hold copies of every weight. Try {fitting}."
+            f"{setting(cfg, key)} must divide {common}, the data-parallel size that dense and expert layers share. "
+            f"Try {fitting}."
         )
-        yield error("optimizer-instances", (key, "target.num_gpus"), message, {key: fitting})
+        yield OPTIMIZER_INSTANCES.error((key, "target.num_gpus"), message, {key: fitting})

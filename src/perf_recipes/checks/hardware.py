@@ -5,9 +5,15 @@ from collections.abc import Iterator
 from perf_recipes.checks.needs import BLACKWELL, GENERATIONS, needs
 from perf_recipes.config import GPUS, ConfigContainer, Gpu, expert_tensor_parallel_size
 from perf_recipes.config.arithmetic import EP, TP
-from perf_recipes.findings import Problem, error, setting, warning
+from perf_recipes.findings import Problem, Rule, setting
 from perf_recipes.resolve import Resolution
 from perf_recipes.resolve.overrides import parse_override
+
+GPU_GENERATION = Rule("gpu-generation", "impossible")
+DEEPEP_ON_RACKS = Rule("deepep-on-racks", "policy")
+EXPERTS_LEAVE_NVLINK = Rule("experts-leave-nvlink", "policy")
+TP_OVERLAP_LEAVES_NVLINK = Rule("tp-overlap-leaves-nvlink", "policy")
+TP_LEAVES_NVLINK = Rule("tp-leaves-nvlink", "policy")
 
 _BACKEND = "model.moe_flex_dispatcher_backend"
 
@@ -30,13 +36,13 @@ def _generation(cfg: ConfigContainer, gpu: Gpu) -> Iterator[Problem]:
                 f"{need.feature} ({setting(cfg, need.key)}) needs {GENERATIONS[need.capability]} or later, and {found}."
             )
             proposal = dict(parse_override(word) for word in need.without.split() if "=" in word)
-            yield error("gpu-generation", (need.key, "target.gpu"), f"{message} Try {need.without}.", proposal)
+            yield GPU_GENERATION.error((need.key, "target.gpu"), f"{message} Try {need.without}.", proposal)
     static = cfg.model.moe_expert_rank_capacity_factor is not None and cfg.get(_BACKEND) == "ncclep"
     if static and cfg.mixed_precision.fp8 and gpu.compute_capability < BLACKWELL:
         message = (
             f"NCCL EP on a fixed token budget needs Blackwell or later for FP8, and {found}. Try {_BACKEND}=hybridep."
         )
-        yield error("gpu-generation", (_BACKEND, "target.gpu"), message, {_BACKEND: "hybridep"})
+        yield GPU_GENERATION.error((_BACKEND, "target.gpu"), message, {_BACKEND: "hybridep"})
 
 
 def _nvlink(resolution: Resolution, gpu: Gpu) -> Iterator[Problem]:
@@ -48,14 +54,14 @@ def _nvlink(resolution: Resolution, gpu: Gpu) -> Iterator[Problem]:
             f"{_BACKEND}=deepep expects NVLink nodes of 8 GPUs joined by RDMA, but {cfg.target.gpu} has "
             f"{gpu.gpus_per_node} in a node and NVLink across the rack. Try {_BACKEND}=hybridep."
         )
-        yield error("deepep-on-racks", (_BACKEND, "target.gpu"), message, {_BACKEND: "hybridep"})
+        yield DEEPEP_ON_RACKS.error((_BACKEND, "target.gpu"), message, {_BACKEND: "hybridep"})
     if cfg.model.num_moe_experts and group > reach and cfg.get(EP) > resolution.original.get(EP):
         message = f"{setting(cfg, EP)} is wider than {domain}, so part of each token exchange crosses the network."
-        yield warning("experts-leave-nvlink", (EP, "target.gpu"), f"{message} Use a deeper pipeline instead.")
+        yield EXPERTS_LEAVE_NVLINK.warning((EP, "target.gpu"), f"{message} Use a deeper pipeline instead.")
     if cfg.get(TP) > reach and cfg.comm_overlap.tp_comm_overlap:
         key = "comm_overlap.tp_comm_overlap"
         message = f"{key}=true works over NVLink only, and {setting(cfg, TP)} is wider than {domain}. Try {key}=false."
-        yield error("tp-overlap-leaves-nvlink", (key, TP), message, {key: False})
+        yield TP_OVERLAP_LEAVES_NVLINK.error((key, TP), message, {key: False})
     elif cfg.get(TP) > reach:
         message = f"{setting(cfg, TP)} is wider than {domain}, so every layer waits for the network. Lower it."
-        yield warning("tp-leaves-nvlink", (TP, "target.gpu"), message)
+        yield TP_LEAVES_NVLINK.warning((TP, "target.gpu"), message)

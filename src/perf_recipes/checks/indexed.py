@@ -8,7 +8,13 @@ from pathlib import Path
 from perf_recipes.config import ConfigContainer
 from perf_recipes.data import splits
 from perf_recipes.data.index_file import DamagedIndexError, IndexedFiles
-from perf_recipes.findings import Problem, error, setting, warning
+from perf_recipes.findings import Problem, Rule, setting
+
+DATA_SOURCE = Rule("data-source", "policy")
+DATA_FILES = Rule("data-files", "policy")
+DATA_VOCABULARY = Rule("data-vocabulary", "policy")
+DATA_SIZE = Rule("data-size", "policy")
+DATA_REPEATS = Rule("data-repeats", "policy")
 
 _PATHS, _WEIGHTS, _SPLIT = "dataset.paths", "dataset.weights", "dataset.split"
 _BLOCKS, _BLOCK_TOKENS = 32, 2**14
@@ -19,8 +25,8 @@ def problems(cfg: ConfigContainer, running: bool) -> Iterator[Problem]:
     dataset, opened = cfg.dataset, []
     for prefix in dataset.paths:
         if prefix.endswith((".bin", ".idx")):
-            message = f"Indexed data is named without its ending. Give --dataset_paths {prefix[:-4]}."
-            yield error("data-source", (_PATHS,), message)
+            message = f"--dataset_paths takes a prefix, without .bin or .idx. Give --dataset_paths {prefix[:-4]}."
+            yield DATA_SOURCE.error((_PATHS,), message)
             continue
         if absent := [prefix + ending for ending in (".bin", ".idx") if not _is_file(prefix + ending)]:
             message = f"The job needs {' and '.join(absent)}, which this machine does not have. Check --dataset_paths."
@@ -29,10 +35,13 @@ def problems(cfg: ConfigContainer, running: bool) -> Iterator[Problem]:
                 opened.append(IndexedFiles.open(prefix))
                 continue
             except DamagedIndexError as fault:
-                message = f"The data at {prefix} {fault}. Copy it again, or make it with `perf-recipes data prepare`."
+                message = (
+                    f"The data at {prefix} {fault}. Copy the files again, "
+                    "or make them with `perf-recipes data prepare`."
+                )
             except OSError as fault:
                 message = f"The data at {prefix} cannot be read ({fault.strerror}). Check its permissions."
-        yield Problem((_PATHS,), message, is_warning=not running, rule="data-files")
+        yield DATA_FILES.problem((_PATHS,), message, is_warning=not running)
     for files in opened[:_BLOCKS]:
         yield from _vocabulary(cfg, files, max(_BLOCKS // len(opened), 1))
     too_small = [problem for files in opened for problem in _size(cfg, files, running)]
@@ -40,7 +49,7 @@ def problems(cfg: ConfigContainer, running: bool) -> Iterator[Problem]:
     weights = dataset.weights
     if weights is not None and (len(weights) != len(dataset.paths) or not all(weights)):
         message = f"{setting(cfg, _WEIGHTS)} needs a weight above 0 for each of the {len(dataset.paths)} paths."
-        yield error("data-source", (_WEIGHTS, _PATHS), f"{message} Write --dataset_paths 0.7 web 0.3 code.")
+        yield DATA_SOURCE.error((_WEIGHTS, _PATHS), f"{message} Write --dataset_paths 0.7 web 0.3 code.")
     elif opened and len(opened) == len(dataset.paths) and not too_small:
         yield from _repeats(cfg, opened)
 
@@ -59,10 +68,9 @@ def _tokens(cfg: ConfigContainer, files: IndexedFiles, split: splits.Split) -> i
 def _vocabulary(cfg: ConfigContainer, files: IndexedFiles, blocks: int) -> Iterator[Problem]:
     largest = max((max(array(files.typecode, raw)) for raw in files.blocks(blocks, _BLOCK_TOKENS)), default=0)
     if largest >= cfg.model.vocab_size:
-        yield error(
-            "data-vocabulary",
+        yield DATA_VOCABULARY.error(
             ("model.vocab_size", _PATHS),
-            f"The data at {files.prefix} holds token id {largest}, which is outside "
+            f"The data at {files.prefix} contains token id {largest}, which is outside "
             f"{setting(cfg, 'model.vocab_size')}. Set --vocab_size to that of the tokenizer that made it.",
         )
 
@@ -75,12 +83,11 @@ def _size(cfg: ConfigContainer, files: IndexedFiles, running: bool) -> Iterator[
         use, fix = "validation", "Hold out more, as with dataset.split=90,10, or set train.eval_iters=0."
     else:
         return
-    yield Problem(
+    yield DATA_SIZE.problem(
         (_PATHS, _SPLIT, "model.seq_length"),
         f"The data at {files.prefix} has {tokens:,} tokens for {use} under {setting(cfg, _SPLIT)}, and one sample of "
         f"model.seq_length={length} needs {length + 1}. {fix}",
         is_warning=not running,
-        rule="data-size",
     )
 
 
@@ -94,4 +101,4 @@ def _repeats(cfg: ConfigContainer, opened: list[IndexedFiles]) -> Iterator[Probl
     )
     if round(passes, 6) > 1:
         message = f"The run reads the data at {prefix} {math.ceil(passes * 10) / 10:,} times over."
-        yield warning("data-repeats", (_PATHS, "train.train_iters"), f"{message} Add data, unless that is intended.")
+        yield DATA_REPEATS.warning((_PATHS, "train.train_iters"), f"{message} Add data, unless that is intended.")

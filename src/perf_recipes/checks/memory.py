@@ -6,10 +6,14 @@ from perf_recipes import catalog
 from perf_recipes.checks.making_room import GPU_COUNT, MICRO_BATCH, ways_to_fit
 from perf_recipes.config.arithmetic import CP, EP, PP, TP, VP
 from perf_recipes.config.published import published_results
-from perf_recipes.findings import Problem, error, setting, warning
+from perf_recipes.findings import Problem, Rule, setting
 from perf_recipes.memory.estimate import MemoryEstimate, estimate_memory, memory_of
 from perf_recipes.model.spec import ModelSpec
 from perf_recipes.resolve import Resolution
+
+MEMORY = Rule("memory", "policy")
+STATIC_MEMORY = Rule("static-memory", "policy")
+NAMES = (MEMORY.name, STATIC_MEMORY.name)
 
 _FSDP, _SECTIONS = "ddp.use_megatron_fsdp", ("model.", "ddp.", "optimizer.", "mixed_precision.")
 _ROUTING = ("model.moe_router_force_load_balancing", "model.moe_expert_capacity_factor")
@@ -54,15 +58,15 @@ def problems(resolution: Resolution, spec: ModelSpec) -> Iterator[Problem]:
     else:
         verdict = "That does not fit."
     found = ways_to_fit(cfg, all_of_them=rank.allocated_gib > capacity)
-    advice = "Keep fewer activations or split the model further." if found else "Shrink the model or the sequence."
+    advice = "Store fewer activations, or use more parallelism." if found else "Shrink the model or the sequence."
     # The message names no change itself: the first proposal that passes every check is added to it.
     message, proposals = f"{facts} {verdict} {advice}", ({}, *found)
     if not is_clear:
-        yield warning("memory", keys, message, *proposals)
+        yield MEMORY.warning(keys, message, *proposals)
     elif state > capacity:
-        yield error("static-memory", keys, message, *proposals)
+        yield STATIC_MEMORY.error(keys, message, *proposals)
     else:
-        yield error("memory", keys, message, *proposals)
+        yield MEMORY.error(keys, message, *proposals)
 
 
 def _precedent(resolution: Resolution, estimate: MemoryEstimate) -> str | None:
@@ -75,7 +79,7 @@ def _precedent(resolution: Resolution, estimate: MemoryEstimate) -> str | None:
     for key in _ROUTING:  # Pretraining changes these, and is still the recipe.
         recipe.set(key, cfg.get(key))
     if estimate.peak_allocated_gib <= estimate_memory(recipe).peak_allocated_gib * 1.001:
-        return "NVIDIA's recipe asks for as much"
+        return "NVIDIA's own recipe needs as much"
     others = [key for key in resolution.typed if key.startswith(_SECTIONS) and key not in (*_PUBLISHED.values(), _FSDP)]
     for row in () if others or resolution.saved else published_results():
         same_run = (row.model, row.gpu, row.precision) == (name.model, name.gpu, name.precision)

@@ -15,8 +15,8 @@ DEEP_EP, DEEP_EP_2, HYBRID_EP = "DeepEP", "DeepEP 2 (ElasticBuffer)", "DeepEP wi
 APEX = "Apex (fused_weight_gradient_mlp_cuda)"
 CUDNN_FRONTEND, CUTLASS_DSL = "nvidia-cudnn-frontend", "nvidia-cutlass-dsl"
 MAMBA, CONVOLUTION = "mamba-ssm", "causal-conv1d"
-NCCL = "NCCL"
-LIBRARIES = (ENGINE, NCCL, DEEP_EP, DEEP_EP_2, HYBRID_EP, APEX, CUDNN_FRONTEND, CUTLASS_DSL, MAMBA, CONVOLUTION)
+NCCL, LIGER = "NCCL", "liger-kernel"
+LIBRARIES = (ENGINE, NCCL, DEEP_EP, DEEP_EP_2, HYBRID_EP, APEX, CUDNN_FRONTEND, CUTLASS_DSL, MAMBA, CONVOLUTION, LIGER)
 
 AMPERE, ADA, HOPPER, BLACKWELL = (8, 0), (8, 9), (9, 0), (10, 0)
 GENERATIONS = {AMPERE: "Ampere", ADA: "Ada", HOPPER: "Hopper", BLACKWELL: "Blackwell"}
@@ -57,12 +57,23 @@ def needs(cfg: ConfigContainer) -> Iterator[Need]:
     if weight_shards(cfg) > 1:
         key = "model.tensor_parallel_num_weight_shards"
         yield Need("Sharding weights beyond tensor parallelism", key, f"{key}=null", {ENGINE: "2.19"})
+    for key in ("model.cross_entropy_fusion_impl", "model.rmsnorm_impl"):
+        if cfg.get(key) == "liger":
+            yield Need("A Liger kernel", key, f"{key}=te", {LIGER: ""})
+    yield from unsafe_kernels(cfg)
     yield from _precision(cfg)
     layers = decoder_symbols(cfg) + mtp_symbols(cfg)
     if "E" in layers:
         yield from _experts(cfg)
     if "M" in layers:
         yield from _mamba(cfg)
+
+
+def unsafe_kernels(cfg: ConfigContainer) -> Iterator[Need]:
+    """Those that older versions run, and that only a benchmark should use there. Megatron-LM refuses them."""
+    key, learns = "model.cross_entropy_fusion_impl", cfg.target.mode == "pretrain" or cfg.dataset.kind != "mock"
+    if learns and cfg.model.cross_entropy_loss_fusion and cfg.get(key) == "te":
+        yield Need("Stable training with Transformer Engine's cross entropy", key, f"{key}=native", {ENGINE: "2.19"})
 
 
 def _precision(cfg: ConfigContainer) -> Iterator[Need]:
@@ -77,6 +88,8 @@ def _precision(cfg: ConfigContainer) -> Iterator[Need]:
         yield Need("FP8 block scaling", recipe, "mixed_precision.fp8=null", capability=HOPPER)
     elif precision.fp8:
         yield Need("FP8", "mixed_precision.fp8", "mixed_precision.fp8=null", capability=ADA)
+    else:
+        return
     if "mxfp8" in (cfg.model.quant_recipe or {}).values():
         yield Need("MXFP8 in some modules", "model.quant_recipe", "model.quant_recipe=null", capability=BLACKWELL)
     if precision.fp8_dot_product_attention:

@@ -8,9 +8,20 @@ from perf_recipes.config.arithmetic import PP, VP, is_interleaved, pipeline_stag
 from perf_recipes.config.layers import decoder_symbols, mtp_symbols
 from perf_recipes.config.layout import LAYOUT_KEY
 from perf_recipes.errors import ConfigError
-from perf_recipes.findings import Problem, error, nearest_multiples, setting
+from perf_recipes.findings import Problem, Rule, nearest_multiples, setting
 from perf_recipes.model.spec import kinds_of
 from perf_recipes.resolve.shape import PATTERN, UNEVEN_SPLITS, split_pattern
+
+HYBRID_LAYOUT = Rule("hybrid-layout", "policy")
+TWO_SPLITS = Rule("two-splits", "impossible")
+HYBRID_SPLIT = Rule("hybrid-split", "policy")
+LAYOUT_ALONE = Rule("layout-alone", "policy")
+LAYOUT_SYNTAX = Rule("layout-syntax", "impossible")
+LAYOUT = Rule("layout", "impossible")
+HYBRID_PATTERN = Rule("hybrid-pattern", "impossible")
+HYBRID_DEPTH = Rule("hybrid-depth", "policy")
+HYBRID_STAGES = Rule("hybrid-stages", "impossible")
+EVEN_SPLIT = Rule("even-split", "impossible")
 
 _LAYERS = "model.num_layers"
 _MTP = "model.mtp_num_layers"
@@ -25,16 +36,21 @@ def problems(cfg: ConfigContainer) -> Iterator[Problem]:
         yield from _pattern(cfg, pattern)
     if layout is not None and pattern is not None:
         message = f"A hybrid model ignores {LAYOUT_KEY}. Leave it out, and put | between the stages of {PATTERN}."
-        yield error("hybrid-layout", (LAYOUT_KEY, PATTERN), message, {LAYOUT_KEY: None})
+        yield HYBRID_LAYOUT.error((LAYOUT_KEY, PATTERN), message, {LAYOUT_KEY: None})
     elif layout is not None:
         yield from _layout(cfg, layout)
-    if layout is None and "|" not in (pattern or ""):
+    if pattern is not None and (counted_in := tuple(filter(cfg.get, UNEVEN_SPLITS[2:]))):
+        message = (
+            f"A hybrid model ignores {' and '.join(counted_in)}. Remove that, "
+            f"and put | between the stages of {PATTERN}."
+        )
+        yield HYBRID_SPLIT.error((*counted_in, PATTERN), message, dict.fromkeys(counted_in, False))
+    elif layout is None and "|" not in (pattern or ""):
         yield from _even_split(cfg)
     else:
         for key in filter(cfg.get, UNEVEN_SPLITS):
             source = PATTERN if layout is None else LAYOUT_KEY
-            yield error(
-                "two-splits",
+            yield TWO_SPLITS.error(
                 (key, source),
                 f"{setting(cfg, key)} and {source} both split the layers. Keep one.",
                 {key: False if cfg.get(key) is True else None},
@@ -45,9 +61,13 @@ def _layout(cfg: ConfigContainer, layout: str) -> Iterator[Problem]:
     try:
         stages = parse_layout(layout)
     except ConfigError as unreadable:
-        yield error("layout-syntax", unreadable.keys, str(unreadable))
+        yield LAYOUT_SYNTAX.error(unreadable.keys, str(unreadable))
         return
     model, symbols, wanted = cfg.model, "".join(stages), pipeline_stages(cfg)
+    if cfg.get(PP) == 1 and len(stages) > 1:
+        message = f"{setting(cfg, LAYOUT_KEY)} has {len(stages)} stages, but {setting(cfg, PP)}. Try {LAYOUT_KEY}=null."
+        yield LAYOUT_ALONE.error((LAYOUT_KEY, PP), message, {LAYOUT_KEY: None})
+        return
     mtp = model.mtp_num_layers or 0
     mtp_stages = [index for index, stage in enumerate(stages) if "m" in stage]
     mtp_misplaced = len(mtp_stages) > 1 or any(index < len(stages) - cfg.get(PP) for index in mtp_stages)
@@ -72,8 +92,7 @@ def _layout(cfg: ConfigContainer, layout: str) -> Iterator[Problem]:
     )
     for keys, fault in faults.items():
         if fault:
-            yield error(
-                "layout",
+            yield LAYOUT.error(
                 (LAYOUT_KEY, *keys),
                 f"{setting(cfg, LAYOUT_KEY)} {fault}. {fix} it out to have it derived.",
                 *proposals,
@@ -86,31 +105,30 @@ def _pattern(cfg: ConfigContainer, pattern: str) -> Iterator[Problem]:
         if not symbols or set(symbols) - kinds_of(cfg).keys():
             *others, last = (f"{symbol} ({kind.title})" for symbol, kind in kinds_of(cfg).items())
             message = f"{setting(cfg, key)} must be made of {', '.join(others)} and {last}, such as *E."
-            yield error("hybrid-pattern", (key,), message)
+            yield HYBRID_PATTERN.error((key,), message)
     if len(layers) != model.num_layers:
         message = (
-            f"{PATTERN} has {len(layers)} layers, but {setting(cfg, _LAYERS)}. Give only one, and the other follows."
+            f"{PATTERN} has {len(layers)} layers, but {setting(cfg, _LAYERS)}. Set only one of them, "
+            "and the other is derived."
         )
-        yield error("hybrid-depth", (PATTERN, _LAYERS), message, {_LAYERS: len(layers)})
+        yield HYBRID_DEPTH.error((PATTERN, _LAYERS), message, {_LAYERS: len(layers)})
     if "/" in pattern and pattern != full_hybrid_pattern(cfg):
         message = f"The MTP depths after / in {PATTERN} must be alike, and agree with {_MTP} and {_MTP_PATTERN}."
-        yield error(
-            "hybrid-pattern",
+        yield HYBRID_PATTERN.error(
             (PATTERN, _MTP, _MTP_PATTERN),
             f"{message} Try {full_hybrid_pattern(cfg)}.",
             {PATTERN: full_hybrid_pattern(cfg)},
         )
     if ("|" in pattern or is_interleaved(cfg)) and pattern.count("|") + 1 != stages and stages <= len(layers):
-        yield error(
-            "hybrid-stages",
+        yield HYBRID_STAGES.error(
             (PATTERN, PP, VP),
             f"{PATTERN} has {pattern.count('|') + 1} stages, but {setting(cfg, PP)} and {setting(cfg, VP)} make "
             f"{stages}. Try {split_pattern(layers, stages)}.",
             {PATTERN: split_pattern(layers, stages)},
         )
     elif "|" in pattern and stages > len(layers):
-        yield error(
-            "hybrid-stages", (PATTERN, PP, VP), f"{len(layers)} layers cannot fill {stages} pipeline stages. Use fewer."
+        yield HYBRID_STAGES.error(
+            (PATTERN, PP, VP), f"{len(layers)} layers cannot fill {stages} pipeline stages. Use fewer."
         )
 
 
@@ -141,8 +159,8 @@ def _even_split(cfg: ConfigContainer) -> Iterator[Problem]:
         proposal = {_LAYERS: model.num_layers + -layers % stages}
         fix = f"With the embedding or the loss counted in, there must be {nearest_multiples(layers, stages)}"
     given = ", ".join(setting(cfg, key) for key in keys[1:])
-    yield error(
-        "even-split",
+    # A hybrid's stages take what they are given, even where that leaves one with no layers.
+    yield (HYBRID_SPLIT if ends and model.hybrid_layer_pattern is not None else EVEN_SPLIT).error(
         keys,
         f"{setting(cfg, _LAYERS)} does not divide among the pipeline stages ({given}). {fix}.",
         proposal,

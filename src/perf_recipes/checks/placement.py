@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.arithmetic import EP, TP
 from perf_recipes.config.racks import Racks, block_nodes, nodes_of, nvlink_group, room_for
-from perf_recipes.findings import Problem, error, warning
+from perf_recipes.findings import Problem, Rule
+
+RACKS = Rule("racks", "policy")
 
 _GPUS = "target.num_gpus"
 
@@ -18,7 +20,9 @@ def problems(cfg: ConfigContainer, racks: Racks) -> Iterator[Problem]:
     if room >= nodes or cfg.target.proxy == "local":
         return
     if total < nodes:
-        yield error("racks", (_GPUS,), f"The job needs {nodes} nodes, and --cluster-nodes is {total}. Lower -ng.")
+        yield RACKS.error(
+            (_GPUS,), f"The job needs {nodes} nodes, and --cluster-nodes is {total}. Request fewer GPUs (-ng)."
+        )
         return
     key = EP if cfg.model.num_moe_experts and cfg.get(EP) > 1 else TP
     smaller = [value for value in range(min(cfg.get(key) - 1, 1024), 0, -1) if cfg.get(key) % value == 0]
@@ -28,9 +32,8 @@ def problems(cfg: ConfigContainer, racks: Racks) -> Iterator[Problem]:
         f"Groups of {nvlink_group(cfg)} ranks need NVLink, so the job's {nodes} nodes come in blocks of {block}, and "
         f"{total} nodes in racks of {size} have room for {room}. "
     )
-    fix = f"Try {key}={fitting[0]}" if fitting else "Lower -ng"
+    fix = f"Try {key}={fitting[0]}" if fitting else "Request fewer GPUs (-ng)"
     if usable := room_for(block, [size]):
         fix += f", or use {math.ceil(nodes / usable)} racks" + " and say so with --cluster-nodes" * (not racks.nodes)
-    report = warning if usable and not racks.nodes else error
     proposals: list[dict[str, object]] = [{key: value} for value in fitting]
-    yield report("racks", (key, _GPUS), f"{message}{fix}.", *proposals)
+    yield RACKS.problem((key, _GPUS), f"{message}{fix}.", *proposals, is_warning=bool(usable and not racks.nodes))

@@ -7,6 +7,7 @@ import sys
 from perf_recipes.checks import Findings, check, summary
 from perf_recipes.cli import cluster
 from perf_recipes.cli.status import BAD_INPUT
+from perf_recipes.launch.images import without_answered
 from perf_recipes.launch.site import racks_of, site_from
 from perf_recipes.resolve import add_flags
 from perf_recipes.resolve.explain import explain
@@ -24,7 +25,8 @@ def main(args: argparse.Namespace) -> int:
     site = site_from(args)
     resolution, of_image = cluster.on_image(args, site)
     own, target = check(resolution, racks=racks_of(site)), resolution.config.target
-    findings = Findings([*own.errors, *of_image.errors], [*own.warnings, *of_image.warnings])
+    warnings = without_answered(own.warnings, cluster.image_of(args, site))
+    findings = Findings([*own.errors, *of_image.errors], [*warnings, *of_image.warnings])
     if args.json:
         print(json.dumps(summary(resolution, findings), indent=2))
     else:
@@ -35,7 +37,9 @@ def main(args: argparse.Namespace) -> int:
         counts = {"error": len(findings.errors), "warning": len(findings.warnings)}
         tally = "".join(f", {count} {noun}{'s' * (count > 1)}" for noun, count in counts.items() if count)
         where = f"{target.num_gpus} x {'this machine' if target.proxy == 'local' else target.gpu or 'GPU'}"
-        print(f"{'OK' if findings.ok else 'REFUSED'}: {target.recipe or 'the config'} on {where}{tally}.")
+        verdict = "REFUSED" if not findings.ok else "INCOMPLETE" if findings.unchecked else "OK"
+        unchecked = f" Not checked: {', '.join(findings.unchecked)}." * bool(findings.unchecked)
+        print(f"{verdict}: {target.recipe or 'the config'} on {where}{tally}.{unchecked}")
     return 0 if findings.ok else BAD_INPUT
 
 

@@ -19,9 +19,14 @@ def add_arguments(parser: argparse.ArgumentParser, *settings: str) -> None:
     accept_launcher_flags(parser)
 
 
+def image_of(args: argparse.Namespace, site: Site) -> str | None:
+    """The image that the job would run in, if the site names one."""
+    return site.image if args.site_image or not site.no_container else None
+
+
 def on_image(args: argparse.Namespace, site: Site) -> tuple[Resolution, Findings]:
     """The resolved command line, and what the site's image lacks for it, if the site names one."""
-    image = site.image if args.site_image or not site.no_container else None
+    image = image_of(args, site)
     resolution, problems = resolve_on_image(args, image)
     resolution.notes += launcher_note(args)
     problems += image_problems(resolution.config, image) if image else []

@@ -36,7 +36,7 @@ def main(args: argparse.Namespace) -> int:
         lines = [f"{args.why}={show(answer['value'])}", *(f"  {step}" for step in history)]
         print(json.dumps(answer, indent=2) if args.json else "\n".join(lines))
         return 0
-    findings = check(resolution)
+    findings = check(resolution, ask_megatron=False)
     findings.raise_errors()
     found = compare(cfg, cfg.target.gpu, 1)
     facts = describe(cfg) | {"published": found.published and asdict(found.published)}

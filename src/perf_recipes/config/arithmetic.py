@@ -36,6 +36,12 @@ def weight_shards(cfg: ConfigContainer) -> int:
     return int(max(shards // split if shards else cfg.get("model.gtp_weight_remat_size"), 1))
 
 
+def expert_weight_shards(cfg: ConfigContainer) -> int:
+    """The same for the experts' weights."""
+    shards, split = cfg.get("model.expert_tensor_parallel_num_weight_shards"), expert_tensor_parallel_size(cfg)
+    return int(max(shards // split if shards else cfg.get("model.expert_gtp_weight_remat_size"), 1))
+
+
 def data_parallel_size(cfg: ConfigContainer) -> int:
     """Copies of the dense layers."""
     return cfg.target.num_gpus // model_parallel_size(cfg)

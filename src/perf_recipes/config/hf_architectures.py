@@ -35,7 +35,7 @@ def architecture(hf: Values) -> tuple[str, Values]:
     except KeyError as error:
         raise ConfigError(f"its config.json lacks {error}. Add it.") from None
     except (TypeError, AttributeError) as error:
-        raise ConfigError(f"its config.json has a value of the wrong type ({error}). Mend it.") from None
+        raise ConfigError(f"its config.json has a value of the wrong type ({error}). Correct it.") from None
 
 
 def _unsupported(what: str) -> ConfigError:

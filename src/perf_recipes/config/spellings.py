@@ -58,7 +58,7 @@ ALIASES: dict[str, str] = {
 """Each other spelling, and the field that it leads to."""
 
 _REFUSED: dict[str, tuple[str, ...]] = {
-    "batches are made in the training process, with no data loader or attention mask": (
+    "batches are made in the training process, with no data loader or attention mask. Remove it": (
         "dataset.num_workers",
         "dataset.mmap_bin_files",
         "dataset.defer_npy_index_mmap",
@@ -66,36 +66,40 @@ _REFUSED: dict[str, tuple[str, ...]] = {
         "dataset.create_attention_mask",
         "dataset.skip_getting_attention_mask_from_dataset",
     ),
-    "the data is dataset.paths, with dataset.weights and dataset.split": (
+    "data is named by dataset.paths. Use --data indexed --dataset_paths PREFIX, or for a blend 0.7 PREFIX 0.3 PREFIX": (
         "dataset.blend",
-        "dataset.blend_per_split",
         "dataset.data_path",
     ),
-    "model.vocab_size is the vocabulary": (
+    "one blend, dataset.paths, serves every split. Use --data indexed --dataset_paths PREFIX, with dataset.split": (
+        "dataset.blend_per_split",
+    ),
+    "the model decides the vocabulary. Set model.vocab_size to your tokenizer's size": (
         "tokenizer.vocab_size",
-        "tokenizer.pad_vocab_size",
         "tokenizer.use_tokenizer_vocab_size",
     ),
-    "garbage is collected by train.manual_gc_interval alone": ("train.manual_gc_eval",),
-    "Megatron-Core reads it from the DDP config; set ddp.average_in_collective": ("model.average_in_collective",),
-    "Megatron-Core reads it from the DDP config; set ddp.bucket_size": ("optimizer.bucket_size",),
-    "it is on when model.gtp_remat_nccl_ub lists collectives": ("dist.gtp_remat_nccl_ub",),
-    "it is a switch of Megatron-LM's own training loop": (
+    "the model decides the padding. Set model.should_pad_vocab": ("tokenizer.pad_vocab_size",),
+    "garbage is collected only every train.manual_gc_interval steps. Remove it": ("train.manual_gc_eval",),
+    "Megatron-Core reads it from the DDP config. Set ddp.average_in_collective": ("model.average_in_collective",),
+    "Megatron-Core reads it from the DDP config. Set ddp.bucket_size": ("optimizer.bucket_size",),
+    "it is on when there are collectives to register. List them in model.gtp_remat_nccl_ub": (
+        "dist.gtp_remat_nccl_ub",
+    ),
+    "only Megatron-LM's own training loop reads it. Remove it": (
         "train.check_optimizer_step_success",
         "train.skip_sync_grad_norm_across_mp",
     ),
-    "Megatron-Core reads it only for inference": ("model.moe_pad_experts_for_cuda_graph_inference",),
-    "the backend chooses the layers; use --backend": ("model.transformer_impl",),
-    "training is in BF16, or in FP32 with mixed_precision.bf16=false": (
+    "it applies only to inference. Remove it": ("model.moe_pad_experts_for_cuda_graph_inference",),
+    "the backend chooses the layers. Use --backend nvidia or --backend portable": ("model.transformer_impl",),
+    "FP16 is not supported. Remove it to train in BF16, or set mixed_precision.bf16=false for FP32": (
         "mixed_precision.fp16",
         "model.fp16",
         "optimizer.fp16",
     ),
-    "it is deprecated; set model.cuda_graph_impl": ("model.enable_cuda_graph", "model.external_cuda_graph"),
-    "it is deprecated; set model.moe_flex_dispatcher_backend": ("model.moe_enable_deepep",),
-    "it is deprecated; set model.recompute_modules=[moe]": ("model.moe_layer_recompute",),
-    "it is deprecated; set ddp.use_megatron_fsdp": ("ddp.use_custom_fsdp",),
+    "it is deprecated. Set model.cuda_graph_impl": ("model.enable_cuda_graph", "model.external_cuda_graph"),
+    "it is deprecated. Set model.moe_flex_dispatcher_backend": ("model.moe_enable_deepep",),
+    "it is deprecated. Set model.recompute_modules=[moe]": ("model.moe_layer_recompute",),
+    "it is deprecated. Set ddp.use_megatron_fsdp": ("ddp.use_custom_fsdp",),
 }
 
 REFUSED: dict[str, str] = {key: reason for reason, keys in _REFUSED.items() for key in keys}
-"""Keys of Megatron-Bridge or Megatron-Core that would have no effect here, and why."""
+"""Keys of Megatron-Bridge or Megatron-Core that a config cannot hold: why, and what to do in their place."""

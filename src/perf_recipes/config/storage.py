@@ -38,7 +38,7 @@ def load_config(path: str | os.PathLike[str]) -> ConfigContainer:
     from perf_recipes.files import yaml_files
 
     if not isinstance(document := yaml_files.read(Path(path)), dict):
-        raise ConfigError(f"{path} holds no sections. Give a config.yaml that a run wrote.")
+        raise ConfigError(f"{path} contains no config sections. Give a config.yaml that a run wrote.")
     if _was_cut(document):
         lost = dict.fromkeys(key.partition(".")[0] for key in ConfigContainer().flat(aliases=False))
         lacks = ", ".join([*(section for section in lost if section not in document), "its last lines"])

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from perf_recipes.checks import Problem, needs
+from perf_recipes.checks.risks import UNSAFE_KERNEL
 from perf_recipes.config import GPUS, ConfigContainer
 from perf_recipes.resolve import Resolution, resolve
 from perf_recipes.runtime.backends.nvidia.requirements import Software, missing, unmet
@@ -104,6 +105,12 @@ def image_problems(cfg: ConfigContainer, image: str) -> list[Problem]:
         words = f"The tag {tag} may name more than one image. Use --image {NEMO}:{candidates[-1].tag}."
         return [replace(one, message=f"{words} {one.message}", is_warning=True) for one in lacks]
     return newest
+
+
+def without_answered(warnings: list[Problem], image: str | None) -> list[Problem]:
+    """`check`'s warnings, less those about library versions where the image's are known."""
+    known = image is not None and images_named(image)
+    return [problem for problem in warnings if not (known and problem.rule == UNSAFE_KERNEL.name)]
 
 
 def resolve_on_image(

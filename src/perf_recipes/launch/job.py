@@ -15,7 +15,7 @@ from perf_recipes.config import ConfigContainer, to_yaml
 from perf_recipes.errors import ConfigError
 from perf_recipes.findings import findings_of
 from perf_recipes.launch import clouds, durations, environment
-from perf_recipes.launch.images import choose_image, resolve_on_image
+from perf_recipes.launch.images import choose_image, resolve_on_image, without_answered
 from perf_recipes.launch.mounts import Mount, holder, parse_mounts
 from perf_recipes.launch.placement import Shape, seconds_at_peak, shape_of
 from perf_recipes.launch.site import Site, racks_of, whole_number
@@ -159,7 +159,8 @@ def prepare(words: Sequence[str] | Program, site: Site, *, container: bool = Tru
         resolution.set_typed("target.backend", "nvidia", "--backend")
         rest += ["--backend", "nvidia"]
     job = _placed(resolution, site, rest, container=container, kubernetes=kubernetes)
-    return replace(job, recipe_file=recipe_file, out=args.out, problems=[*findings.warnings, *left_out, *job.problems])
+    warnings = without_answered(findings.warnings, job.image)
+    return replace(job, recipe_file=recipe_file, out=args.out, problems=[*warnings, *left_out, *job.problems])
 
 
 def _program_job(program: Program, site: Site, *, container: bool, kubernetes: bool) -> Job:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from perf_recipes.config.megatron import foreign_settings
+from perf_recipes.config.standing import PASSED_ON
 from perf_recipes.model.spec import ModelSpec
 
 
@@ -19,5 +21,5 @@ def caveats(spec: ModelSpec) -> Iterator[str]:
         yield f"The memory estimate for {' and '.join(names)} has been validated only against `rehearse`, not on a GPU."
     if not model.moe_expert_rank_capacity_factor and spec.load_spread():
         yield "The memory estimate assumes nearly balanced expert load. An untrained router may need far more memory."
-    for key in spec.unmodelled():
-        yield f"{key} is not modelled in the memory or step time estimates."
+    if keys := [key for key in foreign_settings(cfg) if key in PASSED_ON]:
+        yield f"Not modelled in the memory or step time estimates: {', '.join(keys)}."

@@ -7,6 +7,11 @@ from perf_recipes.config import ConfigContainer
 from perf_recipes.model.precision import MXFP8, Format, matmul_format, parameter_format, plain_format
 
 
+def quant_exception(cfg: ConfigContainer, path: str) -> str | None:
+    """The precision that `model.quant_recipe` gives a module, if any."""
+    return next((name for glob, name in (cfg.model.quant_recipe or {}).items() if fnmatchcase(path, glob)), None)
+
+
 class Width(NamedTuple):
     """One side of a matrix."""
 
@@ -60,8 +65,7 @@ class Context:
         """A weight in this place's format, unless `model.quant_recipe` makes an exception of it."""
         found = self.format
         if self._exceptions:
-            path = f"{'mtp' if self.in_mtp else 'decoder'}.layers.0.{module}"
-            name = next((name for glob, name in self._exceptions.items() if fnmatchcase(path, glob)), None)
+            name = quant_exception(self.cfg, f"{'mtp' if self.in_mtp else 'decoder'}.layers.0.{module}")
             found = {"mxfp8": MXFP8, "bf16": self.plain, None: found}[name]
         return Matrix(module, outputs, inputs, found, found if found == self._stored else self.plain, bias, experts)
 

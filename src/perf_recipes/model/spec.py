@@ -21,7 +21,12 @@ from perf_recipes.model.work import Collective
 _SHARED_KEYS = """num_layers hidden_size vocab_size share_embeddings_and_output_weights normalization activation_func
     gated_linear_unit add_bias_linear multi_latent_attention num_moe_experts mtp_use_repeated_layer
     layernorm_zero_centered_gamma"""
-_OTHER_ARCHITECTURES = ("experimental_attention_variant", "attention_output_gate", "enable_mhc_connections")
+_OTHER_ARCHITECTURES = (
+    "attention_output_gate",
+    "enable_mhc_connections",
+    "moe_shortcut_connection",
+    "moe_num_hash_layers",
+)
 
 
 class Block(NamedTuple):

@@ -84,7 +84,7 @@ def calibrate(runs: Folder | Iterable[Folder]) -> Calibration:
             message = f"{folder} is not a run directory: it has no {CONFIG}. Pass the --out directory of a run."
             raise ConfigError(message, _FLAG)
         cfg = (run := RunFolder(folder)).stretches[-1].config
-        if refused := [p for p in check(Resolution(cfg, saved=True)).errors if p.rule in UNSOUND]:
+        if refused := [p for p in check(Resolution(cfg, saved=True), ask_megatron=False).errors if p.rule in UNSOUND]:
             raise ConfigError(f"{folder} has an invalid config. {refused[0].message}", _FLAG)
         hardware = hardware_of(cfg, _system(run, cfg))
         parts = step_parts(workload_of(spec := ModelSpec(cfg), hardware), CostModel(hardware))

@@ -111,7 +111,7 @@ def plan(resolution: Resolution | ConfigContainer, calibration: Calibration | No
     """
     if isinstance(resolution, ConfigContainer):
         resolution = derive(Resolution(resolution.copy(), saved=True), environ={})
-    findings = check(resolution)
+    findings = check(resolution, ask_megatron=False)
     forced = [problem for problem in findings.warnings if problem.rule in UNSOUND]
     if refused := [problem for problem in findings.errors if not is_about_memory(problem)] + forced:
         raise ConfigError("\n".join(p.message for p in refused), [key for p in refused for key in p.keys])

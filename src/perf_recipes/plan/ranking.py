@@ -21,7 +21,7 @@ from perf_recipes.resolve import Resolution
 _MOST_REFUSALS = 20
 _LAYOUT_RULES = {
     *("rank-grid", "batch-size", "microbatch-groups", "layout", "even-split", "hybrid-stages"),
-    *("quantization-alignment", "sequence-split", "weight-shards", "optimizer-instances"),
+    *("quantization-alignment", "sequence-split", "weight-shards", "optimizer-instances", "layout-alone"),
 }
 _SIZES = {"TP": TP, "PP": PP, "VP": VP, "CP": CP, "EP": EP, "micro-batch": MICRO}
 

@@ -17,6 +17,7 @@ HANDOVER = Block(())
 UNSOUND = {
     *("rank-grid", "batch-size", "experts-per-rank", "per-layer-list", "even-split", "layout", "layout-syntax"),
     *("hybrid-pattern", "hybrid-depth", "hybrid-stages", "hybrid-layout", "weight-shards", "optimizer-instances"),
+    *("layout-alone", "unread-layer-list", "hybrid-split"),
 }
 """The rules of `check` past which even `--force` leaves no work to count."""
 _CHECKPOINT = Work({"launches": 10.0})

@@ -22,7 +22,8 @@ from perf_recipes.errors import ConfigError
 from perf_recipes.rehearsal import wheel
 
 _MAX_WARM = 4
-_NEEDED = ("torch", "megatron.core", "triton", "onnx", "onnxscript", "pydantic", "einops")
+_FOR_PORTABLE = ("torch", "megatron.core", "einops")
+_NEEDED = (*_FOR_PORTABLE, "triton", "onnx", "onnxscript", "pydantic")
 
 # Transformer Engine reads its other variables while it is imported, so they decide which warm process serves.
 _READ_ON_USE = (
@@ -131,16 +132,17 @@ def warm_process(cfg: ConfigContainer) -> tuple[int, tuple[tuple[str, str], ...]
 
 
 def _server_for(cfg: ConfigContainer, te: str, preload: str | None) -> _Server:
-    generation, variables = warm_process(cfg)
-    if absent := [name for name in _NEEDED if not _is_installed(name)]:
+    portable = cfg.target.backend == "portable"  # whose process poses as nothing, and loads no Transformer Engine
+    generation, variables = (0, ()) if portable else warm_process(cfg)
+    if absent := [name for name in (_FOR_PORTABLE if portable else _NEEDED) if not _is_installed(name)]:
         raise ConfigError(f"A rehearsal needs {', '.join(absent)}. Install this package with its [rehearse] extra.")
-    folder = str(wheel.fetch(te))
+    folder = "" if portable else str(wheel.fetch(te))
     key = (folder, generation, variables, preload)
     server = _servers.pop(key, None)
     if server is None or server.process.poll() is not None:
         while len(_servers) >= _MAX_WARM:
             _servers.pop(next(iter(_servers))).stop()
-        server = _Server([folder, gpu_of(cfg)], dict(variables))
+        server = _Server([folder, "" if portable else gpu_of(cfg)], dict(variables))
     _servers[key] = server  # last, as the most recently used
     return server
 
@@ -148,7 +150,7 @@ def _server_for(cfg: ConfigContainer, te: str, preload: str | None) -> _Server:
 def _is_installed(module: str) -> bool:
     try:
         return importlib.util.find_spec(module) is not None
-    except ModuleNotFoundError:
+    except ImportError:
         return False
 
 

@@ -39,7 +39,9 @@ def rehearse(
     """
     cfg, te = resolution.config, wheel.release(te)
     # Whether activations fit is a prediction, on which a rehearsal gives a second opinion.
-    Findings([error for error in check(resolution).errors if error.rule != "memory"], []).raise_errors()
+    Findings(
+        [error for error in check(resolution, ask_megatron=False).errors if error.rule != "memory"], []
+    ).raise_errors()
     capability = GPUS[gpu_of(cfg)].compute_capability
     chosen = _chosen_ranks(cfg, ranks)
     if cfg.target.backend == "portable":

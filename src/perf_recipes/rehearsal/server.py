@@ -65,12 +65,13 @@ def _warm_up(engine_folder: str, gpu_name: Any) -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     gc.disable()
-    from perf_recipes.rehearsal import gpu, stand_ins
+    if gpu_name:
+        from perf_recipes.rehearsal import gpu, stand_ins
 
-    gpu.install(gpu_name)
-    stand_ins.install(engine_folder)
-    import perf_recipes.rehearsal.measure  # noqa: F401 (with it come Megatron-Core and the loop)
-
+        gpu.install(gpu_name)
+        stand_ins.install(engine_folder)
+    # With either come Megatron-Core and the rest of what a job needs.
+    importlib.import_module(f"perf_recipes.{'rehearsal.measure' if gpu_name else 'runtime.backends.portable.backend'}")
     gc.freeze()
     gc.enable()
 
@@ -108,12 +109,25 @@ def _fork_each(jobs: list[bytes], at_once: int, caller: Connection) -> list[byte
 def _answer(job: bytes, writer: Connection) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     try:
-        result = pickle.dumps(_run(pickle.loads(job)))
+        result = pickle.dumps(
+            _run_portable(loaded) if (loaded := pickle.loads(job)).cfg.target.backend == "portable" else _run(loaded)
+        )
     except Exception as error:
         message = str(error) if isinstance(error, ConfigError) else "".join(traceback.format_exception_only(error))
         result = pickle.dumps(RehearsalError(message.strip(), traceback.format_exc()))
     writer.send_bytes(result)
     os._exit(0)  # tearing a model down takes seconds
+
+
+def _run_portable(job: Job) -> Any:
+    import torch
+
+    from perf_recipes.runtime.backends.portable.backend import PortableBackend
+    from perf_recipes.runtime.ranks import Ranks
+
+    backend = PortableBackend(job.cfg, Ranks(), torch.device("cpu"))
+    with backend.active():
+        return job.function(job.cfg, backend, None, *job.args)
 
 
 def _run(job: Job) -> Any:

@@ -32,7 +32,7 @@ def shrink_to_cluster(resolution: Resolution) -> None:
 def _share_gpus(resolution: Resolution) -> None:
     cfg, gpus = resolution.config, resolution.config.target.num_gpus
     resolution.adapt(PP, 1, "a proxy has no pipeline")
-    left, why = max(gpus // cfg.get(PP), 1), f"as much of the recipe's parallelism as {gpus} GPUs can hold"
+    left, why = max(gpus // cfg.get(PP), 1), f"scaled down to {gpus} GPUs"
     resolution.adapt(TP, math.gcd(cfg.get(TP), left), why)
     resolution.adapt(CP, math.gcd(cfg.get(CP), max(left // cfg.get(TP), 1)), why)
     resolution.adapt(EP, math.gcd(cfg.get(EP), max(left // expert_tensor_parallel_size(cfg), 1)), why)
@@ -51,11 +51,11 @@ def _keep_experts_per_rank(resolution: Resolution) -> None:
         resolution.adapt("model.moe_router_num_groups", 1, why)
         resolution.adapt("model.moe_router_group_topk", 1, why)
     if model.moe_router_topk == 1 and model.moe_router_score_function == "softmax":
-        resolution.adapt("model.moe_router_pre_softmax", True, "a softmax over one chosen expert is constant")
+        resolution.adapt("model.moe_router_pre_softmax", True, "top-1 routing requires the softmax before the top-k")
 
 
 def _share_weights(resolution: Resolution) -> None:
-    cfg, why = resolution.config, "there are fewer ranks to shard over"
+    cfg, why = resolution.config, "must divide the data-parallel size"
     replicas = max(data_parallel_size(cfg), 1)
     if cfg.get(WEIGHT_SHARDS):
         resolution.adapt(WEIGHT_SHARDS, math.gcd(weight_shards(cfg), replicas) * cfg.get(TP), why)
@@ -73,7 +73,7 @@ def _shrink_depth(resolution: Resolution) -> None:
     while low < high:
         middle = (low + high + 1) // 2
         low, high = (middle, high) if _fits_at(cfg, middle, room) else (low, middle - 1)
-    resolution.adapt("model.num_layers", low, "each GPU keeps about its share of the layers, as far as they fit")
+    resolution.adapt("model.num_layers", low, "about as many layers for each GPU as in the recipe, where they fit")
 
 
 def _fits_at(cfg: ConfigContainer, depth: int, room_for_state: float) -> bool:
@@ -99,5 +99,7 @@ def _not_represented(recipe: ConfigContainer, proxy: ConfigContainer) -> str:
     if recipe.target.num_gpus > proxy.target.num_gpus:
         missing.append(f"collectives and memory use on {recipe.target.num_gpus} GPUs")
     return (
-        f"This proxy does not represent {'; '.join(missing)}." if missing else "The whole recipe fits: nothing is cut."
+        f"This proxy does not represent {'; '.join(missing)}."
+        if missing
+        else "The whole recipe fits, so nothing was scaled down."
     )

@@ -10,11 +10,14 @@ from perf_recipes.credentials import MASK
 from perf_recipes.resolve.resolution import Resolution
 
 Environment = dict[str, int | str]
+_OF_LIBRARIES = ("CUDA_", "CUBLAS_", "NCCL_", "NVTE_", "PYTORCH_", "TORCH_NCCL_", "MAMBA_", "CAUSAL_CONV1D_")
+"""The checks look at exported variables that begin so, whether or not the config has a value for them."""
 
 
 def derive_environment(resolution: Resolution, environ: Mapping[str, str]) -> None:
     """Fill in `env_vars`. From weakest to strongest: the rules, the recipe, a rule whose input changed, the shell."""
     cfg = resolution.config
+    resolution._shell = {name: value for name, value in environ.items() if name.startswith(_OF_LIBRARIES)}
     before, after = environment_rules(resolution.original), environment_rules(cfg)
     inherited = before | resolution.original.env_vars
     for name in inherited | after | cfg.env_vars:
@@ -24,13 +27,13 @@ def derive_environment(resolution: Resolution, environ: Mapping[str, str]) -> No
             if (reason := _reason_unused(cfg, name)) and not _reason_unused(resolution.original, name):
                 resolution.adapt(key, None, reason)
             elif before.get(name) != after.get(name):
-                resolution.adapt(key, after.get(name), "the environment follows the layout and the features in use")
+                resolution.adapt(key, after.get(name), "derived from the GPU, layout and features")
         if f"{MASK}@" in str(cfg.get(key)) and name not in environ:
-            resolution.adapt(key, None, "its password was not saved, so it is used only if it is exported")
+            resolution.adapt(key, None, "its password was not saved; export the variable to use it")
         if name in environ and (name in cfg.env_vars or resolution.is_typed(key)):
             resolution.exported[name] = environ[name]
             if environ[name] != str(cfg.get(key)):
-                resolution.adapt(key, variable_value(environ[name]), "it is exported")
+                resolution.adapt(key, variable_value(environ[name]), "exported in the shell")
 
 
 def variable_value(text: str) -> int | str:
@@ -41,7 +44,7 @@ def variable_value(text: str) -> int | str:
 def _reason_unused(cfg: ConfigContainer, name: str) -> str | None:
     if cfg.target.proxy == "local" and cfg.target.backend == "portable":
         tunes_cluster = name.startswith(("NCCL_", "TORCH_", "NVTE_", "CUDA_DEVICE_MAX", "CUDNNFE_", "PYTORCH_CUDA_"))
-        return "a local proxy leaves out the cluster's environment" if tunes_cluster else None
+        return "not used by a local proxy" if tunes_cluster else None
     if cfg.target.backend == "portable" and name.startswith(("NVTE_", "CUDNNFE_")):
         return "the portable backend does not use Transformer Engine"
     return None

@@ -3,26 +3,16 @@
 import textwrap
 
 from perf_recipes.config.values import show
-from perf_recipes.resolve.resolution import Adaptation, Resolution
+from perf_recipes.resolve.resolution import Resolution
 
-_WIDTH, _LONGEST_VALUE = 120, 32
+_WIDTH, _LONGEST_VALUE = 120, 40
 
 
 def explain(resolution: Resolution) -> list[str]:
-    """Lines that give each inherited value that changed, under its reason, and then the notes."""
-    by_reason: dict[str, list[Adaptation]] = {}
-    for change in resolution.adapted:
-        by_reason.setdefault(change.why, []).append(change)
-    lines = ["Changed from the recipe:"] if by_reason else []
-    for why, changes in by_reason.items():
-        lines += _wrap(f"  {why}: " + ", ".join(map(_describe, changes)))
-    return lines + [line for note in resolution.notes for line in _wrap(note)]
-
-
-def _describe(change: Adaptation) -> str:
-    if change.old is None or isinstance(change.old, bool) or change.new is None:  # the old value would add nothing
-        return f"{change.key}={_short(change.new)}"
-    return f"{change.key}={_short(change.old)}->{_short(change.new)}"
+    """A line for each inherited value that changed, with its old and new value and the reason; then the notes."""
+    changes = [f"  {one.key}: {_short(one.old)} -> {_short(one.new)} ({one.why})" for one in resolution.adapted]
+    notes = [line for note in resolution.notes for line in _wrap(note)]
+    return ["Changed from the recipe:"] * bool(changes) + changes + notes
 
 
 def _short(value: object) -> str:
@@ -31,4 +21,4 @@ def _short(value: object) -> str:
 
 
 def _wrap(text: str) -> list[str]:
-    return textwrap.wrap(text, _WIDTH, subsequent_indent="      ", break_long_words=False, break_on_hyphens=False)
+    return textwrap.wrap(text, _WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)

@@ -63,7 +63,7 @@ def follow_typed_features(resolution: Resolution) -> None:
     _follow_graphs(resolution)
     wants_precision_aware = precision_of(cfg) == "bf16" and cfg.optimizer.optimizer == "adam"
     if wants_precision_aware and cfg.target.backend != "portable" and not resolution.saved:
-        why = "BF16 with Adam uses it on the NVIDIA backend"
+        why = "the default for BF16 with Adam on the NVIDIA backend"
         resolution.adapt("optimizer.use_precision_aware_optimizer", True, why)
 
 
@@ -89,6 +89,6 @@ def _follow_graphs(resolution: Resolution) -> None:
             model.update(cuda_graph_impl="full_iteration", cuda_graph_modules=[])
             if scope := resolution.typed.get("model.cuda_graph_modules"):
                 resolution.typed.setdefault(impl, scope)
-            resolution.notes.append(f"The full_iteration scope is {impl}=full_iteration in Megatron-Core 0.21.")
+            resolution.notes.append(f"The CUDA graph scope full_iteration is read as {impl}=full_iteration.")
     if resolution.changed(impl):
         resolution.adapt("model.use_te_rng_tracker", model.cuda_graph_impl != "none", f"follows {impl}")

@@ -131,7 +131,9 @@ _UNSUPPORTED = {
     ).replace(",", " "),
     "pods are set up by the flags of `perf-recipes launch trainjob --help`": " ".join(launcher_flags.OF_PODS),
     "runs are compared by `perf-recipes report --baseline`": " ".join(launcher_flags.OF_GOLDEN_RUNS),
-    "it is for fine-tuning data, and recipes are for pretraining": "--dataset_root --dataset_name --packed_sequence",
+    "it is for fine-tuning; pretraining data is given with --data and --dataset_paths": (
+        "--dataset_root --dataset_name --packed_sequence"
+    ),
     "a command line is no place for a secret; export WANDB_API_KEY, and name a project with -wdp": "-wdk --wandb_key",
     "a command line is no place for a secret; export HF_TOKEN": "-hf --hf_token",
     "it is an option of nsys; give it to `launch` with -en, or start the job under `nsys profile`": " ".join(
@@ -193,10 +195,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="text files, or .bin/.idx prefixes, with or without a weight before each",
     )
-    add("--c4_root", metavar="DIR", help="the folder of the tokenized C4 shards, for --data c4")
+    add("--c4_root", metavar="DIR", help="the directory of the tokenized C4 shards, for --data c4")
     add("--c4_train_shards", type=_whole, nargs="+", metavar="N", help="which of those shards (default: 6)")
     add("--hf-model", "--hf_model", metavar="ID_OR_FOLDER", help="take the architecture from this model's config.json")
-    add("--force", action="store_true", help="go on in spite of the checks' errors, which become loud warnings")
+    add("--force", action="store_true", help="continue despite the checks' errors, which become warnings")
 
     add = parser.add_argument_group("accepted so that launcher commands work unchanged").add_argument
     add("-a", "--account", help="does nothing here")
@@ -251,7 +253,7 @@ def _option_strings(parser: argparse.ArgumentParser) -> set[str]:
 def _complaint(flag: str, known: set[str]) -> str:
     for reason, flags in _UNSUPPORTED.items():
         if flag in flags.split():
-            return f"{flag} is not supported: {reason}. Leave it out."
+            return f"{flag} is not supported: {reason}. Remove the flag."
     completions = sorted(name for name in known if name.startswith(flag))
     nearest = completions or difflib.get_close_matches(flag, known, n=1, cutoff=0.7)
     return f"Unknown flag {flag}. " + (f"Did you mean {nearest[0]}?" if nearest else "See --help.")

@@ -54,7 +54,7 @@ def _read(path: Path) -> dict[str, Any]:
         document = json.loads(path.read_bytes())
     except OSError as error:
         raise ConfigError(
-            f"Cannot read {path}: {error.strerror}. Give {_FLAG} a model's folder or id.", [_FLAG]
+            f"Cannot read {path}: {error.strerror}. Give {_FLAG} a model's directory or id.", [_FLAG]
         ) from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid JSON: {error}.", [_FLAG]) from None

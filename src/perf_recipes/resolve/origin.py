@@ -20,7 +20,9 @@ def why(resolution: Resolution, key: str, recipe: str | None = None) -> list[str
     if home != key:
         history.append(f"{key} is another spelling of {home}")
     history.append(_inherited(resolution, home, recipe or resolution.original.target.recipe))
-    history += [f"changed to {show(change.new)}: {change.why}" for change in resolution.adapted if change.key == home]
+    history += [
+        f"changed to {show(change.new)}: {change.why}" for change in resolution._adapted.values() if change.key == home
+    ]
     if home in resolution.typed:
         history.append(f"set to {show(resolution.config.get(home))} by {resolution.typed[home]}")
     return history

@@ -1,4 +1,4 @@
-"""What the portable backend does not have. Inherited, it is switched off with the reason; typed, it is refused."""
+"""What the portable backend does not have. An inherited value is switched off; one that the user set is refused."""
 
 NVIDIA_ONLY: dict[str, dict[str, object]] = {
     "the portable backend does not quantize": {
@@ -19,14 +19,14 @@ NVIDIA_ONLY: dict[str, dict[str, object]] = {
         "model.use_te_rng_tracker": False,
         "optimizer.optimizer_cuda_graph": False,
     },
-    "the portable backend exchanges tokens by all-to-all": {
+    "the portable backend dispatches tokens by all-to-all": {
         "model.moe_flex_dispatcher_backend": None,
         "model.moe_flex_dispatcher_num_sms": None,
         "model.high_priority_a2a_comm_stream": False,
         "model.moe_expert_rank_capacity_factor": None,
         "model.moe_paged_stash": False,
     },
-    "the portable backend has its own kernels, not those of Transformer Engine or Apex": {
+    "the portable backend does not use Transformer Engine's or Apex's kernels": {
         "model.attention_backend": "auto",
         "model.apply_rope_fusion": False,
         "model.masked_softmax_fusion": False,
@@ -44,7 +44,7 @@ NVIDIA_ONLY: dict[str, dict[str, object]] = {
         "model.use_transformer_engine_op_fuser": False,
         "model.use_te_activation_func": False,
     },
-    "this overlap needs Transformer Engine's layers": {
+    "the portable backend does not support this overlap": {
         "comm_overlap.tp_comm_overlap": False,
         "comm_overlap.delay_wgrad_compute": False,
     },
@@ -55,7 +55,7 @@ NVIDIA_ONLY: dict[str, dict[str, object]] = {
         "optimizer.exp_avg_dtype": "float32",
         "optimizer.exp_avg_sq_dtype": "float32",
     },
-    "the portable backend has Megatron-FSDP 1 in its plain form, and no NCCL user buffers": {
+    "the portable backend supports only basic Megatron-FSDP 1, without NCCL user buffers": {
         "ddp.megatron_fsdp_version": 1,
         "ddp.fsdp_double_buffer": False,
         "ddp.fsdp_manual_registration": False,
@@ -69,17 +69,18 @@ NVIDIA_ONLY: dict[str, dict[str, object]] = {
         "model.fine_grained_activation_offloading": False,
         "optimizer.optimizer_cpu_offload": False,
     },
-    "the portable backend's kernels do not have it": {
+    "the portable backend does not support this setting": {
         "model.attn_logit_softcapping": None,
-        "model.qk_clip": False,
-        "model.log_max_attention_logit": False,
         "model.use_mamba_mem_eff_path": True,
         "model.mamba_kernel_backend": "triton",
         "model.defer_embedding_wgrad_compute": False,
         "model.tensor_parallel_num_weight_shards": None,
         "model.expert_tensor_parallel_num_weight_shards": None,
+        "model.gtp_weight_remat_size": 1,
+        "model.expert_gtp_weight_remat_size": 1,
+        "ddp.num_distributed_optimizer_instances": 1,
         "model.gtp_remat_nccl_ub": None,
     },
-    "the portable backend has one way to share a sequence": {"model.hierarchical_context_parallel_sizes": None},
+    "the portable backend has no hierarchical context parallelism": {"model.hierarchical_context_parallel_sizes": None},
 }
 """For each reason, the keys concerned and the only value that each can have."""

@@ -20,15 +20,13 @@ def leave_benchmark(resolution: Resolution) -> None:
     """Change every inherited value that suits only a benchmark. The schedule and saving follow later."""
     cfg = resolution.config
     if vocab_size := _TRUE_VOCABULARY.get((cfg.model.hf_model_id or "", cfg.model.vocab_size)):
-        resolution.adapt("model.vocab_size", vocab_size, "pretraining takes the released model's vocabulary")
+        resolution.adapt("model.vocab_size", vocab_size, "pretraining uses the released model's vocabulary")
     _route_for_real(resolution)
     # Under a full-iteration graph, `settle_conflicts` takes this back: the loop then tests the loss after each replay.
-    resolution.adapt(
-        "rerun_state_machine.check_for_nan_in_loss", True, "pretraining stops at a loss that is not finite"
-    )
+    resolution.adapt("rerun_state_machine.check_for_nan_in_loss", True, "pretraining stops on a NaN or infinite loss")
     holds_out = cfg.dataset.kind == "mock" or (shares(cfg.dataset.split) or (0, 0))[1] > 0
     if cfg.train.eval_interval is None and cfg.train.eval_iters and holds_out:
-        resolution.adapt("train.eval_interval", interval(cfg), "pretraining evaluates and saves")
+        resolution.adapt("train.eval_interval", interval(cfg), "the default for pretraining")
 
 
 def interval(cfg: ConfigContainer) -> int:
@@ -38,11 +36,11 @@ def interval(cfg: ConfigContainer) -> int:
 
 
 def _route_for_real(resolution: Resolution) -> None:
-    cfg, why = resolution.config, "pretraining sends every token where the router says"
+    cfg, why = resolution.config, "pretraining uses the learned routing, and drops no tokens"
     resolution.adapt("model.moe_router_force_load_balancing", False, why)
     resolution.adapt("model.moe_router_force_biased", None, why)
     if resolution.adapt(_CAPACITY, None, why):
-        resolution.notes.append(f"Without {_CAPACITY}, a busy expert's activations have no bound on their memory.")
+        resolution.notes.append(f"Without {_CAPACITY}, an unbalanced router can make a rank run out of memory.")
     if cfg.get(_CAPACITY) is None:
         resolution.adapt("model.moe_pad_expert_input_to_capacity", False, why)
 
@@ -50,7 +48,7 @@ def _route_for_real(resolution: Resolution) -> None:
 def fit_warmup(resolution: Resolution) -> None:
     """A hundredth of the schedule, within bounds. A warm-up from a real run stays if it is at most a fifth."""
     scheduler, original = resolution.config.scheduler, resolution.original
-    length, why = scheduler.lr_decay_iters, "warm-up suits the length of the run"
+    length, why = scheduler.lr_decay_iters, "warm-up is scaled to the length of the run"
     tuned = original.scheduler.lr_decay_iters != original.train.train_iters
     if not tuned or scheduler.lr_warmup_iters > length // 5:
         warmup = max(length // 100, 10 if tuned else scheduler.lr_warmup_iters)

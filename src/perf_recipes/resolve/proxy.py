@@ -21,7 +21,7 @@ from perf_recipes.resolve.resolution import Resolution
 
 _TP, _PP, _VP = "tensor_model_parallel_size", "pipeline_model_parallel_size", "virtual_pipeline_model_parallel_size"
 _EP, _CP = "expert_model_parallel_size", "context_parallel_size"
-_SMALL = "a local proxy is small"
+_SMALL = "scaled down for a local proxy"
 
 
 def shrink_to_local(resolution: Resolution, nproc: int) -> None:
@@ -58,7 +58,7 @@ def _share_ranks(resolution: Resolution, nproc: int) -> None:
             setattr(trial.model, name, 2 * size)
             if not _fits(resolution, trial, nproc):
                 setattr(trial.model, name, size)
-    why = f"as much of the recipe's parallelism as {nproc} rank{'s' * (nproc > 1)} can hold"
+    why = f"scaled down to {nproc} rank{'s' * (nproc > 1)}"
     _adapt_model(
         resolution, why, **{name: getattr(trial.model, name) for name in [*free, "expert_tensor_parallel_size"]}
     )
@@ -114,7 +114,9 @@ def _shrink_widths(resolution: Resolution) -> None:
     )
     if cfg.dataset.kind != "indexed":  # whose token ids need the whole vocabulary
         divisor = max(256 // tp, 1)
-        _adapt_model(resolution, "one token for each byte", vocab_size=256, make_vocab_size_divisible_by=divisor)
+        _adapt_model(
+            resolution, "a local proxy's tokens are bytes", vocab_size=256, make_vocab_size_divisible_by=divisor
+        )
     for layer in ModelSpec(cfg).decoder_kinds():
         for sizes in layer.proxy_sizes(resolution.is_typed):
             _adapt_model(resolution, _SMALL, **sizes)
@@ -134,12 +136,12 @@ def _shrink_batch(resolution: Resolution) -> None:
 
 
 def _tune_for_learning(resolution: Resolution) -> None:
-    cfg, why = resolution.config, "a narrow model learns best with larger steps"
+    cfg, why = resolution.config, "a small model trains best at a higher learning rate"
     resolution.adapt("optimizer.lr", 3e-3, why)
     resolution.adapt("optimizer.min_lr", float(f"{cfg.optimizer.lr / 10:.6g}"), why)
-    resolution.adapt("model.init_method_std", 0.02, "the usual value for a narrow model")
+    resolution.adapt("model.init_method_std", 0.02, "the usual value for a small model")
     if cfg.dataset.kind != "mock":
-        resolution.adapt("model.moe_router_force_load_balancing", False, "on real data the router should learn")
+        resolution.adapt("model.moe_router_force_load_balancing", False, "real data uses the learned routing")
 
 
 def _not_represented(recipe: ConfigContainer, proxy: ConfigContainer) -> str:

@@ -1,14 +1,18 @@
 """A config on its way from recipe to run, with the record of who set what."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.container import canonical_key, canonical_setting
 from perf_recipes.config.values import show
 from perf_recipes.errors import ConfigError
 
+if TYPE_CHECKING:
+    from perf_recipes.resolve.conflicts import Conflict
+
 _IN_CODE = "an assignment in code"
+_USUAL_BACKEND = ("target.backend", "nvidia")  # which a config that names none is resolved for
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,13 +58,18 @@ class Resolution:
         self.force = False
         self._before_deriving: tuple[Resolution, dict[str, Any]] | None = None
         self._adapted: dict[str, Adaptation] = {}
+        self._shell: dict[str, str] = {}
+        self._implied: list[Adaptation] = []
+        self._settled: dict[str, Conflict] = {}
         self._spellings: dict[str, str] = {}
         self.mark()
 
     @property
     def adapted(self) -> list[Adaptation]:
-        """The net change to each inherited value."""
-        return list(self._adapted.values())
+        """The net change to each inherited value. What the untouched recipe needs in order to run is not a change."""
+        return [
+            one for one in self._adapted.values() if one not in self._implied and (one.key, one.new) != _USUAL_BACKEND
+        ]
 
     def is_typed(self, key: str) -> bool:
         """Whether the user set `key`, in any spelling."""

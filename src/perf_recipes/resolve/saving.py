@@ -37,6 +37,6 @@ def follow_saving(resolution: Resolution) -> None:
     if cfg.checkpoint.save_interval is not None:
         return
     if becomes_pretraining(resolution) and not cfg.get(_FSDP):
-        resolution.adapt(_INTERVAL, interval(cfg), "pretraining evaluates and saves")
+        resolution.adapt(_INTERVAL, interval(cfg), "the default for pretraining")
     elif resolution.saving or any(cfg.get(key) is not None for key in _SAVING):
         resolution.adapt(_INTERVAL, cfg.train.train_iters, "with no interval, the run saves when it ends")

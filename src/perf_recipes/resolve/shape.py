@@ -40,9 +40,7 @@ def follow_depth(resolution: Resolution) -> None:
     for key in ("model.cpu_offloading_num_layers", "mixed_precision.num_layers_at_end_in_bf16"):
         before, depth = resolution.original.get(key), resolution.original.model.num_layers
         if before > 1 and model.num_layers < depth and resolution.config.get(key):
-            resolution.adapt(
-                key, before * model.num_layers // depth, f"it keeps its share of {model.num_layers} layers"
-            )
+            resolution.adapt(key, before * model.num_layers // depth, f"scaled to {model.num_layers} layers")
     if model.multi_latent_attention:
         why = "latent attention has a key-value head for each query head"
         resolution.adapt("model.num_query_groups", model.num_attention_heads, why)
@@ -51,7 +49,9 @@ def follow_depth(resolution: Resolution) -> None:
 def _set_dense_layers(resolution: Resolution, dense: int) -> None:
     model, flag = resolution.config.model, "--first_k_dense_replace"
     if model.num_moe_experts is None or model.hybrid_layer_pattern is not None:
-        raise ConfigError(f"{flag} is for transformers with MoE layers, which this is not. Leave it out.", [flag])
+        raise ConfigError(
+            f"{flag} requires a transformer with MoE layers, and this model is not one. Remove the flag.", [flag]
+        )
     if not 0 <= dense <= model.num_layers:
         raise ConfigError(f"{flag} {dense} must be from 0 to model.num_layers={model.num_layers}.", [flag])
     resolution.set_typed("model.moe_layer_freq", [0] * dense + [1] * (model.num_layers - dense), flag)
@@ -87,10 +87,12 @@ def follow_parallelism(resolution: Resolution) -> None:
     elif model.hybrid_layer_pattern.count("|") + 1 != pipeline_stages(cfg):
         _follow_splits(resolution)
     if resolution.changed(PP, VP):
-        why = "sends and receives overlap in an interleaved pipeline, and are batched in a plain one"
+        why = "an interleaved pipeline overlaps sends and receives, and a plain one batches them"
         resolution.adapt("model.overlap_p2p_comm", is_interleaved(cfg), why)
         resolution.adapt("model.batch_p2p_comm", pipeline_stages(cfg) > 1 and not model.overlap_p2p_comm, why)
-        resolution.adapt("ddp.align_param_gather", is_interleaved(cfg), "it is for an interleaved pipeline")
+        resolution.adapt(
+            "ddp.align_param_gather", is_interleaved(cfg), "only an interleaved pipeline aligns its gathers"
+        )
 
 
 def follow_vocabulary(resolution: Resolution) -> None:
@@ -109,12 +111,12 @@ def _follow_chunks(resolution: Resolution) -> None:
     if model.virtual_pipeline_model_parallel_size == 1:
         model.virtual_pipeline_model_parallel_size = None  # Megatron-Core's spelling of one chunk.
     if ranks == 1:
-        resolution.adapt(VP, None, "there is no pipeline to interleave")
+        resolution.adapt(VP, None, "interleaving requires pipeline parallelism")
     elif stages and stages % ranks == 0:
-        resolution.adapt(VP, stages // ranks if stages > ranks else None, f"the typed layout has {stages} stages")
+        resolution.adapt(VP, stages // ranks if stages > ranks else None, f"the given layout has {stages} stages")
     elif ranks * chunks > model.num_layers and resolution.changed(PP, "model.num_layers"):
         chunks = model.num_layers // ranks
-        resolution.adapt(VP, chunks if chunks > 1 else None, f"{model.num_layers} layers fill no more stages")
+        resolution.adapt(VP, chunks if chunks > 1 else None, f"{model.num_layers} layers cannot fill more stages")
 
 
 def _typed_stages(resolution: Resolution) -> int | None:
@@ -132,9 +134,9 @@ def _follow_layout(resolution: Resolution) -> None:
     counted_in, laid_out = UNEVEN_SPLITS[2:], resolution.is_typed(LAYOUT_KEY) and cfg.get(LAYOUT_KEY)
     if laid_out or (layers + sum(map(cfg.get, counted_in))) % stages or any(map(cfg.get, UNEVEN_SPLITS[:2])):
         for key in counted_in:
-            resolution.adapt(key, False, "the layers are split another way")
+            resolution.adapt(key, False, "the layers are split by a layout or by other keys")
     if cfg.model.pipeline_model_parallel_size == 1:
-        resolution.adapt(LAYOUT_KEY, None, "there is no pipeline to lay out")
+        resolution.adapt(LAYOUT_KEY, None, "a layout requires pipeline parallelism")
     elif any(cfg.get(key) for key in UNEVEN_SPLITS):
         resolution.adapt(LAYOUT_KEY, None, "the layers are split by other keys")
     elif not _layout_fits(cfg):

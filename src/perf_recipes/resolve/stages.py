@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import functools
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,7 @@ from perf_recipes.resolve.conflicts import settle_conflicts
 from perf_recipes.resolve.environment import derive_environment
 from perf_recipes.resolve.flags import DATA_KINDS, KEY_FLAGS, Parser, add_flags, parse_args
 from perf_recipes.resolve.overrides import apply_overrides
-from perf_recipes.resolve.resolution import Resolution
+from perf_recipes.resolve.resolution import Adaptation, Resolution
 from perf_recipes.tuning import precision_of
 
 _MAX_LOCAL_RANKS = 8  # The largest node. A larger -ng was meant for the cluster, and would start that many processes.
@@ -143,6 +144,27 @@ def derive(
     resolution.absorb_assignments()
     resolution._before_deriving = None
     resolution._before_deriving = copy.deepcopy(resolution), {"world_size": world_size, "environ": environ}
+    _follow(resolution, world_size, os.environ if environ is None else environ)
+    if resolution._adapted:
+        resolution._implied = _implied_by(resolution.original.target.recipe)
+    resolution.mark()
+    return resolution
+
+
+@functools.cache
+def _implied_by(recipe: str | None) -> list[Adaptation]:
+    """What resolving does to a catalogue recipe that nobody has touched.
+
+    A recipe keeps NVIDIA's value for a key such as `tp_comm_overlap`, which counts only under another layout.
+    """
+    if recipe is None or not catalog.has_recipe(recipe):
+        return []
+    untouched = Resolution(catalog.load_recipe(recipe))
+    _follow(untouched, None, {})
+    return untouched.adapted
+
+
+def _follow(resolution: Resolution, world_size: int | None, environ: Mapping[str, str]) -> None:
     if resolution.hf_model:
         from perf_recipes.resolve.hf_model import take_architecture
 
@@ -165,9 +187,7 @@ def derive(
     training.follow_schedule(resolution)
     training.follow_intervals(resolution)
     saving.follow_saving(resolution)
-    derive_environment(resolution, os.environ if environ is None else environ)
-    resolution.mark()
-    return resolution
+    derive_environment(resolution, environ)
 
 
 def derive_again(resolution: Resolution, changes: Mapping[str, object]) -> Resolution | None:

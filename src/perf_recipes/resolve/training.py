@@ -34,7 +34,7 @@ def follow_gpu_count(resolution: Resolution) -> None:
 
 def _follow_replicas(resolution: Resolution) -> None:
     """Hybrid sharding has no more groups than there are copies of each weight."""
-    cfg, key, why = resolution.config, "ddp.num_distributed_optimizer_instances", "there are fewer ranks to shard over"
+    cfg, key, why = resolution.config, "ddp.num_distributed_optimizer_instances", "must divide the data-parallel size"
     copies = math.gcd(data_parallel_size(cfg) * cfg.get(CP), expert_data_parallel_size(cfg))
     if resolution.adapt(key, math.gcd(cfg.get(key), copies), why) and cfg.get(key) == 1:
         for outer in filter(cfg.get, ("ddp.outer_dp_sharding_strategy", "ddp.expert_outer_dp_sharding_strategy")):
@@ -55,15 +55,15 @@ def follow_schedule(resolution: Resolution) -> None:
         fit_warmup(resolution)
     if now.lr_warmup_iters >= length:
         warmup = min(before.lr_warmup_iters * length // before.lr_decay_iters, length - 1)
-        resolution.adapt("scheduler.lr_warmup_iters", warmup, f"warm-up keeps its share of a {length}-step schedule")
+        resolution.adapt("scheduler.lr_warmup_iters", warmup, f"warm-up is scaled to a {length}-step schedule")
     if now.lr_decay_style == "WSD" and resolution.changed("scheduler.lr_decay_iters", "scheduler.lr_decay_style"):
         final = (before.lr_wsd_decay_iters or before.lr_decay_iters // 5) * length // before.lr_decay_iters
-        why = f"the final decay keeps its share of a {length}-step schedule"
+        why = f"the final decay is scaled to a {length}-step schedule"
         resolution.adapt("scheduler.lr_wsd_decay_iters", max(final, 1), why)
 
     if cfg.optimizer.min_lr > cfg.optimizer.lr and resolution.changed("optimizer.lr") and original.optimizer.lr:
         floor = cfg.optimizer.lr * original.optimizer.min_lr / original.optimizer.lr
-        resolution.adapt("optimizer.min_lr", floor, "it keeps its ratio to optimizer.lr")
+        resolution.adapt("optimizer.min_lr", floor, "scaled with optimizer.lr")
 
     ends = ("scheduler.start_weight_decay", "scheduler.end_weight_decay")
     for source in ("optimizer.weight_decay", *(ends if now.weight_decay_incr_style == "constant" else ())):
@@ -84,5 +84,5 @@ def follow_intervals(resolution: Resolution) -> None:
     if profiling.profile_step_end <= profiling.profile_step_start:
         resolution.adapt(end, profiling.profile_step_start + 1, why)
     if profiling.use_pytorch_profiler or profiling.use_nsys_profiler or profiling.record_memory_history:
-        resolution.adapt(end, min(profiling.profile_step_end, steps), "the profiled steps are within the run")
+        resolution.adapt(end, min(profiling.profile_step_end, steps), "the profiled steps must be within the run")
     resolution.adapt(start, min(profiling.profile_step_start, profiling.profile_step_end - 1), why)

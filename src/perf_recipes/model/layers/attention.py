@@ -8,20 +8,46 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
+from perf_recipes.config import ConfigContainer
 from perf_recipes.config.arithmetic import CP, TP
-from perf_recipes.findings import Problem, error, must_divide, setting
+from perf_recipes.findings import Problem, Rule, must_divide, setting
 from perf_recipes.model.context import Matrix, Width
 from perf_recipes.model.kernels import elementwise, linear, tensor_parallel
-from perf_recipes.model.layers.base import DecoderLayer, Operation, Tensor
+from perf_recipes.model.layers.base import DecoderLayer, Operation, Tensor, one_for_each_layer
 from perf_recipes.model.precision import FP32, MXFP8
 from perf_recipes.model.work import Collective, Work, total
+
+ROTARY_PAIRS = Rule("rotary-pairs", "impossible")
+CAUSAL_WINDOW = Rule("causal-window", "policy")
+YARN_LENGTH = Rule("yarn-length", "impossible")
+CONTEXT_HEADS = Rule("context-heads", "impossible")
+CONTEXT_METHOD = Rule("context-method", "impossible")
+HEADS_PER_RANK = Rule("heads-per-rank", "impossible")
+HEADS_PER_GROUP = Rule("heads-per-group", "impossible")
 
 HEADS, GROUPS, _CP_METHOD = "model.num_attention_heads", "model.num_query_groups", "model.cp_comm_type"
 _TILE = 128  # Masked parts of the tiles at the edges are computed too.
 
+FUSED_ATTENTION = "BF16, head sizes that are multiples of 8 and at most 256, and no sinks in deterministic mode"
+
+
+def head_sizes(cfg: ConfigContainer) -> tuple[int, int]:
+    """Of a query or key, and of a value."""
+    model = cfg.model
+    if model.multi_latent_attention:
+        return model.qk_head_dim + model.qk_pos_emb_head_dim, model.v_head_dim
+    return model.kv_channels, model.kv_channels
+
+
+def has_fused_attention(cfg: ConfigContainer) -> bool:
+    """Whether cuDNN and FlashAttention have kernels for it."""
+    model = cfg.model
+    sinks = model.softmax_type != "vanilla" and cfg.get("model.deterministic_mode")
+    return cfg.mixed_precision.bf16 and not sinks and all(size % 8 == 0 and size <= 256 for size in head_sizes(cfg))
+
 
 class Attention(DecoderLayer):
-    """A subclass replaces the projections: `matrices`, `head_sizes`, `_projection_tensors` and `_projections`."""
+    """A subclass replaces the projections: `matrices`, `_projection_tensors` and `_projections`."""
 
     symbol, title, scope, norm, always_built = "*", "attention", "attn", "attn_norm", True
     keys = "num_attention_heads num_query_groups kv_channels add_qkv_bias qk_layernorm softmax_type rotary_percent"
@@ -29,7 +55,7 @@ class Attention(DecoderLayer):
 
     def head_sizes(self) -> tuple[int, int]:
         """Of a query or key, and of a value."""
-        return self.model.kv_channels, self.model.kv_channels
+        return head_sizes(self.cfg)
 
     def matrices(self) -> list[Matrix]:
         ctx, model, heads = self.ctx, self.model, self.model.num_attention_heads
@@ -96,40 +122,56 @@ class Attention(DecoderLayer):
 
     def constraints(self) -> Iterator[Problem]:
         cfg, model, rotated = self.cfg, self.model, self.rotary_key
-        yield from must_divide(cfg, "heads-per-rank", HEADS, TP)
-        yield from must_divide(cfg, "heads-per-group", HEADS, GROUPS)
+        yield from must_divide(cfg, HEADS_PER_RANK, HEADS, TP)
+        yield from must_divide(cfg, HEADS_PER_GROUP, HEADS, GROUPS)
         if model.tensor_model_parallel_size % model.num_query_groups:  # Otherwise ranks share a key-value head.
-            yield from must_divide(cfg, "heads-per-rank", GROUPS, TP)
+            yield from must_divide(cfg, HEADS_PER_RANK, GROUPS, TP)
         if model.position_embedding_type != "none" and cfg.get(rotated) % 2:
-            message = f"{setting(cfg, rotated)} is odd, but rotary embeddings turn pairs. Try {cfg.get(rotated) + 1}."
-            yield error("rotary-pairs", (rotated,), message, {rotated: cfg.get(rotated) + 1})
-        for key in ("model.window_attn_skip_freq", "model.no_rope_freq", _CP_METHOD):
-            if isinstance(each := cfg.get(key), list) and len(each) != model.num_layers:
-                message = f"{key} has {len(each)} entries, but model.num_layers={model.num_layers}."
-                yield error("per-layer-list", (key, "model.num_layers"), f"{message} Give one for each layer.")
+            message = (
+                f"{setting(cfg, rotated)} is odd, but rotary embeddings require an even size. "
+                f"Try {cfg.get(rotated) + 1}."
+            )
+            yield ROTARY_PAIRS.error((rotated,), message, {rotated: cfg.get(rotated) + 1})
+        windows = cfg.get(key := "model.window_attn_skip_freq")
+        too_few = model.window_size and isinstance(windows, list) and len(windows) < model.num_layers
+        yield from one_for_each_layer(cfg, key, too_few and model.hybrid_layer_pattern is None)
+        yield from one_for_each_layer(cfg, "model.no_rope_freq", cfg.get("model.no_rope_freq"))
+        yield from one_for_each_layer(cfg, _CP_METHOD, model.context_parallel_size > 1)
         if model.window_size is not None and (len(model.window_size) != 2 or model.window_size[1] != 0):
             key, fitting = "model.window_size", [*(model.window_size or [127])[:1], 0]
-            message = f"{setting(cfg, key)} must be the earlier tokens seen, then 0 later ones. Try [{fitting[0]},0]."
-            yield error("causal-window", (key,), message, {key: fitting})
+            message = (
+                f"{setting(cfg, key)} must be [LEFT,0]: a causal model cannot attend to later tokens. "
+                f"Try [{fitting[0]},0]."
+            )
+            yield CAUSAL_WINDOW.error((key,), message, {key: fitting})
         if model.position_embedding_type == "yarn" and model.yarn_original_max_position_embeddings is None:
             key = "model.yarn_original_max_position_embeddings"
-            message = f"YaRN needs the length that it scales from. Try {key}={model.seq_length}."
-            yield error("yarn-length", (key, "model.position_embedding_type"), message, {key: model.seq_length})
+            message = f"YaRN requires the context length that it extends. Try {key}={model.seq_length}."
+            yield YARN_LENGTH.error((key, "model.position_embedding_type"), message, {key: model.seq_length})
         has_attention = self.symbol in (model.hybrid_layer_pattern or self.symbol)
         if model.context_parallel_size > 1 and has_attention and cfg.target.backend != "portable":
+            if not has_fused_attention(cfg):
+                message = f"{setting(cfg, CP)} requires fused attention: {FUSED_ATTENTION}. Try {CP}=1."
+                yield CONTEXT_METHOD.error((CP, rotated, "mixed_precision.bf16"), message, {CP: 1})
             yield from self._context_constraints(cfg.get(_CP_METHOD) or "p2p")
 
     def _context_constraints(self, method: object) -> Iterator[Problem]:
         model, parts = self.model, setting(self.cfg, CP)
         groups, has_sinks = int(self._local_heads()[1]), model.softmax_type != "vanilla"
-        if method == "a2a":  # It trades each rank's part of the sequence for a part of the heads.
+        if method == "a2a+p2p" and not self.cfg.get(key := "model.hierarchical_context_parallel_sizes"):
+            message = f"{_CP_METHOD}=a2a+p2p requires {key}, the sizes of its two levels. Try {_CP_METHOD}=a2a."
+            yield CONTEXT_METHOD.error((_CP_METHOD, key), message, {_CP_METHOD: "a2a"})
+        elif method == "a2a":  # It trades each rank's part of the sequence for a part of the heads.
             if groups % model.context_parallel_size:
                 message = f"{_CP_METHOD}=a2a splits a rank's {groups} key-value heads over {parts}."
                 fix: dict[str, object] = {CP: math.gcd(groups, model.context_parallel_size)}
-                yield error("context-heads", (CP, _CP_METHOD, GROUPS), f"{message} Try a divisor of {groups}.", fix)
+                yield CONTEXT_HEADS.error((CP, _CP_METHOD, GROUPS), f"{message} Try a divisor of {groups}.", fix)
         elif isinstance(method, str) and (has_sinks or (model.window_size and method != "all_gather")):
-            message = f"{parts} with {_CP_METHOD}={method} has no sinks or sliding windows. Try {_CP_METHOD}=a2a."
-            yield error("context-method", (_CP_METHOD, CP), message, {_CP_METHOD: "a2a"})
+            message = (
+                f"{parts} with {_CP_METHOD}={method} does not support attention sinks or sliding windows. "
+                f"Try {_CP_METHOD}=a2a."
+            )
+            yield CONTEXT_METHOD.error((_CP_METHOD, CP), message, {_CP_METHOD: "a2a"})
 
     def _normed_width(self) -> int:
         return 2 * self.model.kv_channels

@@ -5,10 +5,13 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from perf_recipes.config import ConfigContainer
-from perf_recipes.findings import Problem
+from perf_recipes.findings import Problem, Rule
 from perf_recipes.model.context import Context, Matrix
 from perf_recipes.model.kernels import elementwise
 from perf_recipes.model.work import Work
+
+PER_LAYER_LIST = Rule("per-layer-list", "impossible")
+UNREAD_LAYER_LIST = Rule("unread-layer-list", "policy")
 
 Lifetime = Literal["saved", "logits", "paged", "recomputed", "offloaded", "workspace", "graph", "library"]
 """`saved`, `logits` and, in the paged stash, `paged` last until the backward pass. A `workspace` is what one phase of
@@ -154,3 +157,12 @@ class DecoderLayer(Layer):
         """In a hybrid each layer is a graph of its own, and one graph's output is copied to the next one's input."""
         if self.model.hybrid_layer_pattern is not None and self.ctx.is_graphed("mlp", "moe", "moe_router"):
             yield Tensor("output", self.ctx.stream, self.ctx.plain.bytes, "graph")
+
+
+def one_for_each_layer(cfg: ConfigContainer, key: str, is_read: object) -> Iterator[Problem]:
+    """The problem, if `key` is a list of another length. `is_read` says whether Megatron-Core would stumble on it."""
+    if isinstance(entries := cfg.get(key), list) and len(entries) != cfg.model.num_layers:
+        message = (
+            f"{key} has {len(entries)} entries, but model.num_layers={cfg.model.num_layers}. Give one for each layer."
+        )
+        yield (PER_LAYER_LIST if is_read else UNREAD_LAYER_LIST).error((key, "model.num_layers"), message)

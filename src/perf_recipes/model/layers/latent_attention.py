@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from perf_recipes.config import ConfigContainer
-from perf_recipes.findings import Problem, error, setting
+from perf_recipes.findings import Problem, setting
 from perf_recipes.model.context import Matrix, Width
 from perf_recipes.model.kernels import elementwise, linear, tensor_parallel
-from perf_recipes.model.layers.attention import GROUPS, HEADS, Attention
+from perf_recipes.model.layers.attention import GROUPS, HEADS, HEADS_PER_GROUP, Attention
 from perf_recipes.model.layers.base import Operation, Tensor
 
 
@@ -26,9 +26,6 @@ class LatentAttention(Attention):
         from perf_recipes.config.megatron_fields import LATENT_ATTENTION_ONLY
 
         return f"model.{name}" in LATENT_ATTENTION_ONLY and name not in ("rotary_base", "rotary_percent")
-
-    def head_sizes(self) -> tuple[int, int]:
-        return self.model.qk_head_dim + self.model.qk_pos_emb_head_dim, self.model.v_head_dim
 
     def matrices(self) -> list[Matrix]:
         ctx, model, heads, (key, value) = self.ctx, self.model, self.model.num_attention_heads, self.head_sizes()
@@ -63,11 +60,7 @@ class LatentAttention(Attention):
         yield from super().constraints()
         if model.num_query_groups < heads:
             cause = f"{setting(cfg, GROUPS)}, but latent attention has a key-value head for each of {HEADS}={heads}."
-            yield error("heads-per-group", (GROUPS, HEADS), f"{cause} Try {heads}.", {GROUPS: heads})
-        if cfg.target.backend == "portable" and model.qk_layernorm and not model.q_lora_rank:
-            cause = "The portable backend cannot combine model.q_lora_rank=null with model.qk_layernorm=true."
-            keys = ("model.q_lora_rank", "model.qk_layernorm")
-            yield error("portable-backend", keys, f"{cause} Try {keys[1]}=false.", {keys[1]: False})
+            yield HEADS_PER_GROUP.error((GROUPS, HEADS), f"{cause} Try {heads}.", {GROUPS: heads})
 
     def _normed_width(self) -> int:
         return (self.model.q_lora_rank or 0) + self.model.kv_lora_rank

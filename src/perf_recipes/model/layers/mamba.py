@@ -6,11 +6,13 @@ from typing import Any
 
 from perf_recipes.config.arithmetic import TP, round_up
 from perf_recipes.config.layers import mamba_heads
-from perf_recipes.findings import Problem, must_divide
+from perf_recipes.findings import Problem, Rule, must_divide
 from perf_recipes.model.context import Matrix, Width
 from perf_recipes.model.kernels import elementwise, linear, tensor_parallel
 from perf_recipes.model.layers.base import DecoderLayer, Operation, Tensor
 from perf_recipes.model.work import Collective, total
+
+MAMBA_GROUPS = Rule("mamba-groups", "impossible")
 
 _CONV_WIDTH = 4  # Fixed in Megatron-Core's MambaMixer.
 
@@ -66,8 +68,13 @@ class Mamba(DecoderLayer):
 
     def constraints(self) -> Iterator[Problem]:
         cfg, groups = self.cfg, "model.mamba_num_groups"
-        yield from must_divide(cfg, "mamba-groups", "model.mamba_num_heads", groups, mamba_heads(cfg))
-        yield from must_divide(cfg, "mamba-groups", groups, TP)
+        yield from must_divide(cfg, MAMBA_GROUPS, "model.mamba_num_heads", groups, mamba_heads(cfg))
+        yield from must_divide(cfg, MAMBA_GROUPS, groups, TP)
+        size, key = self.model.mamba_head_dim, "model.mamba_num_heads"
+        if self.model.mamba_num_heads is None and (inner := 2 * self.model.hidden_size) % size:
+            message = f"Without {key}, the inner width {inner} must be a multiple of model.mamba_head_dim={size}."
+            heads = round_up(inner // size, self.model.mamba_num_groups)
+            yield MAMBA_GROUPS.error((key, "model.hidden_size"), f"{message} Try {key}={heads}.", {key: heads})
 
     def _widths(self) -> tuple[int, int, int]:
         """The heads, the inner width, and the width of what is convolved."""

@@ -4,11 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from perf_recipes.config.arithmetic import TP
-from perf_recipes.findings import Problem, must_divide
+from perf_recipes.findings import Problem, Rule, must_divide
 from perf_recipes.model.context import Context, Matrix, Width
 from perf_recipes.model.kernels import elementwise, linear, tensor_parallel
 from perf_recipes.model.layers.base import DecoderLayer, Operation, Tensor
 from perf_recipes.model.work import Work, total
+
+MLP_WIDTH = Rule("mlp-width", "impossible")
 
 
 class Mlp(DecoderLayer):
@@ -35,7 +37,7 @@ class Mlp(DecoderLayer):
         return {"mlp": "heavy"}
 
     def constraints(self) -> Iterator[Problem]:
-        return must_divide(self.cfg, "mlp-width", "model.ffn_hidden_size", TP)
+        return must_divide(self.cfg, MLP_WIDTH, "model.ffn_hidden_size", TP)
 
 
 def mlp_matrices(ctx: Context, path: str, outer: Width, inner: Width, experts: int = 0) -> list[Matrix]:

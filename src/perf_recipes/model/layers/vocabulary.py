@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 
 from perf_recipes.config.arithmetic import TP, padded_vocab_size, rounded_vocab_size
-from perf_recipes.findings import Problem, must_divide
+from perf_recipes.findings import Problem, Rule, must_divide
 from perf_recipes.model.context import Context, Matrix, Width
 from perf_recipes.model.kernels import elementwise, linear, tensor_parallel
 from perf_recipes.model.layers.base import Layer, Operation, Tensor
 from perf_recipes.model.precision import FP32
 from perf_recipes.model.work import Work
+
+MTP_WIDTH = Rule("mtp-width", "impossible")
 
 
 def _table(ctx: Context, module: str) -> Matrix:
@@ -94,4 +96,4 @@ class MtpProjection(Layer):
         yield Operation(linear(ctx, *self.weights).add(elementwise(ctx, ctx.stream, 23, 20)).add(tensor_parallel(ctx)))
 
     def constraints(self) -> Iterator[Problem]:
-        return must_divide(self.cfg, "mtp-width", "model.hidden_size", TP)
+        return must_divide(self.cfg, MTP_WIDTH, "model.hidden_size", TP)

@@ -15,18 +15,22 @@ __all__ = ["Conflict", "find_conflicts", "settle_conflicts"]
 
 
 def settle_conflicts(resolution: Resolution) -> None:
-    """Change inherited values until none is in a conflict. A key changes at most once, so this ends."""
-    settled: set[str] = set()
-    while remedy := _next_remedy(resolution, settled):
-        resolution.adapt(*remedy)
-        settled.add(remedy[0])
+    """Change inherited values until none is in a conflict. A key changes once, or its list shrinks, so this ends."""
+    resolution._settled = {}
+    while remedy := _next_remedy(resolution):
+        key, conflict = remedy
+        resolution.adapt(key, conflict.remedies[key], conflict.why)
+        resolution._settled[key] = conflict
 
 
-def _next_remedy(resolution: Resolution, settled: set[str]) -> tuple[str, object, str] | None:
+def _next_remedy(resolution: Resolution) -> tuple[str, Conflict] | None:
     for conflict in find_conflicts(resolution.config):
-        for key, value in conflict.remedies.items():
-            if key not in settled and not resolution.is_typed(key):
-                return key, value, conflict.why
+        # A value that follows something the user set gives way only after the recipe's own.
+        for key in sorted(conflict.remedies, key=resolution._adapted.__contains__):
+            now, wanted = resolution.config.get(key), conflict.remedies[key]
+            shrinks = isinstance(now, list) and isinstance(wanted, list) and set(wanted) < set(now)
+            if (shrinks or key not in resolution._settled) and not resolution.is_typed(key):
+                return key, conflict
     return None
 
 
