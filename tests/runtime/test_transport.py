@@ -40,7 +40,6 @@ def test_torchs_own_nccl_is_found_and_without_a_gpu_gives_no_answer(monkeypatch)
 
 
 @pytest.mark.device
-@pytest.mark.unconfirmed
 def test_on_a_gpu_nccl_names_its_network(monkeypatch):
     monkeypatch.setenv("NCCL_NET", "Socket")
     assert transport.chosen_network(transport.loaded_library(), 0) == "Socket"

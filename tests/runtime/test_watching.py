@@ -147,7 +147,7 @@ def trace(folder, rank=0):
     return sorted({event["name"] for event in events if event.get("name", "").startswith("step ")}), events
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.device, pytest.mark.unconfirmed])])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.device)])
 def test_the_trace_holds_the_chosen_steps(device, tmp_path):
     cfg = tiny.llama()
     cfg.profiling.update(use_pytorch_profiler=True, profile_step_start=1, profile_step_end=2)
@@ -186,7 +186,6 @@ def test_nsight_and_the_allocator_are_called_in_order(monkeypatch, tmp_path):
 
 
 @pytest.mark.device
-@pytest.mark.unconfirmed
 def test_nsight_ranges_run_and_the_snapshot_has_allocations(tmp_path):
     cfg = tiny.llama()
     cfg.profiling.update(use_nsys_profiler=True, record_memory_history=True, profile_step_start=1, profile_step_end=2)

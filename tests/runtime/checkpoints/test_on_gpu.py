@@ -12,7 +12,7 @@ from perf_recipes.runtime import RunStopped, train
 from perf_recipes.runtime.faults import stragglers, waiting
 from perf_recipes.runtime.machine import installed
 
-pytestmark = [pytest.mark.device, pytest.mark.unconfirmed]
+pytestmark = pytest.mark.device
 
 
 @pytest.mark.parametrize("backend", ["portable", "nvidia"])

@@ -118,8 +118,7 @@ def test_each_precision_follows_bf16(model, precision):
     assert losses(model, PRECISIONS[precision])[0] != losses(model)[0], "nothing was quantized"
 
 
-@pytest.mark.unconfirmed
-@pytest.mark.parametrize("scaling", ["delayed", "tensorwise", "mxfp8"])
+@pytest.mark.parametrize("scaling", ["delayed", *(case(name, unconfirmed=True) for name in ("tensorwise", "mxfp8"))])
 def test_fp8_attention_follows_bf16(scaling):
     linears = f"{FP8} mixed_precision.fp8_recipe={scaling}"
     overrides = f"{linears} mixed_precision.fp8_dot_product_attention=true"
@@ -189,7 +188,6 @@ def test_a_step_reads_the_device_once():
     assert [Path(read.filename).name for read in reads if "synchronizing" in str(read.message)] == ["trainer.py"]
 
 
-@pytest.mark.unconfirmed
 def test_the_command_trains_and_records_the_gpu(tmp_path):
     config("llama")
     visible = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")}
@@ -201,3 +199,17 @@ def test_the_command_trains_and_records_the_gpu(tmp_path):
     assert 0 < last["peak_memory_gib"] <= last["peak_memory_reserved_gib"]
     assert 0 < last["timers_s"]["backward-compute"] < last["timers_s"]["forward-backward"] < last["step_s"]
     assert torch.cuda.get_device_name() in (tmp_path / "environment.json").read_text()
+
+
+@pytest.mark.parametrize("model", ["llama", case("deepseek", unconfirmed=True)])
+def test_qk_clipping_holds_the_logits_down(model):
+    def largest(overrides):
+        cfg = config(model, f"model.log_max_attention_logit=true {overrides}")
+        with environment(cfg), trainer(cfg, "cuda") as started:
+            return [record.statistics["max attention logit"] for record in started.steps()]
+
+    free = largest("")
+    clipped = largest(f"model.qk_clip=true model.qk_clip_threshold={free[0] / 2}")
+    print(f"{model}: {free[0]:.3f} to {free[-1]:.3f} unclipped, and to {clipped[-1]:.3f} clipped")
+    assert clipped[0] == pytest.approx(free[0], rel=1e-2)
+    assert clipped[1] < 0.75 * free[1] and clipped[-1] < free[-1]
