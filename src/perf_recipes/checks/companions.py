@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.arithmetic import CP, PP, TP, VP, is_interleaved, weight_shards
-from perf_recipes.config.layers import decoder_symbols, mtp_symbols
+from perf_recipes.config.layers import layer_symbols
 from perf_recipes.config.standing import keys_of
 
 _PIPELINED = """pipeline_model_parallel_comm_backend batch_p2p_sync use_ring_exchange_p2p variable_seq_lengths
@@ -105,7 +105,7 @@ def companions(cfg: ConfigContainer) -> Iterator[Companion]:
         key, value = choice.split("=")
         yield Companion(keys, str(cfg.get(key)) == value, choice, (key,))
     model, precision = cfg.model, cfg.mixed_precision
-    dense = "-" in decoder_symbols(cfg) + mtp_symbols(cfg)
+    dense = "-" in layer_symbols(cfg)
     rotated = model.position_embedding_type != "none"
     for names, present, name, cause in (
         ("rotary_* rope_scaling* no_rope_freq", rotated, "rotary position embeddings", "model.position_embedding_type"),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer
-from perf_recipes.config.layers import decoder_symbols, mtp_symbols, window_mask
+from perf_recipes.config.layers import layer_symbols, window_mask
 from perf_recipes.findings import Problem, Rule, setting
 from perf_recipes.resolve import Resolution
 
@@ -29,7 +29,7 @@ def problems(resolution: Resolution) -> Iterator[Problem]:
 
 
 def _modules(cfg: ConfigContainer) -> Iterator[Problem]:
-    model, layers = cfg.model, decoder_symbols(cfg) + mtp_symbols(cfg)
+    model, layers = cfg.model, layer_symbols(cfg)
     recomputed = model.recompute_modules if model.recompute_modules is not None else ["core_attn"]
     fused = model.attention_backend not in ("unfused", "local")
     if fused and model.recompute_granularity == "selective" and "core_attn" in recomputed:
@@ -109,7 +109,7 @@ def _features(cfg: ConfigContainer) -> Iterator[Problem]:
         (weight, model.num_moe_experts and weighted and not by_loss, "weights no loss", balancing),
         (
             "model.num_moe_experts",
-            "E" not in decoder_symbols(cfg) + mtp_symbols(cfg),
+            "E" not in layer_symbols(cfg),
             "is used by no layer",
             "model.moe_layer_freq" if model.hybrid_layer_pattern is None else "model.hybrid_layer_pattern",
         ),

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.arithmetic import weight_shards
-from perf_recipes.config.layers import decoder_symbols, mtp_symbols
+from perf_recipes.config.layers import layer_symbols
 
 ENGINE = "transformer-engine"
 DEEP_EP, DEEP_EP_2, HYBRID_EP = "DeepEP", "DeepEP 2 (ElasticBuffer)", "DeepEP with HybridEP (HybridEPBuffer)"
@@ -62,7 +62,7 @@ def needs(cfg: ConfigContainer) -> Iterator[Need]:
             yield Need("A Liger kernel", key, f"{key}=te", {LIGER: ""})
     yield from unsafe_kernels(cfg)
     yield from _precision(cfg)
-    layers = decoder_symbols(cfg) + mtp_symbols(cfg)
+    layers = layer_symbols(cfg)
     if "E" in layers:
         yield from _experts(cfg)
     if "M" in layers:

@@ -44,6 +44,11 @@ def mtp_symbols(cfg: ConfigContainer) -> str:
     return decoder_symbols(cfg)[-2:]
 
 
+def layer_symbols(cfg: ConfigContainer) -> str:
+    """The decoder's layers, then those of one multi-token prediction depth: every kind that the model has."""
+    return decoder_symbols(cfg) + mtp_symbols(cfg)
+
+
 def full_hybrid_pattern(cfg: ConfigContainer) -> str:
     """The pattern as `HybridModel` takes it, with "/" and the layers of each multi-token prediction depth appended."""
     decoder = (cfg.model.hybrid_layer_pattern or "").partition("/")[0]

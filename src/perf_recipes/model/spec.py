@@ -7,7 +7,7 @@ from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from perf_recipes.config import ConfigContainer
-from perf_recipes.config.layers import decoder_symbols, mtp_symbols, symbols_per_layer, window_mask
+from perf_recipes.config.layers import decoder_symbols, layer_symbols, mtp_symbols, symbols_per_layer, window_mask
 from perf_recipes.findings import Problem
 from perf_recipes.model import pipeline
 from perf_recipes.model.context import Context, Matrix
@@ -122,7 +122,7 @@ class ModelSpec:
 
     def decoder_kinds(self) -> list[DecoderLayer]:
         """A layer of each kind that the model has, or that Megatron-Core's config holds it to in any case."""
-        symbols = decoder_symbols(self.cfg) + mtp_symbols(self.cfg)
+        symbols = layer_symbols(self.cfg)
         return list(
             self._built(symbol for symbol, kind in self.kinds.items() if kind.always_built or symbol in symbols)
         )

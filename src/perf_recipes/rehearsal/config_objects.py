@@ -10,7 +10,7 @@ from perf_recipes.config.megatron import foreign_settings
 from perf_recipes.errors import ConfigError
 from perf_recipes.rehearsal.processes import RehearsalError, run_in_rehearsal
 from perf_recipes.runtime import machine
-from perf_recipes.runtime.preflight import MEGATRON
+from perf_recipes.runtime.preflight import MEGATRON, is_supported_megatron
 
 
 @dataclass(slots=True)
@@ -33,7 +33,7 @@ class Answer:
 def ask(cfg: ConfigContainer) -> Answer:
     """Ask as the target GPU or, for the portable backend, as this machine. A `ConfigError` says why it cannot."""
     found = machine.version_of("megatron-core")
-    if machine.release(found or "")[:2] != machine.release(MEGATRON)[:2]:
+    if not is_supported_megatron(found):
         state = f"Version {found} is installed, and the job runs {MEGATRON}" if found else "It is not installed"
         raise ConfigError(f"{state}: install this package with its [rehearse] extra.")
     try:

@@ -23,6 +23,11 @@ _BACKEND = "target.backend"
 _STATE_BYTES = 16  # for each parameter, at the least: weight, gradient, FP32 copy and Adam's two moments
 
 
+def is_supported_megatron(version: str | None) -> bool:
+    """Any patch release of `MEGATRON` is."""
+    return machine.release(version or "")[:2] == machine.release(MEGATRON)[:2]
+
+
 def choose_backend(resolution: Resolution) -> Resolution:
     """Before `derive`: unless the user chose, take NVIDIA's backend, or on a lone machine with no GPU the portable."""
     resolution.absorb_assignments()
@@ -68,7 +73,7 @@ def check_run(resolution: Resolution, ranks: Ranks, folder: Path) -> Findings:
 def _machine_problems(cfg: ConfigContainer, ranks: Ranks) -> Iterator[Problem]:
     if not machine.installed("torch"):
         yield Problem((), "Training needs torch and Megatron-Core. Install this package with its [train] extra.")
-    elif machine.release(found := machine.version_of("megatron-core") or "")[:2] != machine.release(MEGATRON)[:2]:
+    elif not is_supported_megatron(found := machine.version_of("megatron-core")):
         yield Problem(
             (),
             f"Training needs Megatron-Core {MEGATRON} (found {found or 'none'}). To use that version without changing "

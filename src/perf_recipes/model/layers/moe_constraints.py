@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer, expert_tensor_parallel_size
 from perf_recipes.config.arithmetic import EP, ETP, TP
-from perf_recipes.config.layers import decoder_symbols, mtp_symbols
+from perf_recipes.config.layers import layer_symbols
 from perf_recipes.findings import Problem, Rule, must_divide, setting
 from perf_recipes.model.layers.base import one_for_each_layer
 
@@ -47,7 +47,7 @@ def problems(cfg: ConfigContainer) -> Iterator[Problem]:
                 f"{setting(cfg, key)}, but the model has no experts. Try {key}=null.",
                 {key: None},
             )
-        if "E" in decoder_symbols(cfg) + mtp_symbols(cfg):
+        if "E" in layer_symbols(cfg):
             yield NO_EXPERTS.error(
                 (_EXPERTS,), f"The layer pattern has MoE layers (E), but no experts. Set {_EXPERTS}."
             )
@@ -64,7 +64,7 @@ def problems(cfg: ConfigContainer) -> Iterator[Problem]:
     if model.add_bias_linear and expert_tensor_parallel_size(cfg) > 1:
         message = f"Expert tensor parallelism does not support model.add_bias_linear=true. Try {ETP}=1."
         yield EXPERT_BIAS_SPLIT.error((ETP, "model.add_bias_linear"), message, {ETP: 1})
-    if "E" in decoder_symbols(cfg) + mtp_symbols(cfg):
+    if "E" in layer_symbols(cfg):
         yield from _built(cfg)
     if model.moe_router_group_topk:
         yield from _groups(cfg, model.num_moe_experts, model.moe_router_group_topk)

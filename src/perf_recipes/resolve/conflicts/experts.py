@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from perf_recipes.config import GPUS, ConfigContainer, expert_tensor_parallel_size
 from perf_recipes.config.arithmetic import EP, ETP, EXPERT_ROWS, PP, VP, expert_weight_shards, is_interleaved
-from perf_recipes.config.layers import decoder_symbols, mtp_symbols
+from perf_recipes.config.layers import decoder_symbols, layer_symbols, mtp_symbols
 from perf_recipes.findings import Rule
 from perf_recipes.model.context import quant_exception
 from perf_recipes.model.layers.moe_constraints import NO_EXPERTS
@@ -107,9 +107,9 @@ def _dispatcher(cfg: ConfigContainer) -> Iterator[Conflict]:
         if cfg.get(_PADDED) or (backend == "ncclep" and capped):
             why = f"{backend} does not support a fixed capacity for each expert"
             yield Conflict(DISPATCHER_CAPACITY, why, {FLEX_BACKEND: "hybridep"}, (CAPACITY,))
-    if flex and backend and not cfg.mixed_precision.bf16 and "E" in decoder_symbols(cfg) + mtp_symbols(cfg):
+    if flex and backend and not cfg.mixed_precision.bf16 and "E" in layer_symbols(cfg):
         yield Conflict(DISPATCHER_PRECISION, f"{backend} requires BF16 tokens", {DISPATCHER: "alltoall"}, (BF16,))
-    latent = model.moe_latent_size and "E" in decoder_symbols(cfg) + mtp_symbols(cfg)
+    latent = model.moe_latent_size and "E" in layer_symbols(cfg)
     gathered = model.moe_shared_expert_intermediate_size and model.moe_token_dispatcher_type == "allgather"
     for broken, requirement, cause in (
         (latent, "does not support latent experts", "model.moe_latent_size"),
@@ -140,7 +140,7 @@ def _kernels(cfg: ConfigContainer) -> Iterator[Conflict]:
     model, mode = cfg.model, "model.deterministic_mode"
     why = "grouped tensors require grouped GEMMs"
     yield from requires(cfg, GROUPED_TENSOR, _GROUPED_TENSOR, model.moe_grouped_gemm, why, _GROUPED_GEMM)
-    if "E" in decoder_symbols(cfg) + mtp_symbols(cfg) and cfg.target.backend != "portable":
+    if "E" in layer_symbols(cfg) and cfg.target.backend != "portable":
         if model.add_bias_linear and not model.moe_grouped_gemm and model.hybrid_layer_pattern is None:
             why = "experts with biases require grouped GEMMs"
             yield Conflict(GROUPED_BIAS, why, {_GROUPED_GEMM: True}, ("model.add_bias_linear",))

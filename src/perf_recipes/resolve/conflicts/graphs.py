@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from perf_recipes.config import GPUS, ConfigContainer
 from perf_recipes.config.arithmetic import PP, weight_shards
-from perf_recipes.config.layers import decoder_symbols, mtp_symbols
+from perf_recipes.config.layers import decoder_symbols, layer_symbols, mtp_symbols
 from perf_recipes.findings import Rule
 from perf_recipes.resolve.conflicts.conflict import (
     CAPACITY,
@@ -78,13 +78,12 @@ def conflicts(cfg: ConfigContainer) -> Iterator[Conflict]:
             "router padding reads token counts on the host in moe_preprocess",
         )
         yield from requires(cfg, GRAPH_HOST_READ, key, _drops_and_pads(cfg), why, GRAPHS, GRAPHED)
-    whole = not model.cuda_graph_modules
     for module, scope, dropout in (
         ("core_attn", "attn", "attention"),
         ("mlp", "mlp", "hidden"),
         ("moe", "moe", "hidden"),
     ):
-        if cfg.get(key := f"model.{dropout}_dropout") and (whole or scope in model.cuda_graph_modules):
+        if cfg.get(key := f"model.{dropout}_dropout") and _captures(cfg, scope):
             why = f"a CUDA graph cannot recompute {module} with dropout"
             yield from without(cfg, GRAPH_DROPOUT, RECOMPUTED, {module}, why, key, GRAPHS)
             if module == "core_attn" and model.recompute_granularity == "selective" and model.recompute_modules is None:
@@ -107,7 +106,7 @@ def _warmup(cfg: ConfigContainer) -> Iterator[Conflict]:
 
 
 def _has_experts(cfg: ConfigContainer) -> bool:
-    return "E" in decoder_symbols(cfg) + mtp_symbols(cfg)
+    return "E" in layer_symbols(cfg)
 
 
 def _captures(cfg: ConfigContainer, *modules: str) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.arithmetic import CP, weight_shards
-from perf_recipes.config.layers import decoder_symbols, mtp_symbols
+from perf_recipes.config.layers import decoder_symbols, layer_symbols
 from perf_recipes.findings import Rule
 from perf_recipes.model.layers.attention import FUSED_ATTENTION, has_fused_attention
 from perf_recipes.resolve.conflicts.conflict import (
@@ -48,7 +48,7 @@ def conflicts(cfg: ConfigContainer) -> Iterator[Conflict]:
 
 def _feed_forward(cfg: ConfigContainer) -> Iterator[Conflict]:
     model = cfg.model
-    layers = decoder_symbols(cfg) + mtp_symbols(cfg)
+    layers = layer_symbols(cfg)
     dense = "-" in layers or ("E" in layers and model.moe_shared_expert_intermediate_size)
     routed = "E" in layers and not (model.moe_mlp_glu_interleave_size and model.moe_grouped_gemm)
     own_kernels = cfg.target.backend == "portable"
@@ -86,7 +86,7 @@ def _feed_forward(cfg: ConfigContainer) -> Iterator[Conflict]:
 
 def _attention(cfg: ConfigContainer) -> Iterator[Conflict]:
     model, down = cfg.model, "model.mla_down_proj_fusion"
-    if "*" in decoder_symbols(cfg) + mtp_symbols(cfg) and cfg.target.backend != "portable":
+    if "*" in layer_symbols(cfg) and cfg.target.backend != "portable":
         yield from _attention_backend(cfg)
     why = "fusing the down projections requires latent attention"
     yield from requires(cfg, LATENT_ATTENTION_ONLY, down, model.multi_latent_attention, why, _LATENT)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.arithmetic import PP
-from perf_recipes.config.layers import decoder_symbols, mtp_symbols
+from perf_recipes.config.layers import layer_symbols
 from perf_recipes.findings import Rule
 from perf_recipes.resolve.conflicts.conflict import (
     COMBINED,
@@ -58,7 +58,7 @@ def _recompute(cfg: ConfigContainer) -> Iterator[Conflict]:
         if not cfg.get(needed):
             why = f"recomputing {module} requires {needed}"
             yield from without(cfg, RECOMPUTE_MODULE, RECOMPUTED, {module}, why, needed)
-    if model.add_bias_linear and "-" in decoder_symbols(cfg) + mtp_symbols(cfg) and cfg.target.backend != "portable":
+    if model.add_bias_linear and "-" in layer_symbols(cfg) and cfg.target.backend != "portable":
         why = "recomputing a dense MLP with biases fails or hangs in the backward pass"
         yield from without(cfg, RECOMPUTE_HAZARD, RECOMPUTED, {"mlp"}, why, "model.add_bias_linear")
     if model.moe_shared_expert_overlap and model.moe_shared_expert_intermediate_size:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.arithmetic import PP, TP, VP, expert_weight_shards, is_interleaved, weight_shards
-from perf_recipes.config.layers import decoder_symbols, mtp_symbols
+from perf_recipes.config.layers import layer_symbols
 from perf_recipes.findings import Rule
 from perf_recipes.resolve.conflicts.conflict import (
     BF16,
@@ -51,7 +51,7 @@ def _tensor_parallel(cfg: ConfigContainer) -> Iterator[Conflict]:
     if not model.should_pad_vocab and model.vocab_size % unit:
         why = f"the output layer requires a vocabulary that is a multiple of {unit}"
         yield Conflict(VOCABULARY_PADDING, why, {"model.should_pad_vocab": True}, ("model.vocab_size", TP))
-    if split and "E" in decoder_symbols(cfg) + mtp_symbols(cfg) and not model.sequence_parallel:
+    if split and "E" in layer_symbols(cfg) and not model.sequence_parallel:
         why = "MoE layers require sequence parallelism under tensor parallelism"
         yield Conflict(MOE_SEQUENCE_PARALLEL, why, {_SP: True}, (TP,))
     met = not (model.sequence_parallel and model.recompute_granularity)
