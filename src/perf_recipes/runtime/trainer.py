@@ -50,6 +50,10 @@ class Trainer:
         self._microbatches = self.data.load(1)
         self._ended = time.perf_counter()
 
+    @property
+    def samples_done(self) -> int:
+        return self.steps_done * self.cfg.train.global_batch_size
+
     def continue_from(self, steps: int, updates: int) -> None:
         """Move the schedule and the data to where a checkpoint's run stood."""
         self.steps_done, self.updates_done = steps, updates

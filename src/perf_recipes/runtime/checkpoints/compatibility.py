@@ -107,9 +107,6 @@ def _mismatches(saved: ConfigContainer, cfg: ConfigContainer, path: Path, *, res
             f"The expert weights in {path} use a different row order: {'; '.join(changed.values())}. Restore the "
             "checkpoint's value, or convert the weights with `perf-recipes export` and --pretrained_checkpoint.",
         )
-    if cfg.ddp.use_megatron_fsdp:
-        message = f"Megatron-FSDP cannot load the checkpoint {path}. Add --use_megatron_fsdp false to load it."
-        yield Problem(("ddp.use_megatron_fsdp",), message)
     for key in ("train.global_batch_size", "optimizer.optimizer") if resuming else ():
         if saved.get(key) != cfg.get(key):
             yield Problem(

@@ -28,6 +28,7 @@ def start(trainer: Trainer, run_folder: Path, log: RunLog) -> None:
         log.event(f"Loading checkpoint from {path}")
         with _refusing_code(path):
             state.load(trainer, path, manifest)
+        trainer.continue_from(manifest.step, manifest.updates)
         log.event(f"resumed after step {manifest.step} of {cfg.train.train_iters}")
         if changed := compatibility.differences(load_config(path / store.CONFIG).flat(aliases=False), cfg.flat()):
             log.event(f"changed since the checkpoint: {'; '.join(changed.values())}")

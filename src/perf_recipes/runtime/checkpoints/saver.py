@@ -94,7 +94,7 @@ class Saver:
                 self._log.sync()  # a checkpoint's steps are all in the metrics
         except OSError as error:
             raise self._failed(step, error) from None
-        manifest = store.Manifest(step, trainer.updates_done, state.layout(trainer), {})
+        manifest = store.Manifest(step, trainer.updates_done, state.layout(trainer), {}, trainer.samples_done)
         self._writing = threading.Thread(target=self._write, args=(snapshot.taken, path, manifest, began), daemon=True)
         self._writing.start()
         if trainer.cfg.checkpoint.async_save:

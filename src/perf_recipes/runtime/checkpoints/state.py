@@ -47,7 +47,7 @@ def to_save(trainer: Trainer) -> dict[str, Any]:
 
 
 def load(trainer: Trainer, path: Path, manifest: Manifest) -> None:
-    """Put a new trainer where the checkpoint's run stood."""
+    """Give a new trainer the checkpoint's weights, optimizer state and random number generators."""
     state = weights(trainer)
     optimizer = OptimizerState(trainer.optimizer, trainer.model, state)
     state["optimizer"] = optimizer.to_load()
@@ -57,7 +57,6 @@ def load(trainer: Trainer, path: Path, manifest: Manifest) -> None:
     optimizer.restore(loaded.get("optimizer", {}), manifest.updates)
     if "rng" in loaded:
         _set_generators(loaded["rng"], trainer.backend.device)
-    trainer.continue_from(manifest.step, manifest.updates)
 
 
 def load_weights(trainer: Trainer, path: Path) -> None:

@@ -32,12 +32,14 @@ class Manifest:
         updates: Steps that the optimizer did not skip, which is the position in the schedule.
         layout: The device and rank grid. Random number generators carry over only to the same one.
         files: Each file's size and SHA-256.
+        samples: Samples read. None in a checkpoint that predates the field, whose global batch never changed.
     """
 
     step: int
     updates: int
     layout: str
     files: dict[str, tuple[int, str]]
+    samples: int | None = None
 
 
 def root(cfg: ConfigContainer, run_folder: Path) -> Path:
