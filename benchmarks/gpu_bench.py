@@ -28,14 +28,14 @@ with warnings.catch_warnings(action="ignore"):  # Megatron-Core warns of each op
 from comparison import peer
 from turns import Loop, Result, Rules, stepping, take_turns
 
-from perf_recipes.checks import check, needs
+from perf_recipes.checks import check
 from perf_recipes.cli.status import exit_status
 from perf_recipes.config import ConfigContainer
 from perf_recipes.errors import ConfigError, RunStopped
 from perf_recipes.plan import plan
 from perf_recipes.rehearsal import wheel
 from perf_recipes.rehearsal.processes import Job, RehearsalError, run_jobs
-from perf_recipes.resolve import Resolution, resolve
+from perf_recipes.resolve import Resolution, needs, resolve
 from perf_recipes.runtime import machine, train
 from perf_recipes.runtime.backends.nvidia.requirements import Software, missing
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from perf_recipes import config
+from perf_recipes.callable_package import calls
 from perf_recipes.config import ConfigContainer
 from perf_recipes.credentials import masked
 from perf_recipes.memory import state_gib
@@ -55,3 +56,6 @@ def differences(first: ConfigContainer, second: ConfigContainer) -> dict[str, tu
     keys = [key for key in first.flat(aliases=False) | second.flat(aliases=False) if key != "target.recipe"]
     keys.sort(key=lambda key: key.startswith("env_vars."))
     return {key: (masked(a, key), masked(b, key)) for key in keys if (a := first.get(key)) != (b := second.get(key))}
+
+
+calls(__name__, describe)

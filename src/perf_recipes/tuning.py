@@ -4,17 +4,19 @@ import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, cast, get_args
+from typing import cast
 
 from perf_recipes.config import GPUS, ConfigContainer, data_parallel_size
 from perf_recipes.config.arithmetic import is_interleaved
+from perf_recipes.config.edits import for_its_caller
 from perf_recipes.config.gpus import GpuName
 from perf_recipes.config.model import Dispatcher, GraphModule, OffloadModule, RecomputeModule
+from perf_recipes.config.precisions import PRECISIONS as PRECISIONS
+from perf_recipes.config.precisions import Precision as Precision
+from perf_recipes.config.precisions import precision_fields
 from perf_recipes.errors import ConfigError
 from perf_recipes.model.precision import matmul_format
 
-Precision = Literal["bf16", "fp8cs", "fp8mx", "fp8sc", "fp8ds", "nvfp4"]
-PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 Recipe = Callable[[], ConfigContainer]
 REUSING_ALLOCATOR = "expandable_segments:True,graph_capture_record_stream_reuse:True"
 """A `PYTORCH_CUDA_ALLOC_CONF` under which a graph's capture can reuse blocks that another stream has freed."""
@@ -58,6 +60,8 @@ def recipe(function: Recipe) -> Recipe:
         )
         gathers = cfg.comm_overlap.overlap_param_gather and data_parallel_size(cfg) > 1
         cfg.ddp.align_param_gather = gathers and is_interleaved(cfg) and not cfg.model.is_hybrid_model
+        if function.__module__.startswith(f"{__package__}."):
+            cfg._inherit_all()  # with the variables that it set in place
         return cfg
 
     return build
@@ -96,29 +100,22 @@ def parallelize(
 
 def set_precision(cfg: ConfigContainer, precision: Precision) -> None:
     """Replace the matmul precision. Quantized weights are also kept and gathered in their quantized form."""
-    # Current scaling gives gradients E5M2's range; the block formats get range from their scales and keep E4M3.
-    fp8 = {"fp8cs": "hybrid", "fp8mx": "e4m3", "fp8sc": "hybrid", "fp8ds": "hybrid"}.get(precision)
-    edge_layers = int(precision == "fp8cs")  # They count once first_last_layers_bf16 is turned on.
-    cfg.mixed_precision.update(
-        fp8=fp8,
-        fp8_recipe={"fp8mx": "mxfp8", "fp8sc": "blockwise", "fp8ds": "delayed"}.get(precision, "tensorwise"),
-        fp8_param_gather=fp8 is not None,
-        reuse_grad_buf_for_mxfp8_param_ag=precision == "fp8mx",
-        fp4="e2m1" if precision == "nvfp4" else None,
-        fp4_param_gather=precision == "nvfp4",
-        num_layers_at_start_in_bf16=edge_layers,
-        num_layers_at_end_in_bf16=edge_layers,
-    )
+    if precision not in PRECISIONS:
+        raise ConfigError(f"Unknown precision {precision!r}. Choose from {', '.join(PRECISIONS)}.")
+    cfg.mixed_precision.update(**precision_fields(precision))
 
 
+@for_its_caller
 def vary(
     cfg: ConfigContainer, precision: Precision | None = None, *, batch: int | None = None, micro: int | None = None
 ) -> ConfigContainer:
     """Return `cfg` with another precision, global batch or microbatch size, which is all that many recipes change."""
     if precision:
         set_precision(cfg, precision)
-    cfg.train.global_batch_size = batch or cfg.train.global_batch_size
-    cfg.train.micro_batch_size = micro or cfg.train.micro_batch_size
+    if batch:
+        cfg.train.global_batch_size = batch
+    if micro:
+        cfg.train.micro_batch_size = micro
     return cfg
 
 
@@ -235,18 +232,18 @@ def overlap_experts_in_one_graph(cfg: ConfigContainer, capacity: float = 1.5) ->
 def deterministic(cfg: ConfigContainer) -> ConfigContainer:
     """Return `cfg` with only the kernels and collectives that give the same bits on every run."""
     cfg.model.update(deterministic_mode=True, cross_entropy_loss_fusion=False, moe_router_aux_loss_fusion=False)
-    cfg.env_vars.update(CAUSAL_CONV1D_DETERMINISTIC=1, MAMBA_DETERMINISTIC=1, NCCL_EP_HT_EM_AG_SCAN_MODE=1)
+    cfg.set("env_vars", {"CAUSAL_CONV1D_DETERMINISTIC": 1, "MAMBA_DETERMINISTIC": 1, "NCCL_EP_HT_EM_AG_SCAN_MODE": 1})
     return cfg
 
 
 def norm_margin(cfg: ConfigContainer, sms: int) -> None:
     """Have normalization kernels leave `sms` streaming multiprocessors to collectives, and not the usual 20."""
-    cfg.env_vars.update(NVTE_FWD_LAYERNORM_SM_MARGIN=sms, NVTE_BWD_LAYERNORM_SM_MARGIN=sms)
+    cfg.set("env_vars", {"NVTE_FWD_LAYERNORM_SM_MARGIN": sms, "NVTE_BWD_LAYERNORM_SM_MARGIN": sms})
 
 
 def cluster_margin(cfg: ConfigContainer, margin: int = 8) -> None:
     """Have the fused expert kernels leave room for the collectives that run beside them."""
-    cfg.env_vars["CUDNNFE_CLUSTER_OVERLAP_MARGIN"] = margin
+    cfg.set("env_vars.CUDNNFE_CLUSTER_OVERLAP_MARGIN", margin)
 
 
 def cudnn_norms(cfg: ConfigContainer, enabled: bool = True) -> None:

@@ -7,10 +7,9 @@ from support.commands import ROOT
 from support.launches import command, written
 
 from perf_recipes.catalog import list_recipes
-from perf_recipes.checks import needs
 from perf_recipes.cli import main
 from perf_recipes.launch.images import IMAGES, NEMO, choose_image, images_named
-from perf_recipes.resolve import resolve
+from perf_recipes.resolve import needs, resolve
 from perf_recipes.runtime.machine import release
 from perf_recipes.runtime.preflight import MEGATRON
 

@@ -49,6 +49,26 @@ def test_tensorboard_replaces_the_steps_that_a_resumed_run_repeats(tmp_path):
     assert curve("mtp_1 loss")[0] == (1, 3.0)
 
 
+def test_a_resumed_run_continues_its_mlflow_run(monkeypatch, tmp_path):
+    for name in ("MLFLOW_ALLOW_FILE_STORE", "MLFLOW_DISABLE_TELEMETRY"):
+        monkeypatch.setenv(name, "true")
+    for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_ID"):  # which MLflow exports
+        monkeypatch.setenv(name, "")
+    import mlflow
+
+    cfg, uri = tiny.llama(), (tmp_path / "store").as_uri()
+    cfg.logger.update(mlflow_experiment="tries", mlflow_tracking_uri=uri, mlflow_tags={"team": "a"})
+    report(cfg, tmp_path, range(1, 3), 100)
+    report(cfg, tmp_path, range(3, 5), 200)
+    client = mlflow.MlflowClient(uri)
+    (run,) = client.search_runs(client.get_experiment_by_name("tries").experiment_id)
+    curve = sorted((point.step, point.value) for point in client.get_metric_history(run.info.run_id, "lm loss"))
+    assert curve == [(1, 101), (2, 102), (3, 203), (4, 204)]
+    assert (run.data.tags["team"], run.data.params["model.seq_length"], run.info.status) == ("a", "16", "FINISHED")
+    with pytest.raises(ConfigError, match="Export MLFLOW_TRACKING_URI"):
+        cfg.logger.mlflow_tracking_uri = "https://me:hunter2@example.invalid"
+
+
 @pytest.fixture
 def offline(monkeypatch, tmp_path):
     settings = {"MODE": "offline", "ERROR_REPORTING": "false", "API_KEY": SECRET}

@@ -116,7 +116,7 @@ def surface():
         lines = [*_python(), *_commands(), *_json(Path(folder))]
     lines += [f"key {key}" for key in ConfigContainer().flat()]
     lines += [f"rule {name}" for name in RULES if name != "bottleneck-width"]  # which a test declares
-    lines += [f"recipe {module}.{name}_config" for name, module in catalog._modules().items()]
+    lines += [f"recipe {module}.{name}_config" for name, module in catalog.modules().items()]
     return sorted(lines)
 
 

@@ -7,7 +7,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from perf_recipes import report
 from perf_recipes.accept.health import CHECKS, checks_for, read_health
 from perf_recipes.accept.jobs import Job, Outcome
 from perf_recipes.accept.plan_file import AcceptancePlan
@@ -20,6 +19,8 @@ from perf_recipes.fabric.runs import Row, Run, bus_factor
 from perf_recipes.launch.submitted import Ending
 from perf_recipes.logs import Verdict, read_lines, split_prefix
 from perf_recipes.logs.failures import Failure, FailureReader, nearer
+from perf_recipes.report import Job as KnownJob
+from perf_recipes.report import report
 from perf_recipes.resolve import resolve
 from perf_recipes.results.timing import mean_s
 
@@ -133,8 +134,8 @@ def _fabric(job: Job, logs: list[Path], plan: AcceptancePlan) -> Outcome:
 def _training(job: Job, logs: list[Path], plan: AcceptancePlan) -> Outcome:
     """Its speed is the mean after warm-up, so stalls count."""
     cfg = resolve(job.work.args, environ={}).config
-    known = report.Job(cfg, plan.cluster.gpu if plan.cluster.has_gpus else None)
-    run = report.report(logs, job=known, one_job=True).runs[0]
+    known = KnownJob(cfg, plan.cluster.gpu if plan.cluster.has_gpus else None)
+    run = report(logs, job=known, one_job=True).runs[0]
     if run.result is not Verdict.PASSED:
         return Outcome(run.reasons[0].text)
     if not (run.timing and run.rates.tokens_per_s and (average := mean_s(run.timing.after_warm_up))):

@@ -30,12 +30,13 @@ from perf_recipes.errors import ConfigError
 from perf_recipes.findings import RULES, Findings, Problem, findings_of
 from perf_recipes.model.spec import ModelSpec, flops_per_token, parameter_count
 from perf_recipes.resolve import Resolution
+from perf_recipes.resolve.stages import Subject, resolved
 
 __all__ = ["Findings", "Problem", "Racks", "check", "failure_summary", "summary"]
 
 
 def check(
-    resolution: Resolution,
+    resolution: Subject,
     *,
     running: bool = False,
     world_size: int | None = None,
@@ -45,7 +46,7 @@ def check(
     """Find everything that would stop the run, or that its user should know.
 
     Args:
-        resolution: What `perf_recipes.resolve` returned.
+        resolution: A config, or anything else that `resolve` takes or returns. It is left alone.
         running: Whether training is about to start here. Otherwise a missing data file may yet exist on the cluster.
         world_size: The ranks that were started, if any were.
         racks: The cluster; by default the fewest racks that hold the job.
@@ -53,12 +54,14 @@ def check(
             that is starting does not ask, since it builds the same objects next.
     """
 
-    def find(resolved: Resolution) -> list[Problem]:
-        found = _problems(resolved, running, world_size, racks or Racks())
+    resolution = resolved(resolution)
+
+    def find(tried: Resolution) -> list[Problem]:
+        found = _problems(tried, running, world_size, racks or Racks())
         # Megatron-Core stops at its first objection, which would only repeat one of ours.
-        refused = [one for one in found if not one.is_warning and (one.kind == "impossible" or not resolved.force)]
+        refused = [one for one in found if not one.is_warning and (one.kind == "impossible" or not tried.force)]
         if ask_megatron and not running and all(one.rule in memory.NAMES for one in refused):
-            found += passed_on.problems(resolved.config)
+            found += passed_on.problems(tried.config)
         return found
 
     found = find(resolution)

@@ -64,6 +64,7 @@ _SWITCHES = {
     "train.manual_gc": keys_of(train="manual_gc_interval"),
     "checkpoint.save_interval": keys_of(checkpoint="most_recent_k async_save"),
     "logger.wandb_project": keys_of(logger="wandb_*"),
+    "logger.mlflow_experiment": keys_of(logger="mlflow_*"),
     _PROFILERS: keys_of(profiling="profile_*"),
     "profiling.record_memory_history": keys_of(profiling="memory_snapshot_path"),
 }

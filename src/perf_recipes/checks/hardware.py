@@ -2,14 +2,18 @@
 
 from collections.abc import Iterator
 
-from perf_recipes.checks.needs import BLACKWELL, GENERATIONS, needs
 from perf_recipes.config import GPUS, ConfigContainer, Gpu, expert_tensor_parallel_size
 from perf_recipes.config.arithmetic import EP, TP
+from perf_recipes.config.precisions import FORMAT_KEYS
 from perf_recipes.findings import Problem, Rule, setting
 from perf_recipes.resolve import Resolution
+from perf_recipes.resolve.needs import GENERATIONS, needs
 from perf_recipes.resolve.overrides import parse_override
+from perf_recipes.resolve.retarget import is_retargeted
+from perf_recipes.tuning import precision_of
 
 GPU_GENERATION = Rule("gpu-generation", "impossible")
+UNTUNED = Rule("untuned", "policy")
 DEEPEP_ON_RACKS = Rule("deepep-on-racks", "policy")
 EXPERTS_LEAVE_NVLINK = Rule("experts-leave-nvlink", "policy")
 TP_OVERLAP_LEAVES_NVLINK = Rule("tp-overlap-leaves-nvlink", "policy")
@@ -23,9 +27,21 @@ def problems(resolution: Resolution) -> Iterator[Problem]:
     cfg = resolution.config
     if cfg.target.gpu is None or cfg.target.proxy == "local":
         return
+    if is_retargeted(resolution):
+        yield _untuned(resolution)
     if cfg.target.backend != "portable":
         yield from _generation(cfg, GPUS[cfg.target.gpu])
     yield from _nvlink(resolution, GPUS[cfg.target.gpu])
+
+
+def _untuned(resolution: Resolution) -> Problem:
+    now, tuned = (f"{cfg.target.gpu} in {precision_of(cfg)}" for cfg in (resolution.config, resolution.original))
+    keys = ("target.gpu",) if resolution.changed("target.gpu") else FORMAT_KEYS
+    return UNTUNED.warning(
+        keys,
+        f"This config is untuned: the recipe was tuned for {tuned}, and nobody tuned it for {now}. "
+        "`perf-recipes tune` looks for a better layout.",
+    )
 
 
 def _generation(cfg: ConfigContainer, gpu: Gpu) -> Iterator[Problem]:
@@ -36,13 +52,9 @@ def _generation(cfg: ConfigContainer, gpu: Gpu) -> Iterator[Problem]:
                 f"{need.feature} ({setting(cfg, need.key)}) needs {GENERATIONS[need.capability]} or later, and {found}."
             )
             proposal = dict(parse_override(word) for word in need.without.split() if "=" in word)
-            yield GPU_GENERATION.error((need.key, "target.gpu"), f"{message} Try {need.without}.", proposal)
-    static = cfg.model.moe_expert_rank_capacity_factor is not None and cfg.get(_BACKEND) == "ncclep"
-    if static and cfg.mixed_precision.fp8 and gpu.compute_capability < BLACKWELL:
-        message = (
-            f"NCCL EP on a fixed token budget needs Blackwell or later for FP8, and {found}. Try {_BACKEND}=hybridep."
-        )
-        yield GPU_GENERATION.error((_BACKEND, "target.gpu"), message, {_BACKEND: "hybridep"})
+            other = f" To retarget the precision, give -c {'fp8_cs' if gpu.fp8_tflops else 'bf16'}."
+            advice = f"Try {need.without}." + other * (need.key in FORMAT_KEYS)
+            yield GPU_GENERATION.error((need.key, "target.gpu"), f"{message} {advice}", proposal)
 
 
 def _nvlink(resolution: Resolution, gpu: Gpu) -> Iterator[Problem]:

@@ -20,7 +20,7 @@ def problems(resolution: Resolution, world_size: int | None) -> Iterator[Problem
         yield WORLD_SIZE.error(
             ("target.num_gpus",),
             f"The world size is {world_size}, but {asked} is for {target.num_gpus} GPUs. Start {target.num_gpus} "
-            f"ranks, or give -ng {world_size}; --proxy local shrinks a recipe to one machine.",
+            f"ranks, or give -ng {world_size} (target.num_gpus); --proxy local shrinks a recipe to one machine.",
         )
     if resolution.is_typed("target.gpus_per_node") and target.num_gpus % min(target.gpus_per_node, target.num_gpus):
         yield WHOLE_NODES.error(

@@ -10,6 +10,7 @@ from perf_recipes.findings import Problem, Rule, setting
 from perf_recipes.memory.estimate import MemoryEstimate, estimate_memory, memory_of
 from perf_recipes.model.spec import ModelSpec
 from perf_recipes.resolve import Resolution
+from perf_recipes.tuning import precision_of
 
 MEMORY = Rule("memory", "policy")
 STATIC_MEMORY = Rule("static-memory", "policy")
@@ -82,7 +83,7 @@ def _precedent(resolution: Resolution, estimate: MemoryEstimate) -> str | None:
         return "NVIDIA's own recipe needs as much"
     others = [key for key in resolution.typed if key.startswith(_SECTIONS) and key not in (*_PUBLISHED.values(), _FSDP)]
     for row in () if others or resolution.saved else published_results():
-        same_run = (row.model, row.gpu, row.precision) == (name.model, name.gpu, name.precision)
+        same_run = (row.model, row.gpu, row.precision) == (name.model, name.gpu, precision_of(cfg))
         if same_run and all(getattr(row, column) == cfg.get(key) for column, key in _PUBLISHED.items()):
             return f"NVIDIA published a result at this layout, with the recipe of container {row.container}"
     return None

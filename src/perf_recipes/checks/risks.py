@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from perf_recipes.checks.needs import ENGINE, unsafe_kernels
 from perf_recipes.config import ConfigContainer
 from perf_recipes.findings import Problem, Rule, setting
 from perf_recipes.resolve import Resolution
+from perf_recipes.resolve.needs import ENGINE, unsafe_kernels
 
 UNSAFE_KERNEL = Rule("unsafe-kernel", "policy")
 GATHER_OVERLAP_ALONE = Rule("gather-overlap-alone", "policy")

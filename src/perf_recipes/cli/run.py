@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from perf_recipes import catalog
 from perf_recipes.cli import run_script
 from perf_recipes.cli.orphans import LAUNCHER
 from perf_recipes.cli.progress import follow
@@ -32,11 +33,15 @@ def main(args: argparse.Namespace) -> int:
     resolution = run_script.resolve_for_run(args, None)
     cfg, count = resolution.config, resolution.config.target.num_gpus
     gpus = machine.visible_gpus()
-    on_cpu_by_choice = not gpus and resolution.is_typed("target.num_gpus") and count <= _MAX_CPU_RANKS
+    chosen = resolution.is_typed("target.num_gpus") or not catalog.has_recipe(cfg.target.recipe or "") or count == 1
+    on_cpu_by_choice = not gpus and chosen and count <= _MAX_CPU_RANKS
     if count > gpus and cfg.target.proxy != "local" and not on_cpu_by_choice:
+        way_out = "Add --proxy local to shrink it to this machine"
+        if cfg.checkpoint.pretrained_checkpoint or cfg.checkpoint.load:  # whose weights a smaller model could not take
+            way_out = f"Add -ng {gpus or 1} to train it here"
         raise ConfigError(
-            f"The recipe is for {count} GPUs, but this machine has {gpus or 'none'}. Add --proxy local to shrink it "
-            "to this machine, or start run_script.py under torchrun on a cluster.",
+            f"The recipe is for {count} GPUs, but this machine has {gpus or 'none'}. {way_out}, or start "
+            "run_script.py under torchrun on a cluster.",
             ["target.num_gpus", "target.proxy"],
         )
     folder = Path(args.out) if args.out else run_folder.default_folder(cfg)

@@ -14,6 +14,25 @@ from perf_recipes.config.gpus import GPUS, Gpu
 from perf_recipes.config.layers import full_hybrid_pattern, moe_layer_mask
 from perf_recipes.config.layout import balanced_layout, parse_layout
 from perf_recipes.config.megatron import megatron_settings
+from perf_recipes.config.model import ModelConfig
+from perf_recipes.config.section import ValidationConfig
+from perf_recipes.config.sections import (
+    CheckpointConfig,
+    CommOverlapConfig,
+    DatasetConfig,
+    DistributedDataParallelConfig,
+    DistributedInitConfig,
+    LoggerConfig,
+    MixedPrecisionConfig,
+    OptimizerConfig,
+    ProfilingConfig,
+    RerunStateMachineConfig,
+    RNGConfig,
+    SchedulerConfig,
+    TargetConfig,
+    TokenizerConfig,
+    TrainingConfig,
+)
 from perf_recipes.config.storage import load_config, save_config, to_yaml
 
 if TYPE_CHECKING:
@@ -31,8 +50,25 @@ else:
 
 __all__ = [
     "GPUS",
+    "CheckpointConfig",
+    "CommOverlapConfig",
     "ConfigContainer",
+    "DatasetConfig",
+    "DistributedDataParallelConfig",
+    "DistributedInitConfig",
     "Gpu",
+    "LoggerConfig",
+    "MixedPrecisionConfig",
+    "ModelConfig",
+    "OptimizerConfig",
+    "ProfilingConfig",
+    "RNGConfig",
+    "RerunStateMachineConfig",
+    "SchedulerConfig",
+    "TargetConfig",
+    "TokenizerConfig",
+    "TrainingConfig",
+    "ValidationConfig",
     "balanced_layout",
     "data_parallel_size",
     "expert_data_parallel_size",

@@ -208,6 +208,12 @@ class LoggerConfig(Section):
     wandb_exp_name: str | None = None
     wandb_entity: str | None = None
     wandb_save_dir: str | None = None
+    mlflow_experiment: str | None = None
+    """Turns on MLflow."""
+    mlflow_run_name: str | None = None
+    mlflow_tracking_uri: str | None = None
+    """Null for the exported MLFLOW_TRACKING_URI, or MLflow's own default."""
+    mlflow_tags: dict[str, str] | None = None
 
 
 @dataclass(slots=True, kw_only=True)

@@ -2,6 +2,9 @@
 
 _OTHER_SPELLINGS: dict[str, tuple[str, ...]] = {
     "model.seq_length": ("dataset.seq_length", "dataset.sequence_length"),
+    "train.eval_interval": ("validation.eval_interval",),
+    "train.eval_iters": ("validation.eval_iters",),
+    "ddp.use_megatron_fsdp": ("dist.use_megatron_fsdp",),
     "model.cuda_graph_modules": ("model.cuda_graph_scope",),
     "model.use_te_rng_tracker": ("rng.te_rng_tracker",),
     "model.moe_flex_dispatcher_num_sms": ("model.moe_hybridep_num_sms", "model.moe_deepep_num_sms"),
@@ -66,9 +69,17 @@ _REFUSED: dict[str, tuple[str, ...]] = {
         "dataset.create_attention_mask",
         "dataset.skip_getting_attention_mask_from_dataset",
     ),
-    "data is named by dataset.paths. Use --data indexed --dataset_paths PREFIX, or for a blend 0.7 PREFIX 0.3 PREFIX": (
-        "dataset.blend",
-        "dataset.data_path",
+    "a run that resumes takes all of its state. For the weights alone, set checkpoint.pretrained_checkpoint": (
+        "checkpoint.load_optim",
+        "checkpoint.load_rng",
+        "checkpoint.finetune",
+    ),
+    "a checkpoint always holds all that resuming needs. For the weights alone, use `perf-recipes export`": (
+        "checkpoint.save_optim",
+        "checkpoint.save_rng",
+    ),
+    "every run writes its config to config.yaml in its directory. For a copy, give --save_config_filepath": (
+        "logger.save_config_filepath",
     ),
     "one blend, dataset.paths, serves every split. Use --data indexed --dataset_paths PREFIX, with dataset.split": (
         "dataset.blend_per_split",
@@ -89,7 +100,10 @@ _REFUSED: dict[str, tuple[str, ...]] = {
         "train.skip_sync_grad_norm_across_mp",
     ),
     "it applies only to inference. Remove it": ("model.moe_pad_experts_for_cuda_graph_inference",),
-    "the backend chooses the layers. Use --backend nvidia or --backend portable": ("model.transformer_impl",),
+    "the backend chooses the layers. Use --backend nvidia or --backend portable": (
+        "model.transformer_impl",
+        "model.transformer_layer_spec",
+    ),
     "FP16 is not supported. Remove it to train in BF16, or set mixed_precision.bf16=false for FP32": (
         "mixed_precision.fp16",
         "model.fp16",

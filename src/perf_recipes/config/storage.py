@@ -1,10 +1,12 @@
 """Configs as versioned YAML. PyYAML is imported on use, because it takes longer to load than all the recipes."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from perf_recipes.config.container import ENV_PREFIX, ConfigContainer, canonical_setting
+from perf_recipes.config.idioms import SHORTHANDS
 from perf_recipes.credentials import is_secret, masked
 from perf_recipes.errors import ConfigError
 
@@ -13,6 +15,8 @@ FORMAT_VERSION = 1
 _REQUIRED = ("target.num_gpus", "model.num_layers", "model.hidden_size", "train.global_batch_size")
 ADDED_KEYS = {"dataset.mock_tokens": "uniform", "model.should_pad_vocab": True}
 """Keys that the first release lacked and that change a run's numbers, with what a file without them means."""
+_EDITED = "edited_from"
+"""What a config that is not yet resolved had inherited for each key that its user assigned."""
 _LAST_KEY = "rerun_state_machine.check_for_nan_in_loss"
 """In the first release's files, which begin with their version, only variables follow it."""
 
@@ -21,10 +25,10 @@ def to_yaml(cfg: ConfigContainer) -> str:
     """The text that `save_config` writes: each fact once, under its own section, and no secret."""
     from perf_recipes.files import yaml_files
 
-    document: dict[str, Any] = {}
-    for key, value in cfg.flat(aliases=False).items():
-        section, _, name = key.partition(".")
-        document.setdefault(section, {})[name] = masked(value, key) if key.startswith(ENV_PREFIX) else value
+    document = cfg.to_dict()
+    document["env_vars"] = {name: masked(value, ENV_PREFIX + name) for name, value in cfg.env_vars.items()}
+    document[_EDITED] = {key: masked(edit.was, key) for key, edit in cfg._edits().items() if not edit.follows}
+    document = {name: values for name, values in document.items() if values}
     return yaml_files.to_text(document | {"version": FORMAT_VERSION})  # last, so that a file that is cut has none
 
 
@@ -49,9 +53,11 @@ def load_config(path: str | os.PathLike[str]) -> ConfigContainer:
         raise ConfigError(
             f"{path} {found}, and this perf-recipes reads version {FORMAT_VERSION}. "
             "Give the whole of a config.yaml that a run wrote, and upgrade perf-recipes if a newer one wrote it."
+            + " To lay a partial file over a recipe, use --config-file."
+            * (version is None)
         )
     try:
-        return _from_sections(document)
+        return from_sections(document)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}", error.keys) from None
 
@@ -69,8 +75,11 @@ def _was_cut(document: dict[Any, Any]) -> bool:
     return not (isinstance(last := document.get(section), dict) and name in last) and list(document)[-1] != "version"
 
 
-def _from_sections(document: dict[Any, Any]) -> ConfigContainer:
-    cfg = ConfigContainer()
+def from_sections(document: dict[Any, Any]) -> ConfigContainer:
+    """The config that a whole document describes."""
+    cfg, edited = ConfigContainer(), document.pop(_EDITED, None) or {}
+    if not isinstance(edited, dict):
+        raise ConfigError(f"{_EDITED} must be a section, with its keys indented beneath it.", [_EDITED])
     spelt: dict[str, str] = {}
     for section, values in document.items():
         if not isinstance(values, dict | None):
@@ -89,4 +98,38 @@ def _from_sections(document: dict[Any, Any]) -> ConfigContainer:
         raise ConfigError(f"{', '.join(missing)} must be given. The file may have been cut short.", missing)
     for key in ADDED_KEYS.keys() - spelt.keys():
         cfg.set(key, ADDED_KEYS[key])
+    cfg._inherit_all(resolved=True)
+    for key, was in edited.items():
+        home, was = canonical_setting(str(key), was)
+        now = cfg.get(home)
+        cfg._store(home, was, is_users=False)
+        cfg._store(home, now, is_users=True)
     return cfg
+
+
+def partial_settings(source: Mapping[str, Any] | str | os.PathLike[str]) -> list[tuple[str, Any]]:
+    """The checked keys and values of a mapping or a YAML file that holds only some of them."""
+    if not isinstance(source, Mapping):
+        from perf_recipes.files import yaml_files
+
+        if not isinstance(document := yaml_files.read(Path(source)) or {}, dict):
+            raise ConfigError(f"{source} contains no config sections. Write each as `train:`, with its keys beneath.")
+        try:
+            return partial_settings({key: one for key, one in document.items() if key not in ("version", _EDITED)})
+        except ConfigError as error:
+            raise ConfigError(f"{source}: {error}", error.keys) from None
+    settings: list[tuple[str, Any]] = []
+    for section, values in source.items():
+        if isinstance(values, Mapping) and "." not in str(section):
+            settings += [(f"{section}.{name}", value) for name, value in values.items()]
+        elif values is not None or "." in str(section) or section == "comm_overlap":
+            settings.append((str(section), values))
+    settings.sort(key=lambda setting: setting[0] not in SHORTHANDS)  # a precision's name comes before its details
+    trial, spelt = ConfigContainer(), dict[str, str]()
+    for key, value in settings:
+        if key not in SHORTHANDS:
+            home, stored = canonical_setting(key, value)
+            if spelt.setdefault(home, key) != key and trial.get(home) != stored:
+                raise ConfigError(f"{spelt[home]} and {key} are one setting, and disagree. Keep one.", [home, key])
+        trial.set(key, value)
+    return settings

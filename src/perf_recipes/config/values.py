@@ -1,7 +1,10 @@
 """Checks a plain value against a type annotation, so that a field's annotation is its only specification."""
 
 import copy
+import enum
 import math
+import numbers
+import os
 from collections.abc import Collection
 from dataclasses import dataclass
 from types import NoneType, UnionType
@@ -33,7 +36,10 @@ Fraction = Annotated[float, Range(0, 1)]
 DType = Literal["float32", "bfloat16", "float16", "uint8"]
 
 # Other ways to write a choice: Megatron's command line says bf16, and Megatron-Bridge's YAML says torch.bfloat16.
-_SYNONYMS = {"fp32": "float32", "float32": "fp32", "bf16": "bfloat16", "fp16": "float16", "fp8": "uint8"}
+_SYNONYMS = {
+    **{"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp8": "uint8"},
+    **{"float32": "fp32", "float64": "fp64", "bfloat16": "bf16"},
+}
 _SCALARS = (int, float, str, NoneType)
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", NoneType: "null"}
 
@@ -73,6 +79,8 @@ def _convert(value: object, annotation: Any) -> Any:
         raise OverflowError
     if annotation is Any or (type(value) is annotation and annotation is not float):
         return value
+    if (plain := _plain(value)) is not value:
+        return _convert(plain, annotation)
     origin, args = get_origin(annotation), get_args(annotation)
     if origin is Annotated and isinstance(args[1], OneOf):
         if isinstance(value, str) and value in args[1].choices:
@@ -90,7 +98,7 @@ def _convert(value: object, annotation: Any) -> Any:
     elif origin is Literal:
         spellings = [value]
         if isinstance(value, str):
-            spellings += [value.removeprefix("torch."), _SYNONYMS.get(value, value)]
+            spellings += [name := value.removeprefix("torch."), _SYNONYMS.get(name, name)]
         for spelling in spellings:
             if spelling in args and not isinstance(spelling, bool):
                 return args[args.index(spelling)]
@@ -101,6 +109,23 @@ def _convert(value: object, annotation: Any) -> Any:
     elif annotation is float and isinstance(value, int | float) and not (isinstance(value, bool) or math.isnan(value)):
         return float(value)
     raise _MismatchError
+
+
+def _plain(value: object) -> object:
+    """The plain data that an object of Python, NumPy, torch or Megatron-Core stands for; or else the object itself."""
+    if type(value) in (bool, list, dict, tuple, *_SCALARS):
+        return value
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, str) or (type(value).__module__, type(value).__name__) == ("torch", "dtype"):
+        return str(value)
+    if callable(value) and str(getattr(value, "__module__", "")).startswith(("torch.", "megatron.")):
+        return getattr(value, "__name__", value)  # an activation
+    return value
 
 
 def _describe(annotation: Any) -> str:

@@ -6,10 +6,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from perf_recipes.checks import Problem, needs
+from perf_recipes.checks import Problem
 from perf_recipes.checks.risks import UNSAFE_KERNEL
 from perf_recipes.config import GPUS, ConfigContainer
-from perf_recipes.resolve import Resolution, resolve
+from perf_recipes.resolve import Resolution, needs, resolve
 from perf_recipes.runtime.backends.nvidia.requirements import Software, missing, unmet
 from perf_recipes.runtime.machine import release
 

@@ -19,8 +19,9 @@ from perf_recipes.launch.images import choose_image, resolve_on_image, without_a
 from perf_recipes.launch.mounts import Mount, holder, parse_mounts
 from perf_recipes.launch.placement import Shape, seconds_at_peak, shape_of
 from perf_recipes.launch.site import Site, racks_of, whole_number
-from perf_recipes.resolve import Resolution, add_flags, parse_args
+from perf_recipes.resolve import Resolution, add_flags, resolve
 from perf_recipes.resolve.flags import Parser
+from perf_recipes.resolve.stages import Subject, parse_command_line
 from perf_recipes.runtime.faults.stops import is_worth_saving
 
 _NAME_LENGTH = 40
@@ -142,25 +143,37 @@ class Job:
         return list(dict.fromkeys(problem.message for problem in self.problems))
 
 
-def prepare(words: Sequence[str] | Program, site: Site, *, container: bool = True, kubernetes: bool = True) -> Job:
-    """Resolve and check `run_script.py`'s command line as the cluster will: this shell's variables play no part."""
+def prepare(words: Subject | Program, site: Site, *, container: bool = True, kubernetes: bool = True) -> Job:
+    """Resolve and check a config or a command line as the cluster will: this shell's variables play no part."""
     if isinstance(words, Program):
         return _program_job(words, site, container=container, kubernetes=kubernetes)
-    args, racks = _parse(words), racks_of(site)
-    resolution, left_out = resolve_on_image(args, site.image if container else None, site.env)
-    cfg, findings = resolution.config, check(resolution, racks=racks)
+    if isinstance(words, ConfigContainer | Resolution | argparse.Namespace):
+        args, left_out, resolution = _parse([]), list[Problem](), resolve(words, environ=site.env)
+    else:
+        args = _parse(words)
+        resolution, left_out = resolve_on_image(args, site.image if container else None, site.env)
+    findings = check(resolution, racks=racks_of(site))
     findings.raise_errors()
-    recipe_file = _recipe_file(args.recipe)
-    rest = _without([word for word in words if word != "--"], "--out")
-    if recipe_file:
-        rest = shorter if (shorter := _without(rest, "--recipe")) != rest else _less(rest, args.recipe)
-    rest += [word for problem in left_out for word in problem.fix]
-    if cfg.target.backend is None:  # A node whose GPUs are gone would otherwise choose its CPU.
+    if isinstance(words, Sequence) and not (args.config or args.config_file):
+        recipe_file, rest = _as_given([words] if isinstance(words, str) else list(map(str, words)), args.recipe)
+        rest += [word for problem in left_out for word in problem.fix]
+    else:  # No rank could repeat the command line, so the config travels resolved.
+        recipe_file, rest = RecipeFile("recipe.yaml", to_yaml(resolution.config)), ["--force"] * resolution.force
+        rest += ["--save_config_filepath", args.save_config_filepath] * bool(args.save_config_filepath)
+    if resolution.config.target.backend is None:  # A node whose GPUs are gone would otherwise choose its CPU.
         resolution.set_typed("target.backend", "nvidia", "--backend")
         rest += ["--backend", "nvidia"]
     job = _placed(resolution, site, rest, container=container, kubernetes=kubernetes)
     warnings = without_answered(findings.warnings, job.image)
     return replace(job, recipe_file=recipe_file, out=args.out, problems=[*warnings, *left_out, *job.problems])
+
+
+def _as_given(words: list[str], recipe: str | None) -> tuple[RecipeFile | None, list[str]]:
+    """The recipe, if it is a file, and the words less that and `--out`."""
+    recipe_file, rest = _recipe_file(recipe), _without([word for word in words if word != "--"], "--out")
+    if recipe and recipe_file:
+        rest = shorter if (shorter := _without(rest, "--recipe")) != rest else _less(rest, recipe)
+    return recipe_file, rest
 
 
 def _program_job(program: Program, site: Site, *, container: bool, kubernetes: bool) -> Job:
@@ -209,12 +222,12 @@ def _check_network(job: Job, kubernetes: bool) -> None:
         )
 
 
-def _parse(words: Sequence[str]) -> argparse.Namespace:
+def _parse(words: object) -> argparse.Namespace:
     parser = Parser(add_help=False)
     add_flags(parser)
     parser.add_argument("--out")
     parser.add_argument("--save_config_filepath")
-    return parse_args(parser, words)
+    return parse_command_line(parser, words)
 
 
 def _without(words: list[str], flag: str) -> list[str]:

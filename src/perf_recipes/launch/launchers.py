@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-from collections.abc import Sequence
 from pathlib import Path
 
 from perf_recipes.errors import ConfigError, TrainingError
@@ -11,6 +10,7 @@ from perf_recipes.launch.result import Launch
 from perf_recipes.launch.site import SLURM, TRAINJOB, WORKLOADRUN, Site
 from perf_recipes.launch.staging import stage
 from perf_recipes.launch.submit import answer_of, hand_over
+from perf_recipes.resolve.stages import Subject
 
 _REMEDIES = {
     "--segment": "This Slurm does not support --segment, or has no block topology. Use --segment 0 to omit it.",
@@ -30,12 +30,13 @@ _NO_PYXIS = (
 )
 
 
-def launch(launcher: str, words: Sequence[str], site: Site | None = None) -> Launch:
+def launch(launcher: str, words: Subject, site: Site | None = None) -> Launch:
     """Check a recipe, and write its job. Bad input raises `ConfigError`.
 
     Args:
         launcher: "slurm", "workloadrun" or "trainjob".
-        words: The command line of `run_script.py`, such as `["llama3_8b_pretrain_8gpu_gb300_bf16", "-ms", "20"]`.
+        words: A config, or the command line of `run_script.py`, in which a config can stand for the recipe:
+            `[cfg, "--out", "/scratch/run"]`.
         site: The cluster's settings. Those of other launchers are passed over.
     """
     from perf_recipes.launch import slurm, trainjob, workloadrun

@@ -4,7 +4,6 @@ import os
 import platform
 import re
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 from perf_recipes.errors import ConfigError
@@ -18,6 +17,7 @@ from perf_recipes.launch.placement import sufficient_seconds
 from perf_recipes.launch.result import Launch
 from perf_recipes.launch.shell import here_document, quote, wrapped
 from perf_recipes.launch.site import SLURM, Site
+from perf_recipes.resolve.stages import Subject
 
 _USUAL_LIMIT = 4 * 3600  # for a run that requeues itself, and so need not fit in one job
 _LONGEST_NOTICE = 65535
@@ -50,7 +50,7 @@ if [ "$status" = 75 ] && [ -z "$cancelled" ]; then
 fi"""
 
 
-def slurm_script(words: Sequence[str] | Program, site: Site) -> Launch:
+def slurm_script(words: Subject | Program, site: Site) -> Launch:
     """A script for `sbatch`. Relative paths are from the folder in which it is submitted."""
     job = prepare(words, site, container=not site.no_container, kubernetes=False)
     header, secrets = _header(job), _secrets(site)

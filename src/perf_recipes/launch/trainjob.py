@@ -1,7 +1,5 @@
 """A Kubeflow TrainJob with a runtime of its own. It fits Trainer 2.1 to 2.3, whose TrainJobs differ in pod details."""
 
-from collections.abc import Sequence
-
 from perf_recipes.launch import pod
 from perf_recipes.launch.clouds import has_cards
 from perf_recipes.launch.job import Job, Program, prepare
@@ -9,12 +7,13 @@ from perf_recipes.launch.kubernetes import network, parts
 from perf_recipes.launch.kubernetes.text import Manifest
 from perf_recipes.launch.result import Launch
 from perf_recipes.launch.site import TRAINJOB, Site
+from perf_recipes.resolve.stages import Subject
 
 TRAINER = "trainer.kubeflow.org/v1alpha1"
 _KUEUE = "kueue.x-k8s.io"
 
 
-def trainjob(words: Sequence[str] | Program, site: Site) -> Launch:
+def trainjob(words: Subject | Program, site: Site) -> Launch:
     """The script's ConfigMap, a ComputeDomain where NVLink joins the nodes, a TrainingRuntime and the TrainJob."""
     job = prepare(words, site)
     site, name, shape, contents = job.site, job.name, job.shape, pod.contents(job)

@@ -1,7 +1,5 @@
 """A WorkloadRun for NVIDIA's Cluster Readiness Engine, which adds the runtime, the network and the ComputeDomain."""
 
-from collections.abc import Sequence
-
 from perf_recipes import thresholds
 from perf_recipes.errors import ConfigError
 from perf_recipes.launch import durations, pod
@@ -14,17 +12,19 @@ from perf_recipes.launch.result import Launch
 from perf_recipes.launch.site import API_GROUPS, WORKLOADRUN, Site
 from perf_recipes.launch.trainjob import TRAINER
 from perf_recipes.published_runs import compare
+from perf_recipes.resolve.stages import Subject
 
 _THROUGHPUT = "logger.log_throughput"
 
 
-def workloadrun(words: Sequence[str], site: Site) -> Launch:
+def workloadrun(words: Subject, site: Site) -> Launch:
     """One manifest, which `nvcrectl workloadrun run` takes as well as `kubectl`."""
     if (group := site.api_group or API_GROUPS[0]) not in API_GROUPS:
         raise ConfigError(f"--api-group must be {' or '.join(API_GROUPS)}, not {group!r}.", ["--api-group"])
     job = prepare(words, site)
     if not job.cfg.get(_THROUGHPUT) and not job.resolution.is_typed(_THROUGHPUT):
-        job = prepare([*words, f"{_THROUGHPUT}=true"], site)  # the engine reads TFLOP/s from the log
+        line = words if isinstance(words, list | tuple) else [job.cfg, *["--force"] * job.resolution.force]
+        job = prepare([*line, f"{_THROUGHPUT}=true"], site)  # the engine reads TFLOP/s from the log
     _check(job)
     shape, contents, scheduler = job.shape, pod.contents(job), parts.scheduler(site)
     daemon_volumes, daemon = network.daemon() if job.network.daemon else ([], None)

@@ -17,7 +17,9 @@ from perf_recipes.runtime import run_folder
 _TIMED_STEPS, _BAD_INPUT = 10, 2
 _QUIET = {
     **dict.fromkeys(("checkpoint.save", "checkpoint.save_interval", "checkpoint.load"), "null"),
-    **dict.fromkeys(("logger.wandb_project", "logger.tensorboard_dir", "train.eval_interval"), "null"),
+    **dict.fromkeys(
+        ("logger.wandb_project", "logger.mlflow_experiment", "logger.tensorboard_dir", "train.eval_interval"), "null"
+    ),
     **dict.fromkeys(("train.exit_interval", "train.exit_duration_in_mins"), "null"),
     **dict.fromkeys(("profiling.use_pytorch_profiler", "profiling.use_nsys_profiler"), "false"),
 }

@@ -13,7 +13,7 @@ from perf_recipes.plan.evidence import outside_evidence
 from perf_recipes.plan.hardware import hardware_of
 from perf_recipes.plan.pricing import CostModel, block_seconds, fitted, stage_seconds, step_parts
 from perf_recipes.plan.workload import UNSOUND, workload_of
-from perf_recipes.resolve import Resolution, derive
+from perf_recipes.resolve.stages import Subject, resolved
 
 FORMAT_VERSION = 1
 
@@ -99,18 +99,17 @@ class Plan:
         }
 
 
-def plan(resolution: Resolution | ConfigContainer, calibration: Calibration | None = None) -> Plan:
+def plan(resolution: Subject, calibration: Calibration | None = None) -> Plan:
     """Predict a config's memory and step time. One that is too large has a plan too, which says that it does not fit.
 
     Args:
-        resolution: What `perf_recipes.resolve` returned, or a config, such as a recipe's or a saved one.
+        resolution: A config, or anything else that `resolve` takes or returns. It is left alone.
         calibration: What `calibrate` made of your own runs.
 
     Raises:
         ConfigError: `check` refuses the config for anything but memory, or it names no GPU.
     """
-    if isinstance(resolution, ConfigContainer):
-        resolution = derive(Resolution(resolution.copy(), saved=True), environ={})
+    resolution = resolved(resolution)
     findings = check(resolution, ask_megatron=False)
     forced = [problem for problem in findings.warnings if problem.rule in UNSOUND]
     if refused := [problem for problem in findings.errors if not is_about_memory(problem)] + forced:

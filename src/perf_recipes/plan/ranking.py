@@ -17,6 +17,7 @@ from perf_recipes.plan.pricing import PARTS
 from perf_recipes.plan.search import Search, is_sound
 from perf_recipes.plan.space import BATCH, MICRO, Changes, Sizes, Space
 from perf_recipes.resolve import Resolution
+from perf_recipes.resolve.stages import Subject, resolved
 
 _MOST_REFUSALS = 20
 _LAYOUT_RULES = {
@@ -60,7 +61,7 @@ class Candidate:
 
 
 def tune(
-    resolution: Resolution, top: int = 5, calibration: Calibration | None = None, racks: Racks | None = None
+    resolution: Subject, top: int = 5, calibration: Calibration | None = None, racks: Racks | None = None
 ) -> list[Candidate]:
     """The fastest layouts that fit, best first, no two with the same sizes. Whatever the user typed is kept.
 
@@ -75,6 +76,7 @@ def tune(
     """
     if top < 1:
         raise ConfigError(f"--top must be 1 or more, not {top}.", ["--top"])
+    resolution = resolved(resolution)
     cfg, space, found = resolution.config, Space(resolution, racks), list[Candidate]()
     hardware = calibration.hardware_for(cfg) if calibration else hardware_of(cfg)
     _refuse_what_no_layout_mends(resolution, racks)

@@ -10,14 +10,14 @@ from perf_recipes.errors import ConfigError
 from perf_recipes.rehearsal import sampling, transfers, wheel
 from perf_recipes.rehearsal.processes import Job, RehearsalError, gpu_of, run_jobs
 from perf_recipes.rehearsal.report import Failure, RankReport, Rehearsal
-from perf_recipes.resolve import Resolution
+from perf_recipes.resolve.stages import Subject, resolved
 from perf_recipes.runtime.backends.nvidia.requirements import Software, missing
 
 _MAX_AT_ONCE = 4
 
 
 def rehearse(
-    resolution: Resolution,
+    resolution: Subject,
     ranks: Sequence[int] | None = None,
     *,
     te: str = wheel.DEFAULT_VERSION,
@@ -27,7 +27,7 @@ def rehearse(
     """Run the training loop and the NVIDIA backend at the config's real shapes, without a GPU.
 
     Args:
-        resolution: What `perf_recipes.resolve.resolve` returned.
+        resolution: A config, or anything else that `resolve` takes or returns. It is left alone.
         ranks: By default the first, the last and the heaviest.
         te: The version of Transformer Engine. Its Python layer is downloaded on first use.
         full_step: Run every microbatch, where by default the fewest that tell are run and their counts scaled.
@@ -37,6 +37,7 @@ def rehearse(
         ConfigError: The config does not pass its checks, or the rehearsal itself lacks something. What would fail on
             the cluster is not raised: it is in the result's `errors`.
     """
+    resolution = resolved(resolution)
     cfg, te = resolution.config, wheel.release(te)
     # Whether activations fit is a prediction, on which a rehearsal gives a second opinion.
     Findings(

@@ -4,6 +4,7 @@ What the user typed is kept, or refused. What they inherited follows it, and eac
 runs the four stages in order; `scripts/performance/utils/overrides.py` calls them one by one, so that it can be edited.
 """
 
+from perf_recipes.callable_package import calls
 from perf_recipes.resolve.flags import add_flags, parse_args
 from perf_recipes.resolve.overrides import apply_overrides
 from perf_recipes.resolve.resolution import Adaptation, Resolution
@@ -20,3 +21,5 @@ __all__ = [
     "resolve",
     "select_recipe",
 ]
+
+calls(__name__, resolve)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from perf_recipes.config import GPUS
 from perf_recipes.errors import ConfigError
 from perf_recipes.resolve import launcher_flags
 
@@ -143,7 +144,7 @@ _UNSUPPORTED = {
     "only the performance recipes are here, with their own optimizer": "--use_recipes --optimizer_type",
 }
 _MOST_NAMED = 50
-_OVERRIDE = re.compile(r"~\w+\.|\+{0,2}\w+\.[\w.]+=")
+_OVERRIDE = re.compile(r"~\w+\.|\+{0,2}(\w+\.[\w.]+|mixed_precision|comm_overlap|env_vars)=")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -159,9 +160,20 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="deepseek, llama3, llama31, nemotronh, qwen3 or gpt_oss",
     )
     add("-s", "--model_size", metavar="SIZE", help="with -m, takes the full-scale recipe: v3, 8b, 70b, 56b")
-    add("-mr", "--model_recipe_name", metavar="MODEL", help="such as deepseek_v3; prefers a recipe for exactly -ng")
-    add("-g", "--gpu", help="h100, b200, b300, gb200, gb300 or vrnvl72")
-    add("-c", "--compute_dtype", metavar="PRECISION", help="bf16 (the default), fp8_cs, fp8_mx, fp8_sc or nvfp4")
+    add(
+        "-mr",
+        "--model_recipe_name",
+        "--model",
+        metavar="MODEL",
+        help="such as deepseek_v3; prefers a recipe for exactly -ng",
+    )
+    add("-g", "--gpu", help=f"{', '.join(GPUS)}; with --recipe, retargets it")
+    add(
+        "-c",
+        "--compute_dtype",
+        metavar="PRECISION",
+        help="bf16, fp8_cs, fp8_ds, fp8_mx, fp8_sc or nvfp4; with --recipe, retargets it",
+    )
     add("-cv", "--config_variant", metavar="SUFFIX", help="the end of a recipe's name, such as proxy")
     add("--task", choices=["pretrain"], help="recipes are for pretraining")
     add("--domain", choices=["llm"], help="recipes are for language models")
@@ -174,6 +186,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--backend", choices=["nvidia", "portable"], help="Transformer Engine's kernels, or PyTorch's")
 
     add = parser.add_argument_group("changing it", "Any key can be set too: model.hidden_size=1024").add_argument
+    add("--config-file", "--config_file", metavar="FILE.yaml", help="some keys, by section; flags and overrides win")
     add("--mode", choices=["benchmark", "pretrain"], help="pretrain turns a benchmark recipe into one for training")
     for flag in KEY_FLAGS:
         metavar = _METAVARS.get(flag.parse, "VALUE")
@@ -185,6 +198,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--deterministic", action="store_true", help="model.deterministic_mode, with the environment that it needs")
     add(
         "--data",
+        "--dataset",
         choices=list(DATA_KINDS),
         help="synthetic tokens (the default), UTF-8 text as bytes, or .bin/.idx files",
     )

@@ -10,13 +10,14 @@ from perf_recipes.config.container import ENV_PREFIX, canonical_key
 from perf_recipes.config.values import show
 from perf_recipes.resolve.environment import environment_rules
 from perf_recipes.resolve.resolution import Resolution
+from perf_recipes.resolve.stages import Subject, resolved
 
 _PACKAGE = Path(__file__).parents[1]
 
 
-def why(resolution: Resolution, key: str, recipe: str | None = None) -> list[str]:
+def why(resolution: Subject, key: str, recipe: str | None = None) -> list[str]:
     """The history of a value, oldest first. `recipe` is what was loaded, if that was not a name in the catalogue."""
-    home, history = canonical_key(key), []
+    resolution, home, history = resolved(resolution), canonical_key(key), []
     if home != key:
         history.append(f"{key} is another spelling of {home}")
     history.append(_inherited(resolution, home, recipe or resolution.original.target.recipe))
@@ -51,10 +52,8 @@ def _last_assignment(recipe: str, key: str) -> list[str]:
 
     def watch(frame: FrameType, event: str, _: Any) -> None:
         name, local = frame.f_code.co_qualname, frame.f_locals
-        if event == "return" and name in ("Section.__setattr__", "ConfigContainer.set"):
-            assigned = local.get("home" if name.endswith(".set") else "key")
-            if assigned == key and frame.f_back and frame.f_back.f_code.co_name != "__init__":
-                callers[:] = _recipe_frames(frame)
+        if event == "return" and name == "ConfigContainer._store" and local["home"] == key:
+            callers[:] = _recipe_frames(frame)
 
     earlier = sys.getprofile()
     sys.setprofile(watch)

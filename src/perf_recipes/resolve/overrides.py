@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+from perf_recipes.config import ConfigContainer
 from perf_recipes.config.container import ENV_PREFIX, canonical_key
+from perf_recipes.config.idioms import SHORTHANDS
 from perf_recipes.errors import ConfigError
 from perf_recipes.resolve.environment import variable_value
-from perf_recipes.resolve.resolution import Resolution
+from perf_recipes.resolve.resolution import Resolution, begin_stage
 
 # Their values are full of characters that mean something to Hydra, so they are taken as typed unless quoted.
 _NOTATIONS = (
@@ -13,13 +15,14 @@ _NOTATIONS = (
     "model.hybrid_layer_pattern",
     "model.mtp_hybrid_override_pattern",
     "dataset.split",
+    "dataset.data_path",
 )
 _MOST_BRACKETS = 32
 
 
-def apply_overrides(resolution: Resolution, overrides: Sequence[str]) -> Resolution:
+def apply_overrides(resolution: Resolution | ConfigContainer, overrides: Sequence[str]) -> Resolution:
     """Apply `key=value` overrides. A leading `+` is allowed, and `~key` sets null or unsets a variable."""
-    resolution.absorb_assignments()
+    resolution = begin_stage(resolution)
     for override in overrides:
         resolution.set_typed(*parse_override(override))
     resolution.mark()
@@ -32,11 +35,11 @@ def parse_override(override: str) -> tuple[str, object]:
     key = prefixed_key.lstrip("+~")
     if not equals and not override.startswith("~"):
         raise ConfigError(f"{override} has no value. Write an override as SECTION.KEY=VALUE.", [key])
-    home = canonical_key(key)
+    home = key if key in SHORTHANDS else canonical_key(key)
     if override.startswith("~") or text == "null":
         return key, None
     if not text.startswith(("'", '"')):
-        if home in _NOTATIONS:
+        if home in _NOTATIONS and not text.startswith("["):
             return key, None if text == "None" else text.replace("\\", "")
         if home.startswith(ENV_PREFIX):  # A variable is text: true must not become True.
             return key, variable_value(text)

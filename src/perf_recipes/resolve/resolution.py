@@ -5,13 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.container import canonical_key, canonical_setting
+from perf_recipes.config.idioms import settings_of
 from perf_recipes.config.values import show
 from perf_recipes.errors import ConfigError
 
 if TYPE_CHECKING:
     from perf_recipes.resolve.conflicts import Conflict
+    from perf_recipes.resolve.recipe_file import FileRecipe
 
-_IN_CODE = "an assignment in code"
+IN_CODE = "an assignment in code"
 _USUAL_BACKEND = ("target.backend", "nvidia")  # which a config that names none is resolved for
 
 
@@ -30,11 +32,11 @@ class Adaptation:
 
 
 class Resolution:
-    """The config being resolved. Between stages, anything assigned on `config` counts as typed.
+    """The config being resolved. What its user assigned, before or between the stages, counts as typed.
 
     Attributes:
         config: The config as it now stands.
-        original: The recipe as it was loaded.
+        original: The recipe, without those assignments.
         typed: For each key that the user set, the flag or override that set it.
         notes: Things to tell the user that are not changes of one key.
         saved: Whether the recipe is a saved config, whose defaults have already been chosen.
@@ -50,7 +52,7 @@ class Resolution:
         self.original = config.copy()
         self.typed: dict[str, str] = {}
         self.notes: list[str] = []
-        self.saved = saved
+        self.saved = saved or config._log.resolved
         self.exported: dict[str, str] = {}
         self.dense_layers: int | None = None
         self.hf_model: str | None = None
@@ -62,6 +64,14 @@ class Resolution:
         self._implied: list[Adaptation] = []
         self._settled: dict[str, Conflict] = {}
         self._spellings: dict[str, str] = {}
+        self._file: FileRecipe | None = None
+        for key, edit in config._edits().items():
+            self.original.set(key, edit.was)
+            if not edit.follows:
+                self.typed[key] = IN_CODE
+            elif edit.was != config.get(key):
+                self._adapted[key] = Adaptation(key, edit.was, config.get(key), edit.follows)
+        self.original._inherit_all(self.saved)
         self.mark()
 
     @property
@@ -94,9 +104,14 @@ class Resolution:
 
     def set_typed(self, key: str, value: object, flag: str | None = None) -> None:
         """Set a value from the command line. Repeating an override replaces it; two spellings must agree."""
-        home, stored = canonical_setting(key, value)
-        spelling = flag or key
         text = f"{flag} {show(value)}" if flag else f"{key}={show(value)}"
+        for name, one, follows in settings_of(key, value):
+            if follows:
+                self.adapt(name, one, follows)
+            else:
+                self._type(*canonical_setting(name, one), flag or key, text)
+
+    def _type(self, home: str, stored: object, spelling: str, text: str) -> None:
         if self._spellings.get(home, spelling) != spelling and self.config.get(home) != stored:
             raise ConfigError(f"{self.typed[home]} and {text} both set {home}, and disagree. Keep one.", [home])
         self.config.set(home, stored)
@@ -117,13 +132,26 @@ class Resolution:
         """Begin a stage: count as typed whatever was assigned, or edited in place, since the last one."""
         now = self.config.flat(aliases=False)
         edited = {key for key in now.keys() | self._marked.keys() if now.get(key) != self._marked.get(key)}
+        edits = self.config._edits()
         for key in sorted(edited | self.config._take_assigned()):
+            if key in edits and (why := edits[key].follows):  # It came with a precision's name.
+                self.config.set(key, self._marked.get(key, edits[key].was))
+                self.adapt(key, now.get(key), why)
+                continue
             if key in self._adapted and self._adapted[key].new == now.get(key):
                 continue  # The hook called `adapt`.
             if key in self._spellings and key in edited:
-                self.notes.append(f"{_IN_CODE.capitalize()} sets {key}={show(now.get(key))} after {self.typed[key]}.")
+                self.notes.append(f"{IN_CODE.capitalize()} sets {key}={show(now.get(key))} after {self.typed[key]}.")
                 del self._spellings[key]
             if key not in self._spellings:
-                self.typed[key] = _IN_CODE
+                self.typed[key] = IN_CODE
             self._adapted.pop(key, None)
-        self._marked = now
+        self._marked = self.config.flat(aliases=False)
+
+
+def begin_stage(subject: Resolution | ConfigContainer) -> Resolution:
+    """The resolution to go on with. A config is copied, and so left alone."""
+    if isinstance(subject, ConfigContainer):
+        return Resolution(subject.copy())
+    subject.absorb_assignments()
+    return subject

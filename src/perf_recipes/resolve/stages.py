@@ -4,57 +4,107 @@ import argparse
 import copy
 import functools
 import os
-import re
 from collections.abc import Mapping, Sequence
 
 from perf_recipes import catalog
+from perf_recipes.config import ConfigContainer
+from perf_recipes.config.idioms import split_blend
+from perf_recipes.config.storage import partial_settings
 from perf_recipes.errors import ConfigError
-from perf_recipes.resolve import features, pretrain, saving, shape, training
+from perf_recipes.resolve import features, pretrain, recipe_file, retarget, saving, shape, training
 from perf_recipes.resolve.conflicts import settle_conflicts
 from perf_recipes.resolve.environment import derive_environment
 from perf_recipes.resolve.flags import DATA_KINDS, KEY_FLAGS, Parser, add_flags, parse_args
 from perf_recipes.resolve.overrides import apply_overrides
-from perf_recipes.resolve.resolution import Adaptation, Resolution
+from perf_recipes.resolve.resolution import Adaptation, Resolution, begin_stage
 from perf_recipes.tuning import precision_of
 
+_A_CONFIG = "<config>"
 _MAX_LOCAL_RANKS = 8  # The largest node. A larger -ng was meant for the cluster, and would start that many processes.
 
 
-def resolve(
-    args: Sequence[str] | argparse.Namespace, *, world_size: int | None = None, environ: Mapping[str, str] | None = None
-) -> Resolution:
-    """Resolve a command line, such as `["llama3_8b_pretrain_8gpu_gb300_bf16", "-tp", "2", "optimizer.lr=1e-4"]`.
+Subject = ConfigContainer | Resolution | str | Sequence[str | ConfigContainer] | argparse.Namespace
+"""What can be resolved: a config, a recipe's name, or a command line, in which a config can stand for the recipe."""
 
-    Input that cannot be read raises `ConfigError`. Whether the result can run is for `perf_recipes.checks` to say.
+
+def resolve(args: Subject, *, world_size: int | None = None, environ: Mapping[str, str] | None = None) -> Resolution:
+    """Resolve a config, or a command line such as `["llama3_8b_pretrain_8gpu_gb300_bf16", "-tp", "2"]`.
+
+    The argument is left alone. Input that cannot be read raises `ConfigError`. Whether the result can run is for
+    `perf_recipes.check` to say.
 
     Args:
-        args: The words of the command line, or what `parse_args` made of them.
+        args: A config, a recipe's name, the words of a command line, or what `parse_args` made of them. Among the
+            words, a config can stand for the recipe.
         world_size: The ranks that were started, if any were; a local proxy takes it in place of `--nproc`.
         environ: The exported variables; by default this process's.
     """
-    if not isinstance(args, argparse.Namespace):
+    return derive(as_typed(args), world_size=world_size, environ=environ)
+
+
+def as_typed(subject: Subject) -> Resolution:
+    """A new resolution with all that the user set, and nothing yet derived."""
+    if isinstance(subject, ConfigContainer):
+        return begin_stage(subject)
+    if isinstance(subject, Resolution):
+        return _before_deriving(subject)
+    if not isinstance(subject, argparse.Namespace):
         parser = Parser(add_help=False)
         add_flags(parser)
-        args = parse_args(parser, args)
-    resolution = apply_flags(select_recipe(args), args)
-    return derive(apply_overrides(resolution, args.overrides), world_size=world_size, environ=environ)
+        subject = parse_command_line(parser, subject)
+    return apply_overrides(apply_flags(select_recipe(subject), subject), subject.overrides)
+
+
+def resolved(subject: Subject) -> Resolution:
+    """What every function that takes a config or a resolution starts from. A resolution is derived anew if edited."""
+    if not isinstance(subject, Resolution):
+        return resolve(subject)
+    if subject._before_deriving and subject.config._edits():
+        return resolve(subject, **subject._before_deriving[1])
+    return subject
+
+
+def _before_deriving(resolution: Resolution) -> Resolution:
+    if resolution._before_deriving is None:
+        return copy.deepcopy(resolution)
+    again = copy.deepcopy(resolution._before_deriving[0])
+    again.force = resolution.force
+    for key, edit in resolution.config._edits().items():
+        again.config._store(key, copy.deepcopy(resolution.config.get(key)), is_users=True, follows=edit.follows)
+    return begin_stage(again)
+
+
+def parse_command_line(parser: argparse.ArgumentParser, subject: object) -> argparse.Namespace:
+    """`parse_args`, for a recipe's name or for words among which a config stands for the recipe."""
+    words = [subject] if isinstance(subject, str | os.PathLike) else subject
+    if not isinstance(words, Sequence):
+        fix = "Call the recipe function first." if callable(subject) else "Give a config, or a command line as a list."
+        raise ConfigError(f"A {type(subject).__name__} cannot be resolved. {fix}")
+    configs = [word for word in words if isinstance(word, ConfigContainer)]
+    args = parse_args(parser, [_A_CONFIG if isinstance(word, ConfigContainer) else str(word) for word in words])
+    if configs and (configs[1:] or args.recipe != _A_CONFIG):
+        raise ConfigError("A config can stand only for the recipe, and only once. Put it first.", ["--recipe"])
+    args.config = configs[0] if configs else None
+    return args
 
 
 def select_recipe(args: argparse.Namespace) -> Resolution:
-    """Load the recipe that the flags name."""
+    """Load the recipe that the flags name. `-g` and `-c` retarget one that is named outright."""
     gpu = args.gpu and catalog.gpu_name(args.gpu)
     precision = args.compute_dtype and catalog.precision_name(args.compute_dtype)
     if args.recipe is None:
         return Resolution(catalog.load_recipe(_recipe_for_model(args, gpu, precision or "bf16")))
     if args.model_name or args.model_size or args.model_recipe_name or args.config_variant:
         raise ConfigError(f"{args.recipe} and -m, -s, -mr or -cv both choose a recipe. Keep one.", ["--recipe", "-m"])
-    cfg = catalog.load_recipe(args.recipe)
-    resolution = Resolution(cfg, saved=catalog.is_saved_config(args.recipe))
-    if gpu and cfg.target.gpu is None:
+    if config := getattr(args, "config", None):
+        resolution = begin_stage(config)
+    else:
+        resolution = Resolution(catalog.load_recipe(args.recipe))
+        recipe_file.remember(resolution, _follow_alone)
+    if gpu and gpu != resolution.config.target.gpu:
         resolution.set_typed("target.gpu", gpu, "-g")
-    for flag, typed, actual in (("-g", gpu, cfg.target.gpu), ("-c", precision, precision_of(cfg))):
-        if typed and typed != actual:
-            raise ConfigError(f"{args.recipe} is for {actual}, not {flag} {typed}. Choose another recipe.", [flag])
+    if precision and precision != precision_of(resolution.config):
+        retarget.change_precision(resolution, precision, f"follows -c {args.compute_dtype}")
     resolution.mark()
     return resolution
 
@@ -65,18 +115,23 @@ def _recipe_for_model(args: argparse.Namespace, gpu: str | None, precision: str)
     model = catalog.model_name(args.model_name, args.model_size, args.model_recipe_name)
     if gpu is None:
         offered = sorted({recipe.gpu for recipe in catalog.list_recipes() if recipe.model == model})
-        raise ConfigError(f"No GPU was chosen. Give -g with one of {', '.join(offered)}.", ["-g"])
+        example = catalog.nearest_recipes(model)[0]
+        raise ConfigError(
+            f"No GPU was chosen. Give -g with one of {', '.join(offered)}, or name a recipe such as {example}.", ["-g"]
+        )
     variant = None if args.config_variant in ("v1", "v2", "none") else args.config_variant
     return catalog.find_recipe(model, gpu, precision, variant, args.num_gpus if args.model_recipe_name else None)
 
 
-def apply_flags(resolution: Resolution, args: argparse.Namespace) -> Resolution:
+def apply_flags(resolution: Resolution | ConfigContainer, args: argparse.Namespace) -> Resolution:
     """Set what the flags say. What follows from them is left to `derive`, as it is for overrides."""
-    resolution.absorb_assignments()
+    resolution = begin_stage(resolution)
+    if path := getattr(args, "config_file", None):
+        _apply_file(resolution, path)
     for flag in KEY_FLAGS:
         if hasattr(args, flag.dest):
             resolution.set_typed(flag.key, getattr(args, flag.dest), flag.names.split()[0])
-    paths, weights = _blend(args.dataset_paths)
+    paths, weights = split_blend(args.dataset_paths, "--dataset_paths") if args.dataset_paths else (None, None)
     for name, key, value in (
         ("-ng", "target.num_gpus", args.num_gpus),
         ("--nproc", "target.num_gpus", args.nproc),
@@ -114,18 +169,15 @@ def apply_flags(resolution: Resolution, args: argparse.Namespace) -> Resolution:
     return resolution
 
 
-def _blend(words: list[str] | None) -> tuple[list[str] | None, list[float] | None]:
-    """Megatron's way to write a blend: `0.7 web 0.3 code`, or the paths alone."""
-    is_weight = [bool(re.fullmatch(r"-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", word)) for word in words or ()]
-    if not words or not any(is_weight):
-        return words, None
-    if is_weight != [True, False] * (len(words) // 2):
-        raise ConfigError(
-            "--dataset_paths takes a weight before every path, or before none: 0.7 web 0.3 code. "
-            "Write a path that is a number as ./NAME.",
-            ["dataset.paths", "dataset.weights"],
-        )
-    return words[1::2], [float(word) for word in words[::2]]
+def _apply_file(resolution: Resolution, path: str) -> None:
+    """Its values are typed, but a flag or an override replaces them."""
+    spellings = resolution._spellings
+    for key, value in partial_settings(path):
+        resolution._spellings = dict(spellings)
+        resolution.set_typed(key, value)
+        for home in resolution._spellings.keys() - spellings.keys():
+            resolution.typed[home] += f" in {path}"
+    resolution._spellings = spellings
 
 
 def _c4_shards(args: argparse.Namespace) -> list[str] | None:
@@ -138,15 +190,17 @@ def _c4_shards(args: argparse.Namespace) -> list[str] | None:
 
 
 def derive(
-    resolution: Resolution, *, world_size: int | None = None, environ: Mapping[str, str] | None = None
+    resolution: Resolution | ConfigContainer, *, world_size: int | None = None, environ: Mapping[str, str] | None = None
 ) -> Resolution:
     """Make everything inherited follow what was typed. The arguments are those of `resolve`."""
-    resolution.absorb_assignments()
+    resolution = begin_stage(resolution)
     resolution._before_deriving = None
     resolution._before_deriving = copy.deepcopy(resolution), {"world_size": world_size, "environ": environ}
+    recipe_file.give_way(resolution, functools.partial(_follow_alone, world_size=world_size))
     _follow(resolution, world_size, os.environ if environ is None else environ)
     if resolution._adapted:
         resolution._implied = _implied_by(resolution.original.target.recipe)
+    resolution.config._inherit_all(resolved=True)
     resolution.mark()
     return resolution
 
@@ -159,9 +213,13 @@ def _implied_by(recipe: str | None) -> list[Adaptation]:
     """
     if recipe is None or not catalog.has_recipe(recipe):
         return []
-    untouched = Resolution(catalog.load_recipe(recipe))
-    _follow(untouched, None, {})
-    return untouched.adapted
+    return _follow_alone(Resolution(catalog.load_recipe(recipe))).adapted
+
+
+def _follow_alone(resolution: Resolution, world_size: int | None = None) -> Resolution:
+    """Follow, with no variable exported."""
+    _follow(resolution, world_size, {})
+    return resolution
 
 
 def _follow(resolution: Resolution, world_size: int | None, environ: Mapping[str, str]) -> None:
@@ -181,6 +239,7 @@ def _follow(resolution: Resolution, world_size: int | None, environ: Mapping[str
     shape.follow_depth(resolution)
     shape.follow_parallelism(resolution)
     saving.leave_fsdp(resolution)
+    retarget.follow_gpu(resolution)
     features.follow_typed_features(resolution)
     settle_conflicts(resolution)
     training.follow_gpu_count(resolution)

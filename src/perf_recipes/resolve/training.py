@@ -63,7 +63,7 @@ def follow_schedule(resolution: Resolution) -> None:
 
     if cfg.optimizer.min_lr > cfg.optimizer.lr and resolution.changed("optimizer.lr") and original.optimizer.lr:
         floor = cfg.optimizer.lr * original.optimizer.min_lr / original.optimizer.lr
-        resolution.adapt("optimizer.min_lr", floor, "scaled with optimizer.lr")
+        resolution.adapt("optimizer.min_lr", float(f"{floor:.12g}"), "scaled with optimizer.lr")
 
     ends = ("scheduler.start_weight_decay", "scheduler.end_weight_decay")
     for source in ("optimizer.weight_decay", *(ends if now.weight_decay_incr_style == "constant" else ())):

@@ -7,7 +7,9 @@ from typing import Literal
 
 from perf_recipes.checks import Findings, Problem, check
 from perf_recipes.config import ConfigContainer, parameter_count
-from perf_recipes.resolve import Resolution
+from perf_recipes.resolve import Resolution, derive
+from perf_recipes.resolve.resolution import begin_stage
+from perf_recipes.resolve.stages import Subject, as_typed, resolved
 from perf_recipes.runtime import machine, run_folder
 from perf_recipes.runtime.backends.nvidia.requirements import Software, missing
 from perf_recipes.runtime.checkpoints import compatibility
@@ -28,9 +30,9 @@ def is_supported_megatron(version: str | None) -> bool:
     return machine.release(version or "")[:2] == machine.release(MEGATRON)[:2]
 
 
-def choose_backend(resolution: Resolution) -> Resolution:
+def choose_backend(resolution: Resolution | ConfigContainer) -> Resolution:
     """Before `derive`: unless the user chose, take NVIDIA's backend, or on a lone machine with no GPU the portable."""
-    resolution.absorb_assignments()
+    resolution = begin_stage(resolution)
     target, ranks = resolution.config.target, Ranks.from_environment()
     if target.backend is None and target.proxy != "local":
         if machine.visible_gpus():
@@ -41,6 +43,13 @@ def choose_backend(resolution: Resolution) -> Resolution:
             resolution.adapt(_BACKEND, "portable", "this machine has no CUDA GPU, so the run is on its CPU")
     resolution.mark()
     return resolution
+
+
+def for_this_machine(subject: Subject) -> Resolution:
+    """Resolve for a run here. A resolution that names no backend was made for the cluster, and is derived anew."""
+    if isinstance(subject, Resolution) and (subject.config.target.backend or not subject._before_deriving):
+        return resolved(subject)
+    return derive(choose_backend(as_typed(subject)), world_size=Ranks.from_environment().world_size)
 
 
 def device_kind(cfg: ConfigContainer, ranks: Ranks) -> Literal["cpu", "cuda"]:

@@ -1,4 +1,4 @@
-"""TensorBoard and Weights & Biases, with Megatron's names for the curves."""
+"""TensorBoard, Weights & Biases and MLflow, with Megatron's names for the curves."""
 
 import contextlib
 import json
@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from perf_recipes.config import ConfigContainer, flops_per_token
+from perf_recipes.credentials import masked
 from perf_recipes.errors import ConfigError
 from perf_recipes.runtime.record import StepRecord
 
 type Dashboard = Callable[[int, dict[str, float]], None]
 """Takes a step and its values by name."""
 
-WANDB_RUN, WANDB_RUN_VERSION = "wandb-run.json", 1
+WANDB_RUN, MLFLOW_RUN, RUN_NOTE_VERSION = "wandb-run.json", "mlflow-run.json", 1
 
 
 def scalars(cfg: ConfigContainer, record: StepRecord) -> dict[str, float]:
@@ -65,15 +66,52 @@ def weights_and_biases(cfg: ConfigContainer, folder: Path, steps_done: int) -> I
         ) from None
     with run:
         if not known:
-            note = {"format_version": WANDB_RUN_VERSION, "id": run.id}
-            (folder / WANDB_RUN).write_text(json.dumps(note) + "\n", encoding="utf-8")
+            _remember(folder / WANDB_RUN, run.id)
         yield lambda step, values: run.log(values, step=step)
+
+
+@contextlib.contextmanager
+def mlflow_run(cfg: ConfigContainer, folder: Path, steps_done: int) -> Iterator[Dashboard]:
+    """The run folder remembers its MLflow run, which a resumed run continues. MLflow sends points in the background."""
+    import mlflow
+
+    logger, known = cfg.logger, _remembered(folder / MLFLOW_RUN) if steps_done else None
+    try:
+        if logger.mlflow_tracking_uri:
+            mlflow.set_tracking_uri(logger.mlflow_tracking_uri)
+        mlflow.set_experiment(logger.mlflow_experiment)
+        name = logger.mlflow_run_name or folder.resolve().name
+        run = mlflow.start_run(known, run_name=name, tags=logger.mlflow_tags)
+    except mlflow.MlflowException as error:
+        raise ConfigError(
+            masked(f"MLflow did not start: {error.message.rstrip('.')}. Check logger.mlflow_tracking_uri."),
+            ["logger.mlflow_experiment"],
+        ) from None
+    with run:
+        if not known:  # MLflow refuses to change a run's parameters
+            _remember(folder / MLFLOW_RUN, run.info.run_id)
+            mlflow.log_params(_settings(cfg))
+
+        def write(step: int, values: dict[str, float]) -> None:
+            mlflow.log_metrics(values, step=step, synchronous=False)
+
+        yield write
+        mlflow.flush_async_logging()
+
+
+def _settings(cfg: ConfigContainer) -> dict[str, Any]:
+    """Without the environment, in which a key may stand."""
+    return {key: masked(value) for key, value in cfg.flat(aliases=False).items() if not key.startswith("env_vars.")}
+
+
+def _remember(path: Path, run_id: str) -> None:
+    path.write_text(json.dumps({"format_version": RUN_NOTE_VERSION, "id": run_id}) + "\n", encoding="utf-8")
 
 
 def _remembered(path: Path) -> str | None:
     try:
         note = json.loads(path.read_bytes())
-        return str(note["id"]) if note["format_version"] == WANDB_RUN_VERSION else None
+        return str(note["id"]) if note["format_version"] == RUN_NOTE_VERSION else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
@@ -101,8 +139,8 @@ def _start(cfg: ConfigContainer, folder: Path, **which: Any) -> Any:
         entity=logger.wandb_entity,
         name=logger.wandb_exp_name or folder.resolve().name,
         dir=files,
-        # A key may stand in the environment, the command line, a git remote's address or the console.
-        config={key: value for key, value in cfg.flat(aliases=False).items() if not key.startswith("env_vars.")},
+        config=_settings(cfg),
+        # A key may stand in the command line, a git remote's address or the console.
         settings=wandb.Settings(x_disable_meta=True, disable_git=True, console="off", save_code=False, quiet=True),
         allow_val_change=True,
         **which,

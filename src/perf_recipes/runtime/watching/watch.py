@@ -12,6 +12,12 @@ from perf_recipes.runtime.ranks import Ranks
 from perf_recipes.runtime.record import StepRecord
 from perf_recipes.runtime.watching import dashboards, profilers
 
+_LIBRARIES = {
+    "logger.tensorboard_dir": "tensorboard",
+    "logger.wandb_project": "wandb",
+    "logger.mlflow_experiment": "mlflow",
+}
+
 
 class Watch:
     """One rank's dashboards and profilers. Get one from `watching`."""
@@ -43,12 +49,14 @@ def watching(cfg: ConfigContainer, ranks: Ranks, folder: Path, steps_done: int) 
             boards.append(stack.enter_context(dashboards.tensorboard(folder / cfg.logger.tensorboard_dir, steps_done)))
         if ranks.is_first and cfg.logger.wandb_project:
             boards.append(stack.enter_context(dashboards.weights_and_biases(cfg, folder, steps_done)))
+        if ranks.is_first and cfg.logger.mlflow_experiment:
+            boards.append(stack.enter_context(dashboards.mlflow_run(cfg, folder, steps_done)))
         yield Watch(cfg, boards, stack.enter_context(profilers.profiling(cfg, ranks, folder)))
 
 
 def watching_problems(cfg: ConfigContainer, ranks: Ranks, folder: Path) -> Iterator[Problem]:
     """What this machine lacks for the dashboards and profilers that the config asks for."""
-    for key, library in (("logger.tensorboard_dir", "tensorboard"), ("logger.wandb_project", "wandb")):
+    for key, library in _LIBRARIES.items():
         if cfg.get(key) and not machine.installed(library):
             yield Problem((key,), f"{key} needs {library}. Install this package with its [{library}] extra.")
     for key in ("logger.tensorboard_dir", "logger.wandb_save_dir"):

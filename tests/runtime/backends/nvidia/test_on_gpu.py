@@ -13,8 +13,8 @@ from support import same_weights
 from support.commands import metrics, perf_recipes
 from support.runs import trainer
 
-from perf_recipes.checks import check, needs
-from perf_recipes.resolve import resolve
+from perf_recipes.checks import check
+from perf_recipes.resolve import needs, resolve
 from perf_recipes.runtime.backends.nvidia.requirements import Software, missing
 from perf_recipes.runtime.ranks import Ranks
 

@@ -6,8 +6,8 @@ import pytest
 from support.commands import run_script
 
 from perf_recipes.catalog import list_recipes
-from perf_recipes.checks import check, needs
-from perf_recipes.resolve import resolve
+from perf_recipes.checks import check
+from perf_recipes.resolve import needs, resolve
 from perf_recipes.runtime import machine, preflight, provenance
 from perf_recipes.runtime.backends.nvidia.requirements import Software, missing
 from perf_recipes.runtime.ranks import Ranks

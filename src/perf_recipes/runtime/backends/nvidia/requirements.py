@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from perf_recipes.checks import Problem, needs
+from perf_recipes.checks import Problem
 from perf_recipes.config import ConfigContainer
+from perf_recipes.resolve import needs
 from perf_recipes.runtime import machine
 
 _DEEP_EP_CLASSES = {needs.DEEP_EP: "Buffer", needs.DEEP_EP_2: "ElasticBuffer", needs.HYBRID_EP: "HybridEPBuffer"}

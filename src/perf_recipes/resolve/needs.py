@@ -112,6 +112,8 @@ def _experts(cfg: ConfigContainer) -> Iterator[Need]:
             "hybridep": Need("HybridEP dispatch", _DISPATCHER, all_to_all, {HYBRID_EP: ""}, HOPPER),
             "ncclep": Need("NCCL EP dispatch", _DISPATCHER, f"{_DISPATCHER}=hybridep", _FOR_NCCL_EP, HOPPER),
         }[model.moe_flex_dispatcher_backend or "deepep"]
+    if static and model.moe_flex_dispatcher_backend == "ncclep" and cfg.mixed_precision.fp8:
+        yield Need("NCCL EP on a fixed token budget in FP8", _DISPATCHER, f"{_DISPATCHER}=hybridep", {}, BLACKWELL)
     if model.use_transformer_engine_op_fuser:
         key = "model.use_transformer_engine_op_fuser"
         without = f"{key}=false model.moe_mlp_glu_interleave_size=null" + (f" {_EAGER_MOE}" if static else "")
