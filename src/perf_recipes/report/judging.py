@@ -155,6 +155,8 @@ def _ending(history: History) -> Iterator[Reason]:
             )
         elif last.is_ours and not last.done:
             yield Reason(None, "The run reached its last step, but the log ends before the 'finished' line.")
+    elif last.stopped and last.is_ours and not last.points:
+        yield Reason(None, f"The last launch ended before its first step: {last.stopped}.")
     elif history.last_step is None:
         yield Reason(None, "The log has no steps. The last rank prints them, so give a log that includes it.")
     elif not last.points:

@@ -103,8 +103,15 @@ def _steps(cfg: ConfigContainer, split: Split) -> int:
 class StepData:
     """Gives this rank its microbatches, with one copy to the device per step. All ranks must build it together."""
 
-    def __init__(self, cfg: ConfigContainer, groups: Any, device: torch.device, split: Split = "train") -> None:
-        self._samples, self._device, self._steps = open_samples(cfg, split), device, _steps(cfg, split)
+    def __init__(
+        self,
+        cfg: ConfigContainer,
+        groups: Any,
+        device: torch.device,
+        split: Split = "train",
+        samples: Samples | None = None,
+    ) -> None:
+        self._samples, self._device, self._steps = samples or open_samples(cfg, split), device, _steps(cfg, split)
         # Indexed samples are scattered over storage that may be slow, so a step's are read during the step before.
         self._reader = ThreadPoolExecutor(1, "data") if cfg.dataset.kind == "indexed" else None
         self._ahead: dict[int, Future[npt.NDArray[np.int64]]] = {}

@@ -1,7 +1,7 @@
-"""The forward step that Megatron-Core's schedules call, and the losses that a step reports."""
+"""The losses that a step reports."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,10 +11,10 @@ from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelpe
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.layers import decoder_symbols, mtp_symbols
-from perf_recipes.runtime.data import Batch
+from perf_recipes.errors import ConfigError
 from perf_recipes.runtime.faults.stops import Reason
+from perf_recipes.runtime.forward import LM_LOSS, ForwardStep
 
-LM_LOSS = "lm loss"
 _ROUTER_LOSSES = {
     "aux_loss": "load_balancing_loss",
     "seq_aux_loss": "seq_load_balancing_loss",
@@ -22,20 +22,50 @@ _ROUTER_LOSSES = {
 }
 
 
-def forward_step(
-    data: Iterator[Batch], model: Any, return_schedule_plan: bool = False
-) -> tuple[Any, Callable[..., Any]]:
-    """Run one microbatch through one model chunk or, under combined 1F1B, plan it. Nothing is read on the host."""
-    batch = next(data)
-    run = model.build_schedule_plan if return_schedule_plan else model
-    output = run(batch["tokens"], batch["position_ids"], None, labels=batch["labels"], loss_mask=batch["loss_mask"])
-    return output, functools.partial(_loss, batch["loss_mask"])
+def with_weighted_reports(step: ForwardStep, *, per_token: bool) -> ForwardStep:
+    """The same step, but each figure that it reports becomes a sum and a count, for `WeightedLossMeter`."""
+
+    def weighted(*args: Any, **keywords: Any) -> tuple[Any, Callable[..., Any]]:
+        result = step(*args, **keywords)
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise ConfigError(f"forward_step returned a {type(result).__name__}. Return (output, loss_func).")
+        return result[0], functools.partial(_weighted_loss, result[1], per_token)
+
+    return weighted
 
 
-def _loss(mask: torch.Tensor, token_losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]:
-    total, tokens = (token_losses.reshape(-1).float() * mask.reshape(-1)).sum(), mask.sum()
-    # The schedule divides `total` in place, so the report is a tensor of its own.
-    return total, tokens.int(), {LM_LOSS: total.detach() / tokens}
+def _weighted_loss(loss_func: Callable[..., Any], per_token: bool, output: Any) -> tuple[Any, ...]:
+    result = loss_func(output) if callable(loss_func) else None
+    well_formed = isinstance(result, tuple | list) and len(result) in (2, 3) and isinstance(result[-1], Mapping)
+    if not (result is not None and well_formed and torch.is_tensor(result[0]) and result[0].numel() == 1):
+        raise ConfigError(
+            "forward_step's loss_func must return (loss_sum, num_tokens, report) or (mean_loss, report), where the "
+            "loss is a tensor of one number and the report is a dict."
+        )
+    loss, *counted, report = result
+    if per_token and not counted:
+        raise ConfigError(
+            "model.calculate_per_token_loss=true requires a loss_func that returns (loss_sum, num_tokens, report). "
+            "Return those, or set it to false."
+        )
+    counted = [_on_device(count, loss).int() for count in counted]
+    weight = _on_device(counted[0] if counted else 1, loss).float().reshape(())
+    pairs = {LM_LOSS: torch.stack([loss.detach().float().reshape(()), weight])}
+    for name, reported in report.items():
+        value = _on_device(reported, loss).float().reshape(-1)
+        if len(value) not in (1, 2):
+            raise ConfigError(f"loss_func reports {len(value)} numbers as {name!r}. Report a mean, or [sum, count].")
+        # The mean of a microbatch that has no tokens is NaN, and counts for nothing.
+        pairs[name] = value if len(value) == 2 else torch.stack([torch.where(weight > 0, value[0] * weight, 0), weight])
+    return loss.clone(), *counted, pairs  # the schedule scales the loss in place
+
+
+def _on_device(value: Any, beside: torch.Tensor) -> torch.Tensor:
+    if torch.is_tensor(value):
+        return value.detach().to(beside.device)
+    if isinstance(value, tuple | list):
+        return torch.stack([_on_device(part, beside).float().reshape(()) for part in value])
+    return torch.full((), float(value), device=beside.device)
 
 
 class LossMeter:
@@ -52,6 +82,11 @@ class LossMeter:
         self._moe_layers = (decoder_symbols(cfg) + mtp_symbols(cfg) * mtp_copies).count("E")
         self._router = _router_loss_names(config) if self._moe_layers else []
         self.names = [LM_LOSS, *(f"mtp_{depth + 1} loss" for depth in range(self._mtp_depth)), *self._router]
+
+    @property
+    def other_names(self) -> list[str]:
+        """Of the losses that `collect` gives after the first."""
+        return self.names[1:]
 
     def collect(
         self, reports: list[dict[str, torch.Tensor]], num_microbatches: int, vote: Reason | None = None
@@ -72,6 +107,10 @@ class LossMeter:
         if self._mtp_depth:
             means[mtp] = totals[mtp] / mtp_counts.clamp(min=1)
         return means
+
+    def mean_loss(self, batches: Iterable[list[dict[str, torch.Tensor]]], num_microbatches: int) -> float:
+        """Over several global batches."""
+        return float(torch.stack([self.collect(reports, num_microbatches)[0] for reports in batches]).mean())
 
     def ranks_not_finite(self) -> list[int]:
         """Whose own share of the last losses was not finite. Every rank must call it."""
@@ -98,6 +137,54 @@ class LossMeter:
                 parts = 1 if entry.reduce_group is None else entry.reduce_group.size()
                 totals[index] = entry.values.sum() * (parts / self._moe_layers)
         tracker.clear()
+
+
+class WeightedLossMeter(LossMeter):
+    """For the reports of `with_weighted_reports`, whose microbatches may count unequally. It adds a collective."""
+
+    def __init__(self, cfg: ConfigContainer, config: Any, groups: Any, device: torch.device) -> None:
+        super().__init__(cfg, config, groups, device)
+        self._reported: list[str] = []
+
+    @property
+    def other_names(self) -> list[str]:
+        return [*super().other_names, *self._reported[1:]]
+
+    def collect(
+        self, reports: list[dict[str, torch.Tensor]], num_microbatches: int, vote: Reason | None = None
+    ) -> torch.Tensor:
+        sums = self._sums(reports)
+        rest = super().collect([], num_microbatches, vote)
+        self._own[0] = sums[0, 0]
+        means = self._means(sums)
+        return torch.cat([means[:1], rest[1 : len(self.names)], means[1:], rest[len(self.names) :]])
+
+    def mean_loss(self, batches: Iterable[list[dict[str, torch.Tensor]]], num_microbatches: int) -> float:
+        reports = [{LM_LOSS: report[LM_LOSS].clone()} for reports in batches for report in reports]
+        return float(self.collect(reports, num_microbatches)[0])
+
+    def _sums(self, reports: list[dict[str, torch.Tensor]]) -> torch.Tensor:
+        names = dict.fromkeys(name for report in reports for name in report)
+        if not self._reported:
+            self._reported = self._agree_on(list(names))
+        if late := names.keys() - self._reported:
+            raise ConfigError(
+                f"loss_func reports {min(late)!r}, but did not on the first step. Report it from the start."
+            )
+        sums = torch.zeros(len(self._reported), 2, device=self._device)
+        for name in names:
+            sums[self._reported.index(name)] = torch.stack([one[name] for one in reports if name in one]).sum(0)
+        return sums
+
+    def _agree_on(self, names: list[str]) -> list[str]:
+        everyones: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(everyones, names)  # only the last pipeline stage knows them
+        return list(dict.fromkeys([LM_LOSS, *(name for theirs in everyones for name in theirs)]))
+
+    @staticmethod
+    def _means(sums: torch.Tensor) -> torch.Tensor:
+        dist.all_reduce(sums)
+        return torch.where(sums[:, 1] > 0, sums[:, 0] / sums[:, 1], sums[:, 0])
 
 
 def _router_loss_names(config: Any) -> list[str]:

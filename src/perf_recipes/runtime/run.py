@@ -5,7 +5,7 @@ import errno
 import logging
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,25 +21,38 @@ from perf_recipes.runtime.checkpoints import compatibility, store
 from perf_recipes.runtime.environment import export_variables, own_gpu_only
 from perf_recipes.runtime.faults.error_file import DISK_FULL, record_error
 from perf_recipes.runtime.faults.stops import listening
+from perf_recipes.runtime.forward import ForwardStep
 from perf_recipes.runtime.loading import collector_paused
 from perf_recipes.runtime.preflight import check_run, device_kind
 from perf_recipes.runtime.ranks import Ranks
 from perf_recipes.runtime.record import StepRecord
+from perf_recipes.runtime.user_code import UserCode, following_dataset
 from perf_recipes.runtime.watching import watching_problems
 
 if TYPE_CHECKING:
     from perf_recipes.runtime.backends.base import Backend
 
 
-def train(resolution: Resolution, out: str | os.PathLike[str] | None = None) -> list[StepRecord]:
+def train(
+    resolution: Resolution,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    callbacks: Sequence[object] = (),
+    forward_step: ForwardStep | None = None,
+    dataset: Any = None,
+) -> list[StepRecord]:
     """Check the config, then train as this process's rank of the job that torchrun or Slurm started, or alone.
 
     Args:
         resolution: What `perf_recipes.resolve.resolve` returned.
         out: The run folder; by default a new one under `runs/`.
+        callbacks: Instances of `Callback`, or any objects with some of its hooks. They are called in order.
+        forward_step: Replaces the default, `(data_iterator, model) -> (output, loss_func)` as in Megatron-Core.
+        dataset: Replaces the mock data. Indexed by a sample's number, it gives `model.seq_length + 1` token ids; one
+            that has a length is cycled. For validation, pass `{"train": ..., "valid": ...}`.
 
     Returns:
-        The steps that this call took. A folder that holds a checkpoint is resumed.
+        The steps that this call took, to the end or a callback's stop. A folder that holds a checkpoint is resumed.
 
     Raises:
         ConfigError: The config cannot run here. Torch has not been loaded, and nothing was written.
@@ -49,6 +62,8 @@ def train(resolution: Resolution, out: str | os.PathLike[str] | None = None) -> 
     """
     folder = run_folder.default_folder(resolution.config) if out is None else Path(out)
     resolution = compatibility.following_checkpoint(resolution, folder)
+    user = UserCode.checked(resolution.config, callbacks, forward_step, dataset)
+    resolution = following_dataset(resolution, user)
     cfg, ranks = resolution.config, Ranks.from_environment()
     findings = check_here(resolution, ranks, folder)
     export_variables(cfg)
@@ -57,7 +72,7 @@ def train(resolution: Resolution, out: str | os.PathLike[str] | None = None) -> 
         stack.enter_context(_failure_recorded())
         if ranks.is_first:
             stack.enter_context(locked_folders(cfg, folder))
-        stops = stack.enter_context(listening(cfg))
+        stops = stack.enter_context(listening(cfg, own_data=bool(user.datasets)))
         resuming = bool(store.listed(store.root(cfg, folder)))
         log = stack.enter_context(run_log.opened(cfg, ranks, folder, resuming=resuming))
         stack.enter_context(_without_known_noise(cfg))
@@ -65,6 +80,7 @@ def train(resolution: Resolution, out: str | os.PathLike[str] | None = None) -> 
         for warning in findings.warnings:
             log.event(f"warning: {warning.message}")
         log.event(run_log.start_line(cfg))
+        log.user_code(user.describe())
         if note := stack.enter_context(own_gpu_only(cfg, ranks)):
             log.event(note)
 
@@ -73,8 +89,9 @@ def train(resolution: Resolution, out: str | os.PathLike[str] | None = None) -> 
             from perf_recipes.runtime.supervision import supervise
 
         log.event(f"{parameter_count(cfg):,} parameters; {backend.describe()}")
-        records = supervise(cfg, backend, stops, log)
-        log.event(_closing_line(cfg, records))
+        records, finished = supervise(cfg, backend, stops, log, user)
+        if finished:
+            log.event(_closing_line(cfg, records))
     return records
 
 

@@ -135,6 +135,13 @@ class RunLog:
             self.event(f"NCCL: Using network {name} on {', '.join(names[:8])}{more}")
         self._add_to_environment("nccl_network", nodes)
 
+    def user_code(self, parts: Mapping[str, str]) -> None:
+        """What the run uses that its config does not tell."""
+        for part, words in parts.items():
+            self.event(f"custom {part}: {words}")
+        if parts:
+            self._add_to_environment("custom", parts)
+
     def _add_to_environment(self, key: str, value: object) -> None:
         if self._environment:
             self._environment[key] = value
@@ -157,11 +164,17 @@ class RunLog:
             self._store_description()
         self._unlogged.append(record)
         if last or record.step % self._cfg.logger.log_interval == 0:
-            if self._ranks.is_last or self._log:
-                self._write(_stamped(step_line(self._cfg, self._unlogged)), show=self._ranks.is_last)
-            if record.timers_s:
-                self.event(_timers_line(self._unlogged))
-            self._unlogged.clear()
+            self.end_interval()
+
+    def end_interval(self) -> None:
+        """The line for the steps that have none yet."""
+        if not self._unlogged:
+            return
+        if self._ranks.is_last or self._log:
+            self._write(_stamped(step_line(self._cfg, self._unlogged)), show=self._ranks.is_last)
+        if self._unlogged[-1].timers_s:
+            self.event(_timers_line(self._unlogged))
+        self._unlogged.clear()
 
     def store(self, record: StepRecord, validation_loss: float | None, memory: PeakMemory | None = None) -> None:
         """The step's line of `metrics.jsonl`."""

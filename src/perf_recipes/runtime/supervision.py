@@ -10,6 +10,7 @@ from perf_recipes.config import ConfigContainer
 from perf_recipes.errors import RunStopped, TrainingError
 from perf_recipes.runtime import distributed, peak_memory, transport
 from perf_recipes.runtime.backends.base import Backend
+from perf_recipes.runtime.callback_runner import CallbackRunner
 from perf_recipes.runtime.checkpoints import resume, store
 from perf_recipes.runtime.checkpoints.saver import Saver, connect_writers
 from perf_recipes.runtime.faults import overflows
@@ -20,11 +21,14 @@ from perf_recipes.runtime.faults.watchdog import Watchdog, guarded
 from perf_recipes.runtime.record import StepRecord
 from perf_recipes.runtime.run_log import RunLog
 from perf_recipes.runtime.trainer import Trainer, training
+from perf_recipes.runtime.user_code import UserCode
 from perf_recipes.runtime.watching import watching
 
 
-def supervise(cfg: ConfigContainer, backend: Backend, stops: Stops, log: RunLog) -> list[StepRecord]:
-    """Train from wherever the run folder stands to the last step, or raise `RunStopped`."""
+def supervise(
+    cfg: ConfigContainer, backend: Backend, stops: Stops, log: RunLog, user: UserCode
+) -> tuple[list[StepRecord], bool]:
+    """Train from wherever the run folder stands, or raise `RunStopped`. Also returns whether the run is finished."""
     with distributed.joined(cfg, backend.ranks, backend.device), guarded(cfg, stops, log) as watchdog:
         log.folder = distributed.from_first_rank(lambda: log.folder)  # a default name holds each rank's own time
         log.hosts(watchdog.hosts)
@@ -33,20 +37,30 @@ def supervise(cfg: ConfigContainer, backend: Backend, stops: Stops, log: RunLog)
         if backend.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(backend.device)  # the process may have done other work before
         writers = connect_writers(cfg) if expects_to_save(cfg) else None
-        with training(cfg, backend) as trainer, overflows.reported(log.warning):
+        with training(cfg, backend, user) as trainer, overflows.reported(log.warning):
             resume.start(trainer, log.folder, log)
             log.begin_after(trainer.steps_done)
             saver = Saver(trainer, store.root(cfg, log.folder), log, writers)
-            records = _take_steps(trainer, saver, stops, log, watchdog)
+            callbacks = CallbackRunner(user.callbacks, trainer, saver, store.root(cfg, log.folder))
+            callbacks.train_start()
+            records = [] if callbacks.stop_agreed() else _take_steps(trainer, saver, callbacks, stops, log, watchdog)
+            callbacks.train_end()
         dist.barrier()  # the watchdog's store may be rank 0's, and ends with it
-    if trainer.stop_reason and trainer.steps_done < cfg.train.train_iters:
-        words = f"stopped by {trainer.stop_reason.value} after step {trainer.steps_done} of {cfg.train.train_iters}"
+    if trainer.steps_done >= cfg.train.train_iters:
+        return records, True
+    cause = trainer.stop_reason.value if trainer.stop_reason else "a callback"
+    words = f"stopped by {cause} after step {trainer.steps_done} of {cfg.train.train_iters}"
+    if trainer.stop_reason:
         log.event(f"{words}, and saved. To resume, run the same command with --out {log.folder}")
         raise RunStopped(words)
-    return records
+    saved = records and cfg.checkpoint.save_interval
+    log.event(f"{words}, and saved. To resume, train again with out={log.folder}" if saved else words)
+    return records, False
 
 
-def _take_steps(trainer: Trainer, saver: Saver, stops: Stops, log: RunLog, watchdog: Watchdog) -> list[StepRecord]:
+def _take_steps(
+    trainer: Trainer, saver: Saver, callbacks: CallbackRunner, stops: Stops, log: RunLog, watchdog: Watchdog
+) -> list[StepRecord]:
     cfg, records = trainer.cfg, []
     stragglers = Stragglers(trainer.backend.device, trainer.groups.pp.rank(), watchdog.hosts)
     # Compiling and graph capture make the first steps as long as they like.
@@ -66,25 +80,31 @@ def _take_steps(trainer: Trainer, saver: Saver, stops: Stops, log: RunLog, watch
             log.step(record, last=last)
             with trainer.off_the_clock():
                 watcher.after_step(record)
-                validation_loss = None
-                if record.finite and _due(cfg.train.eval_interval, record.step, final):
-                    watcher.validation(record.step, validation_loss := trainer.evaluate())
-                due = last or peak_memory.is_due(len(records))
-                log.store(record, validation_loss, peak_memory.measure(trainer.backend.device) if due else None)
                 if not record.finite:
+                    log.store(record, None, peak_memory.measure(trainer.backend.device))
                     saver.wait()
                     raise _not_finite(trainer, record, watchdog)
+                callbacks.step_end(record)
+                validation_loss = None
+                if _due(cfg.train.eval_interval, record.step, final):
+                    watcher.validation(record.step, validation_loss := trainer.evaluate())
+                    callbacks.eval_end(validation_loss)
+                if asked := callbacks.stop_agreed():
+                    log.end_interval()
+                due = last or asked or peak_memory.is_due(len(records))
+                log.store(record, validation_loss, peak_memory.measure(trainer.backend.device) if due else None)
                 saver.check()
-                stopping = trainer.stop_reason is not None and not final
-                if stopping or _due(cfg.checkpoint.save_interval, record.step, final):
-                    saver.save()
-                if stopping or final:
+                signalled = trainer.stop_reason is not None and not final
+                if signalled or _due(cfg.checkpoint.save_interval, record.step, final or asked):
+                    callbacks.save()
+                    asked = callbacks.stop_agreed()
+                if signalled or asked or final:
+                    log.end_interval()
                     break
                 if warning := stragglers.after_step():
                     log.event(f"warning: {warning}")
                 watcher.before_step(record.step + 1)
             watchdog.progressed(strict=record.step >= warm_from)
-        saver.wait()
     return records
 
 

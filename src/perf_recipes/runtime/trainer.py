@@ -16,18 +16,23 @@ from perf_recipes.runtime import data, distributed, timers
 from perf_recipes.runtime.attention_logits import AttentionLogits
 from perf_recipes.runtime.backends.base import Backend, TrainingParts
 from perf_recipes.runtime.faults.stops import Reason, Stops
-from perf_recipes.runtime.losses import LossMeter, forward_step
+from perf_recipes.runtime.forward import forward_step
+from perf_recipes.runtime.losses import LossMeter, WeightedLossMeter, with_weighted_reports
 from perf_recipes.runtime.megatron_config import check_passed_on, transformer_config
 from perf_recipes.runtime.model import build_model
 from perf_recipes.runtime.optimizer import build_optimizer, build_schedule
 from perf_recipes.runtime.overlap import ParameterGather, connect_gradients
 from perf_recipes.runtime.record import StepRecord
+from perf_recipes.runtime.user_code import UserCode
 
 
 class Trainer:
     """One rank's model, optimizer and data. Get one from `training`."""
 
-    def __init__(self, cfg: ConfigContainer, config: Any, backend: Backend, groups: Any) -> None:
+    def __init__(
+        self, cfg: ConfigContainer, config: Any, backend: Backend, groups: Any, user: UserCode | None = None
+    ) -> None:
+        user = user or UserCode()
         self.cfg, self.config, self.backend, self.groups = cfg, config, backend, groups
         backend.before_model(config, groups)
         self.model = build_model(cfg, self.config, backend, groups)
@@ -35,19 +40,25 @@ class Trainer:
         self.schedule = build_schedule(cfg, self.optimizer)
         connect_gradients(self.config, self.model, self.optimizer)
         self.gather = ParameterGather(self.config, self.model, self.optimizer)
-        self.data = data.StepData(cfg, groups, backend.device)
-        self._held_out = data.StepData(cfg, groups, backend.device, split="valid") if cfg.train.eval_interval else None
+        self.data = data.StepData(cfg, groups, backend.device, "train", user.datasets.get("train"))
+        self._held_out = None
+        if cfg.train.eval_interval:
+            self._held_out = data.StepData(cfg, groups, backend.device, "valid", user.datasets.get("valid"))
         self.steps_done = self.updates_done = 0
         self.stop_reason: Reason | None = None
         """What the ranks agreed on in the last step."""
         self.duties = backend.step_duties(TrainingParts(self.config, groups, self.model, self.optimizer, self.gather))
         self._forward_backward = self.duties.forward_backward(get_forward_backward_func())
         self._update = self.duties.update(self.optimizer.step)
-        self.meter = LossMeter(cfg, self.config, groups, backend.device)
+        self._forward_step = user.forward_step or forward_step
+        if weighted := user.forward_step is not None:
+            self._forward_step = with_weighted_reports(self._forward_step, per_token=config.calculate_per_token_loss)
+        self.meter = (WeightedLossMeter if weighted else LossMeter)(cfg, self.config, groups, backend.device)
         tracked = config.qk_clip or config.log_max_attention_logit
         self._logits = AttentionLogits(self.model, self.optimizer, groups, backend.device) if tracked else None
         self._timers = timers.StepTimers(cfg, self.config, backend.device)
-        self._microbatches = self.data.load(1)
+        self._microbatches: list[data.Batch] = []
+        self._load_ahead()
         self._ended = time.perf_counter()
 
     @property
@@ -58,7 +69,7 @@ class Trainer:
         """Move the schedule and the data to where a checkpoint's run stood."""
         self.steps_done, self.updates_done = steps, updates
         self.schedule.step(increment=updates)
-        self._microbatches = self.data.load(steps + 1)
+        self._load_ahead()
 
     def steps(self, stops: Stops | None = None) -> Iterator[StepRecord]:
         """Train to the end, with a record after each step."""
@@ -97,7 +108,7 @@ class Trainer:
 
         # A GPU is still busy with the step, so the host's chores here cost nothing.
         with self._timers.timing(timers.DATA):
-            self._microbatches = self.data.load(self.steps_done + 1)
+            self._load_ahead()
         interval = self.cfg.train.manual_gc_interval
         if self.cfg.train.manual_gc and interval and self.steps_done % interval == 0:
             gc.collect()
@@ -113,11 +124,16 @@ class Trainer:
             grad_norm=norm,
             step_s=time.perf_counter() - began,
             learning_rate=self.schedule.get_lr({}),
-            other_losses=dict(zip(self.meter.names[1:], others[: -len(Reason)], strict=True)),
+            other_losses=dict(zip(self.meter.other_names, others[: -len(Reason)], strict=True)),
             skipped=not updated,
             timers_s=self._timers.take(),
             statistics=statistics,
         )
+
+    def _load_ahead(self) -> None:
+        """A dataset need not have samples beyond the run's last step."""
+        more = self.steps_done < self.cfg.train.train_iters
+        self._microbatches = self.data.load(self.steps_done + 1) if more else []
 
     def _statistics(self, updated: bool, zeros: float | None) -> dict[str, float]:
         """Each is read on the host, so there is none unless the config asks. QK clipping goes with its logits."""
@@ -131,17 +147,16 @@ class Trainer:
     def evaluate(self) -> float:
         """The mean loss over `train.eval_iters` held-out batches, the same ones each time."""
         assert self._held_out is not None, "train.eval_interval is not set"
-        losses = []
         for chunk in self.model:
             chunk.eval()
         with self.gather.completed(), torch.no_grad():
-            for batch in range(1, self.cfg.train.eval_iters + 1):
-                reports = self._run_schedule(self._held_out.load(batch), forward_only=True)
-                losses.append(self.meter.collect(reports, self._held_out.num_microbatches)[0])
+            batches = map(self._held_out.load, range(1, self.cfg.train.eval_iters + 1))
+            reports = (self._run_schedule(batch, forward_only=True) for batch in batches)
+            loss = self.meter.mean_loss(reports, self._held_out.num_microbatches)
         for chunk in self.model:
             chunk.train()
         self._timers.discard()
-        return float(torch.stack(losses).mean())
+        return loss
 
     def _compute_gradients(self) -> Any:
         self.duties.before_step()
@@ -151,11 +166,11 @@ class Trainer:
             chunk.zero_grad_buffer()
         self.optimizer.zero_grad()
         self.duties.after_zeroing()
-        return self._run_schedule(self._microbatches, forward_only=False)
+        return self._run_schedule(self._microbatches or self.data.load(self.steps_done + 1), forward_only=False)
 
     def _run_schedule(self, microbatches: list[data.Batch], *, forward_only: bool) -> Any:
         return self._forward_backward(
-            forward_step_func=forward_step,
+            forward_step_func=self._forward_step,
             data_iterator=data.iterators(microbatches, len(self.model)),
             model=self.model,
             num_microbatches=len(microbatches),
@@ -207,13 +222,13 @@ def _attention_choice_undone() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def training(cfg: ConfigContainer, backend: Backend) -> Iterator[Trainer]:
+def training(cfg: ConfigContainer, backend: Backend, user: UserCode | None = None) -> Iterator[Trainer]:
     """Set up a resolved config for training on this rank, and leave the process as it was afterwards."""
     with backend.active(), _deterministic(cfg.get("model.deterministic_mode")), _attention_choice_undone():
         check_passed_on(cfg, **backend.model_settings())
         config = transformer_config(cfg, **backend.model_settings())  # its checks come before any collective
         with distributed.joined(cfg, backend.ranks, backend.device), distributed.parallel_groups(cfg, config) as groups:
-            trainer = Trainer(cfg, config, backend, groups)
+            trainer = Trainer(cfg, config, backend, groups, user)
             with _manual_gc(cfg.train.manual_gc):
                 yield trainer
             trainer.duties.after_last_step()

@@ -48,14 +48,14 @@ def expects_to_save(cfg: ConfigContainer) -> bool:
     return bool(is_worth_saving(cfg) or cfg.train.exit_interval or cfg.train.exit_duration_in_mins is not None)
 
 
-def _signals(cfg: ConfigContainer) -> list[Reason]:
+def _signals(cfg: ConfigContainer, own_data: bool) -> list[Reason]:
     if cfg.ddp.use_megatron_fsdp:
         return []
-    return [Reason.SIGUSR1, Reason.SIGTERM] if is_worth_saving(cfg) else [Reason.SIGUSR1]
+    return [Reason.SIGUSR1, Reason.SIGTERM] if own_data or is_worth_saving(cfg) else [Reason.SIGUSR1]
 
 
 @contextlib.contextmanager
-def listening(cfg: ConfigContainer) -> Iterator[Stops]:
+def listening(cfg: ConfigContainer, *, own_data: bool = False) -> Iterator[Stops]:
     """Take over the signals until the run ends. Python allows that only in the main thread."""
     stops = Stops(cfg)
 
@@ -63,7 +63,7 @@ def listening(cfg: ConfigContainer) -> Iterator[Stops]:
         stops.signalled = Reason(signal.Signals(number).name)
 
     with contextlib.ExitStack() as undo:
-        for reason in _signals(cfg) if threading.current_thread() is threading.main_thread() else ():
+        for reason in _signals(cfg, own_data) if threading.current_thread() is threading.main_thread() else ():
             number = signal.Signals[reason.value]
             undo.callback(signal.signal, number, signal.signal(number, note) or signal.SIG_DFL)
         yield stops
