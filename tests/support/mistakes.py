@@ -20,6 +20,8 @@ MISTAKES = {
     "weight-shards": f"{ULTRA} model.tensor_parallel_num_weight_shards=48",
     "optimizer-instances": f"{LLAMA} ddp.num_distributed_optimizer_instances=3",
     "batch-size": f"{LLAMA} -gb 100",
+    "batch-ramp": f"{H100} train.rampup_batch_size=[3,5,1000]",
+    "steps-and-samples": f"{LLAMA} -ms 10 train.train_samples=100000",
     "microbatch-groups": f"{LLAMA_PIPELINE} -gb 32",
     "layout": f"{DEEPSEEK} '{LAYOUT}=Et*8|(t*8|)*6t*4mL'",
     "even-split": f"{DEEPSEEK} {LAYOUT}=null",

@@ -15,6 +15,7 @@ from perf_recipes.cli.status import BAD_INPUT, FAILED, INTERRUPTED, STOPPED
 from perf_recipes.errors import ConfigError
 from perf_recipes.results.folder import METRICS
 from perf_recipes.runtime import machine, run_folder
+from perf_recipes.runtime.checkpoints.compatibility import following_checkpoint
 from perf_recipes.runtime.ranks import Ranks
 from perf_recipes.runtime.run import check_here, locked_folders
 
@@ -40,6 +41,7 @@ def main(args: argparse.Namespace) -> int:
             ["target.num_gpus", "target.proxy"],
         )
     folder = Path(args.out) if args.out else run_folder.default_folder(cfg)
+    resolution = following_checkpoint(resolution, folder)
     check_here(resolution, Ranks(0, count, 0, count), folder)
     with locked_folders(cfg, folder):
         pass  # rank 0 takes the locks for the run; this only finds sooner that another run has them
@@ -58,7 +60,7 @@ def main(args: argparse.Namespace) -> int:
         for stop in _PASSED_ON:  # the ranks then end, and so the output
             signal.signal(stop, lambda number, _: job.send_signal(number))
         assert job.stdout is not None
-        follow(job.stdout, folder / METRICS, cfg.train.train_iters)
+        follow(job.stdout, folder / METRICS, resolution.config.train.train_iters)
     if job.returncode < 0 or job.returncode == INTERRUPTED:
         name = signal.Signals(-job.returncode).name if job.returncode < 0 else "SIGINT"
         print(f"The run was stopped by {name}.", file=sys.stderr)

@@ -38,7 +38,11 @@ class TrainingConfig(Section):
     NAME = "train"
 
     train_iters: Size = 50
+    train_samples: Size | None = None
+    """The run's length in samples. `train_iters` follows it, as the steps that fit."""
     global_batch_size: Size = 1
+    rampup_batch_size: list[Size] | None = None
+    """[first batch, increment, samples in the ramp]: the batch rises evenly to `global_batch_size`."""
     micro_batch_size: Size = 1
     manual_gc: bool = True
     """Collect Python's garbage on the same steps on every rank, so that no rank waits for another's pause."""
@@ -81,7 +85,7 @@ class OptimizerConfig(MegatronSection):
 
 @dataclass(slots=True, kw_only=True)
 class SchedulerConfig(Section):
-    """The learning-rate and weight-decay schedules, in steps."""
+    """The learning-rate and weight-decay schedules. They count steps, unless any length is given in samples."""
 
     NAME = "scheduler"
 
@@ -93,6 +97,9 @@ class SchedulerConfig(Section):
     lr_wsd_decay_iters: Size | None = None
     """Under WSD (warm-up, stable, decay), the length of the final decay."""
     lr_wsd_decay_style: Literal["exponential", "linear", "cosine", "minus_sqrt"] = "minus_sqrt"
+    lr_warmup_samples: Count | None = None
+    lr_decay_samples: Size | None = None
+    lr_wsd_decay_samples: Size | None = None
     start_weight_decay: NonNegative = 0.033
     end_weight_decay: NonNegative = 0.033
     weight_decay_incr_style: Literal["constant", "linear", "cosine"] = "constant"

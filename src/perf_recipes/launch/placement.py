@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from perf_recipes.config import GPUS, ConfigContainer, flops_per_token
+from perf_recipes.config.batches import BatchSchedule
 from perf_recipes.config.racks import Racks, nodes_of, nvlink_group
 from perf_recipes.errors import ConfigError
 
@@ -67,7 +68,7 @@ def seconds_at_peak(cfg: ConfigContainer) -> float:
     """The whole run's model FLOPs at the GPUs' published BF16 peak; 0 where the GPU is not known."""
     if cfg.target.gpu is None or cfg.target.proxy == "local":
         return 0
-    tokens = cfg.train.train_iters * cfg.train.global_batch_size * cfg.model.seq_length
+    tokens = BatchSchedule.of(cfg).samples_after(cfg.train.train_iters) * cfg.model.seq_length
     return tokens * flops_per_token(cfg) / (cfg.target.num_gpus * GPUS[cfg.target.gpu].bf16_tflops * 1e12)
 
 

@@ -14,7 +14,7 @@ from perf_recipes.report.inputs import Run
 from perf_recipes.report.rates import Rates
 from perf_recipes.resolve import resolve
 from perf_recipes.results.folder import NO_EFFECT_ON_SPEED
-from perf_recipes.results.timing import Point, Timing, measure, warm_up_steps
+from perf_recipes.results.timing import Point, Timing, mean_batch, measure, warm_up_steps
 
 _DRIFT, _DATA_WAIT, _BEHIND, _LISTED = 0.05, 0.1, 0.9, 12
 _SLOW_WHEN_ON = ("CUDA_LAUNCH_BLOCKING", "NCCL_P2P_DISABLE", "NCCL_IB_DISABLE", "NCCL_SHM_DISABLE")
@@ -97,15 +97,16 @@ def _sockets(run: Run) -> Iterator[Finding]:
 def _earlier_settings(run: Run) -> Iterator[Finding]:
     """Each stretch is priced by its own config."""
     if run.since:
-        yield Finding(
-            "settings", f"Speed is measured after step {run.since} only, because earlier steps used different settings."
-        )
+        ramped = any(attempt.ramps for attempt in run.history.attempts) and not run.earlier
+        other = "another global batch" if ramped else "different settings"
+        yield Finding("settings", f"Speed is measured after step {run.since} only, because earlier steps used {other}.")
     ends = [*(stretch.after for stretch in run.earlier[1:]), run.since]
     for (after, cfg), last in zip(run.earlier[:_LISTED], ends, strict=False):
         if run.config and (timing := measure(run.series_between(after, last), warm_up_steps(cfg))):
             changes = differences(cfg, run.config).items()
             told = [f"{key}={show(was)[:40]}" for key, (was, _) in changes if not key.startswith(NO_EFFECT_ON_SPEED)]
-            rate = cfg.train.global_batch_size * cfg.model.seq_length / cfg.target.num_gpus / timing.step_s
+            batch = mean_batch(timing.counted) or cfg.train.global_batch_size
+            rate = batch * cfg.model.seq_length / cfg.target.num_gpus / timing.step_s
             text = f"Steps {after + 1} to {last} used {', '.join(told[:_LISTED])}, and ran at {rate:,.0f} tokens/s/GPU."
             yield Finding("settings", text)
 

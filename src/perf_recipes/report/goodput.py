@@ -79,11 +79,18 @@ def _began(attempt: Attempt) -> float | None:
     return min(attempt.began or first.time, first.time - first.total_s)
 
 
+def _pace_by_batch(points: list[Point]) -> dict[float | None, Timing]:
+    """A larger batch takes longer, and is no stall."""
+    groups = itertools.groupby(points, lambda point: point.batch)
+    return {batch: pace for batch, group in groups if (pace := measure([list(group)], 0))}
+
+
 class _Ledger:
     """Shares out the time of one launch that took steps."""
 
     def __init__(self, spent: TimeSpent, attempt: Attempt, timing: Timing, tick: float) -> None:
         self._spent, self._attempt, self._timing = spent, attempt, timing
+        self._paces = _pace_by_batch(attempt.points) if attempt.ramps else {}
         self._noticeable = max(timing.median_s, 2 * tick)
         self._saves = sorted(attempt.saves, key=lambda save: save.step)
         self._save_steps, self._evaluated = [save.step for save in self._saves], sorted(attempt.evaluated)
@@ -92,6 +99,7 @@ class _Ledger:
         spent, timing, attempt = self._spent, self._timing, self._attempt
         for point in attempt.points:
             assert point.time is not None
+            timing = self._paces.get(point.batch, self._timing)
             warming = id(point) in warm_up or point is attempt.points[0]
             slow = warming or timing.is_stall(point)
             work = min(point.seconds, timing.median_s) * point.count if slow else point.total_s

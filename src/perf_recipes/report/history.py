@@ -71,10 +71,12 @@ class Attempt:
     stopped: str | None = None
     """The line by which it ended early on purpose."""
     done: bool = False
+    ramps: bool = False
+    """Whether its global batch changed from step to step."""
 
     def changes_to(self, later: "Attempt") -> list[str]:
         """Each size that both state, and not alike."""
-        now = later.sizes
+        now = {name: size for name, size in later.sizes.items() if name != "global_batch_size" or not later.ramps}
         return [f"{name} {was}, then {now[name]}" for name, was in self.sizes.items() if now.get(name, was) != was]
 
     def saw(self, time: float | None) -> None:

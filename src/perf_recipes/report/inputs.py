@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from perf_recipes.config import GPUS, ConfigContainer
+from perf_recipes.config.batches import BatchSchedule
 from perf_recipes.config.gpus import GpuName
 from perf_recipes.credentials import masked
 from perf_recipes.errors import ConfigError
@@ -58,7 +59,7 @@ class Run:
     """By rank, in the last launch."""
     contradictions: dict[str, str] = field(default_factory=dict)
     since: int = 0
-    """Steps up to this one ran with other settings than the config's, and are left out of its speed."""
+    """Steps up to this one ran with other settings or another batch, and are left out of its speed."""
     earlier: list[Stretch] = field(default_factory=list)
     """Those settings, where the run folder tells them."""
 
@@ -147,6 +148,7 @@ def load_run(sources: Sequence[Source], job: Job, ignore: Sequence[str] = ()) ->
     history = read_history(logs, own.logger.log_interval if own else None, ignore)
     name = source_name(sources[0]) + f" and {len(sources) - 1} more" * (len(sources) > 1)
     name = "".join(char if char.isprintable() else "?" for char in name)
+    cfg = cfg and _at_batch(cfg, history.whole("global_batch_size"))
     run = Run(name, history, history.kept_series(), cfg, own is not None, container=job.container)
     run.since, run.earlier = stretches[-1].after if stretches[1:] else _last_change(history), stretches[:-1]
     if not own:
@@ -166,7 +168,22 @@ def load_run(sources: Sequence[Source], job: Job, ignore: Sequence[str] = ()) ->
     if folder:
         _add_environment(run, folder)
         run.series = _finer(run, folder) or run.series
+    run.since = max(run.since, _last_other_batch(run.series))
     return run
+
+
+def _at_batch(cfg: ConfigContainer, last_batch: int | None) -> ConfigContainer:
+    """A run that ends within its ramp is judged at the batch that it reached."""
+    if last_batch is None or last_batch not in BatchSchedule.of(cfg).sizes[:-1]:
+        return cfg
+    cfg = cfg.copy()
+    cfg.train.update(global_batch_size=last_batch, rampup_batch_size=None)
+    return cfg
+
+
+def _last_other_batch(series: list[list[Point]]) -> int:
+    points = [point for points in series for point in points if point.batch]
+    return next((point.step for point in reversed(points) if point.batch != points[-1].batch), 0)
 
 
 def _last_change(history: History) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from perf_recipes.config import GPUS, flops_per_token
 from perf_recipes.config.gpus import GpuName
 from perf_recipes.report.inputs import Run
-from perf_recipes.results.timing import Timing
+from perf_recipes.results.timing import Timing, mean_batch
 
 
 @dataclass(slots=True)
@@ -28,8 +28,8 @@ def rates_of(run: Run, timing: Timing | None) -> Rates:
     if timing is None:
         return rates
     step_s = timing.step_s
-    if run.global_batch_size and run.seq_length and run.num_gpus:
-        rates.tokens_per_s = run.global_batch_size * run.seq_length / step_s / run.num_gpus
+    if (batch := mean_batch(timing.counted) or run.global_batch_size) and run.seq_length and run.num_gpus:
+        rates.tokens_per_s = batch * run.seq_length / step_s / run.num_gpus
     if work := [point.tflops * point.seconds for point in timing.counted if point.tflops]:
         rates.tflops = rates.logged_tflops = sum(work) / len(work) / step_s
     same_model = not any(key.startswith("model.") for key in run.contradictions)

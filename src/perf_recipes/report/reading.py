@@ -111,6 +111,8 @@ class _Reader:
         history.loss_scaled |= line.loss_scaled
         if line.batch:
             attempt.sizes["global_batch_size"] = line.batch[:20]
+        batch = _mean_batch(line, previous if attempt.points else None)
+        attempt.ramps |= bool(batch and attempt.points and attempt.points[-1].batch not in (None, batch))
         if line.loss is not None and not line.skipped:
             if line.loss <= 0:
                 history.zero_loss = history.zero_loss or line.step
@@ -119,7 +121,7 @@ class _Reader:
         seconds = (
             line.seconds if line.since_s is None else self._own_seconds(line, previous if attempt.points else None)
         )
-        self._place(Point(line.step, 0, seconds, line.loss, line.tflops or self._tflops, time))
+        self._place(Point(line.step, 0, seconds, line.loss, line.tflops or self._tflops, time, batch=batch))
 
     def _own_seconds(self, line: StepLine, previous: StepLine | None) -> float:
         """From the means of all steps so far."""
@@ -318,6 +320,15 @@ class _Reader:
                 + f" The log does contain this line: {doubt}"
                 * bool(doubt)
             )
+
+
+def _mean_batch(line: StepLine, previous: StepLine | None) -> float | None:
+    """A line states its last step's batch. Where that has changed, the samples read tell the mean of its steps."""
+    if not (line.batch and line.batch.isascii() and line.batch.isdigit() and len(line.batch) < 16):
+        return None
+    if previous and previous.batch != line.batch and previous.consumed and (line.consumed or 0) > previous.consumed:
+        return ((line.consumed or 0) - previous.consumed) / (line.step - previous.step)
+    return int(line.batch) or None
 
 
 def _count_first_lines(history: History) -> None:

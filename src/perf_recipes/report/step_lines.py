@@ -29,6 +29,8 @@ class StepLine:
     """The field that shows a NaN."""
     since_s: float | None = None
     """Where `seconds` is the mean of all the launch's steps so far, as in ms-swift: the time that they took."""
+    consumed: int | None = None
+    """Samples, in the whole run."""
 
 
 def parse_megatron(step: int, total: int, text: str) -> StepLine:
@@ -41,7 +43,9 @@ def parse_megatron(step: int, total: int, text: str) -> StepLine:
     seconds = _number(fields.get("elapsedtimeperiteration(s)"))
     if (milliseconds := _number(fields.get("elapsedtimeperiteration(ms)"))) is not None:
         seconds = milliseconds / 1000
-    return _step_line(step, total, seconds, fields)
+    line = _step_line(step, total, seconds, fields)
+    line.consumed = _count(fields.get("consumedsamples")) or None
+    return line
 
 
 def parse_swift(step: int, total: int, text: str) -> StepLine:

@@ -2,8 +2,9 @@
 
 import math
 
-from perf_recipes.config import GPUS, data_parallel_size, expert_data_parallel_size
+from perf_recipes.config import GPUS, ConfigContainer, data_parallel_size, expert_data_parallel_size
 from perf_recipes.config.arithmetic import CP, is_interleaved
+from perf_recipes.config.batches import SCHEDULE_LENGTHS, BatchSchedule, schedule_counts_samples, schedule_in_samples
 from perf_recipes.resolve.pretrain import becomes_pretraining, fit_warmup
 from perf_recipes.resolve.resolution import Resolution
 
@@ -45,6 +46,7 @@ def follow_schedule(resolution: Resolution) -> None:
     """Fit the schedules to the run's length, peak learning rate and weight decay."""
     cfg, original = resolution.config, resolution.original
     now, before = cfg.scheduler, original.scheduler
+    _follow_length(resolution)
     if before.lr_decay_iters == original.train.train_iters or becomes_pretraining(resolution):
         steps = cfg.train.train_iters
         if resolution.is_typed("scheduler.lr_warmup_iters"):
@@ -60,6 +62,8 @@ def follow_schedule(resolution: Resolution) -> None:
         final = (before.lr_wsd_decay_iters or before.lr_decay_iters // 5) * length // before.lr_decay_iters
         why = f"the final decay is scaled to a {length}-step schedule"
         resolution.adapt("scheduler.lr_wsd_decay_iters", max(final, 1), why)
+    if schedule_counts_samples(cfg):
+        _follow_schedule_in_samples(resolution)
 
     if cfg.optimizer.min_lr > cfg.optimizer.lr and resolution.changed("optimizer.lr") and original.optimizer.lr:
         floor = cfg.optimizer.lr * original.optimizer.min_lr / original.optimizer.lr
@@ -70,6 +74,41 @@ def follow_schedule(resolution: Resolution) -> None:
         if resolution.is_typed(source):
             for end in ends:
                 resolution.adapt(end, cfg.get(source), f"follows {source}")
+
+
+def _follow_length(resolution: Resolution) -> None:
+    """Of the run's length in steps and in samples, the one that was set decides."""
+    cfg = resolution.config
+    if resolution.is_typed("train.train_iters"):
+        resolution.adapt("train.train_samples", None, "train.train_iters sets the length of the run")
+    if cfg.train.train_samples is not None:
+        steps = BatchSchedule.of(cfg).steps_within(cfg.train.train_samples)
+        resolution.adapt("train.train_iters", max(steps, 1), "follows train.train_samples")
+
+
+def _follow_schedule_in_samples(resolution: Resolution) -> None:
+    """A length that was not given in samples is converted from its steps."""
+    cfg, original = resolution.config, resolution.original
+    now, (decay, warmup, final) = cfg.scheduler, SCHEDULE_LENGTHS
+    for key, samples in schedule_in_samples(cfg).items():
+        if cfg.get(key) is None or resolution.is_typed(SCHEDULE_LENGTHS[key]):
+            resolution.adapt(key, samples, f"follows {SCHEDULE_LENGTHS[key]}")
+    if not resolution.is_typed(SCHEDULE_LENGTHS[decay]):
+        length = _run_samples(cfg) if original.get(decay) == _run_samples(original) else cfg.get(decay)
+        if resolution.is_typed(warmup) and now.lr_warmup_samples:
+            length = max(length or 0, now.lr_warmup_samples + 1)
+        resolution.adapt(decay, length, "the learning rate decays over the whole run")
+    if not (length := cfg.get(decay)):
+        return
+    whole = original.get(decay) or schedule_in_samples(cfg)[decay]
+    for key in (warmup, final):
+        if (cfg.get(key) or 0) >= length and not resolution.is_typed(SCHEDULE_LENGTHS[key]):
+            shorter = max(min(cfg.get(key) * length // whole, length - 1), int(key == final))
+            resolution.adapt(key, shorter, f"scaled to a schedule of {length} samples")
+
+
+def _run_samples(cfg: ConfigContainer) -> int:
+    return cfg.train.train_samples or BatchSchedule.of(cfg).samples_after(cfg.train.train_iters)
 
 
 def follow_intervals(resolution: Resolution) -> None:

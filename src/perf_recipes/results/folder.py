@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 """Of the metrics and of `environment.json`."""
 NO_EFFECT_ON_SPEED = (
     *("target.recipe", "target.mode", "scheduler.", "logger.", "checkpoint.", "rng.", "tokenizer.", "dist.distributed"),
-    *("dist.hang", "train.train_iters", "train.eval", "train.exit", "optimizer.lr", "optimizer.min_lr"),
+    *("dist.hang", "train.train_", "train.eval", "train.exit", "optimizer.lr", "optimizer.min_lr"),
 )
 _RESUMED = re.compile(r"\] resumed after step (\d{1,12}) ")
 _CHANGED = re.compile(r"(?:checkpoint:|;) (\w+\.\w+) was (.*?) and is ")
@@ -96,6 +96,7 @@ class RunFolder:
                 _check_version(row, path)
                 loss = None if row.get("loss") is None else float(row["loss"])
                 point = Point(int(row["step"]), 1, float(row["step_s"]), loss)
+                point.batch = max(int(row.get("global_batch_size") or 0), 0) or None
             except ConfigError:
                 raise
             except (ValueError, KeyError, AttributeError, TypeError, OverflowError, RecursionError):

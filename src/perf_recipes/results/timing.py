@@ -21,6 +21,8 @@ class Point:
     tflops: float | None = None
     time: float | None = None
     lines: int = 1
+    batch: float | None = None
+    """The global batch, where it is known."""
 
     @property
     def total_s(self) -> float:
@@ -30,6 +32,8 @@ class Point:
         total_s = self.total_s + later.total_s
         if self.tflops is not None and later.tflops is not None:
             self.tflops = (self.tflops * self.total_s + later.tflops * later.total_s) / total_s
+        if self.batch and later.batch and self.batch != later.batch:
+            self.batch = (self.batch * self.count + later.batch * later.count) / (self.count + later.count)
         self.count += later.count
         self.lines += later.lines
         self.step, self.seconds, self.loss, self.time = later.step, total_s / self.count, later.loss, later.time
@@ -73,6 +77,13 @@ class Timing:
 
 def mean_s(points: Sequence[Point]) -> float:
     return sum(point.total_s for point in points) / steps_in(points)
+
+
+def mean_batch(points: Sequence[Point]) -> float | None:
+    """`None` unless each of them has one."""
+    if not all(point.batch for point in points):
+        return None
+    return sum((point.batch or 0) * point.count for point in points) / steps_in(points)
 
 
 def steps_in(points: Sequence[Point]) -> int:

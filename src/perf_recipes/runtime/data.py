@@ -3,8 +3,9 @@
 A sample depends only on the seed and on its number in the run, so every parallel layout sees the same batches.
 """
 
+import math
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Protocol
@@ -15,6 +16,7 @@ import torch
 from megatron.core.datasets.gpt_dataset import MockGPTLowLevelDataset
 
 from perf_recipes.config import ConfigContainer
+from perf_recipes.config.batches import BatchSchedule
 from perf_recipes.data import splits
 from perf_recipes.data.splits import Split
 
@@ -84,12 +86,12 @@ class TextBytes:
         return np.concatenate(pieces)
 
 
-def open_samples(cfg: ConfigContainer, split: Split = "train") -> Samples:
-    """The samples that the config's dataset section asks for."""
+def open_samples(cfg: ConfigContainer, split: Split = "train", count: int | None = None) -> Samples:
+    """The samples that the config's dataset section asks for: at least `count`, or as many as its run reads."""
     if cfg.dataset.kind == "indexed":
         from perf_recipes.runtime.indexed_data import IndexedTokens
 
-        return IndexedTokens(cfg, split, _steps(cfg, split) * cfg.train.global_batch_size)
+        return IndexedTokens(cfg, split, count or _batches(cfg, split).samples_after(_steps(cfg, split)))
     if cfg.dataset.kind == "text":
         return TextBytes(cfg.dataset.paths, cfg.model.seq_length, cfg.rng.seed, cfg.dataset.split, split)
     tokens = CountingTokens if cfg.dataset.mock_tokens == "counting" else SyntheticTokens
@@ -98,6 +100,11 @@ def open_samples(cfg: ConfigContainer, split: Split = "train") -> Samples:
 
 def _steps(cfg: ConfigContainer, split: Split) -> int:
     return cfg.train.train_iters if split == "train" else cfg.train.eval_iters
+
+
+def _batches(cfg: ConfigContainer, split: Split) -> BatchSchedule:
+    """Validation takes no part in a ramp, so that it reads the same samples all through the run."""
+    return BatchSchedule.of(cfg) if split == "train" else BatchSchedule.constant(cfg.train.global_batch_size)
 
 
 class StepData:
@@ -112,21 +119,31 @@ class StepData:
         samples: Samples | None = None,
     ) -> None:
         self._samples, self._device, self._steps = samples or open_samples(cfg, split), device, _steps(cfg, split)
+        self._cfg, self._split, self.batches = cfg, split, _batches(cfg, split)
         # Indexed samples are scattered over storage that may be slow, so a step's are read during the step before.
         self._reader = ThreadPoolExecutor(1, "data") if cfg.dataset.kind == "indexed" else None
         self._ahead: dict[int, Future[npt.NDArray[np.int64]]] = {}
-        self._global_batch, micro_batch = cfg.train.global_batch_size, cfg.train.micro_batch_size
-        # Data-parallel ranks take microbatches in turn, so a microbatch holds the same samples under any layout.
+        micro_batch = cfg.train.micro_batch_size
         readers = groups.dp_gtp_remat  # ranks that only shard weights among themselves have their own samples too
-        turns = np.arange(self._global_batch).reshape(-1, readers.size(), micro_batch)
-        self._places = turns[:, readers.rank()]
+        self._turn, self._turns = readers.rank(), (readers.size(), micro_batch)
         self._columns = _context_parallel_columns(cfg.model.seq_length, groups.cp.size(), groups.cp.rank())
         self._position_ids = torch.from_numpy(np.tile(self._columns, (micro_batch, 1))).to(device)
         self._loss_mask = torch.ones(self._position_ids.shape, device=device)
 
     @property
     def num_microbatches(self) -> int:
-        return len(self._places)
+        """In a full global batch."""
+        return self.batches.last // math.prod(self._turns)
+
+    def continue_from(self, steps: int, samples: int) -> None:
+        """Go on after `steps`, which read `samples`. All ranks must call it together."""
+        counted = self.batches.samples_after(self._steps)
+        self.batches, self._steps = self.batches.resumed(steps, samples), _steps(self._cfg, self._split)
+        wait(self._ahead.values())
+        self._ahead = {}
+        needed = self.batches.samples_after(max(self._steps, steps))
+        if self._cfg.dataset.kind == "indexed" and needed > counted:  # a blend is built for a number of samples
+            self._samples = open_samples(self._cfg, self._split, needed)
 
     def load(self, step: int) -> list[Batch]:
         """The microbatches of `step`, which counts from 1. Those for validation go up to `train.eval_iters`."""
@@ -141,8 +158,10 @@ class StepData:
         return [{"tokens": x, "labels": y, **shared} for x, y in zip(tokens, labels, strict=True)]
 
     def _read(self, step: int) -> npt.NDArray[np.int64]:
-        first = (step - 1) * self._global_batch
-        ids = np.array([[self._samples[first + int(place)] for place in row] for row in self._places], dtype=np.int64)
+        first = self.batches.samples_after(step - 1)
+        # Data-parallel ranks take microbatches in turn, so a microbatch holds the same samples under any layout.
+        numbers = np.arange(first, first + self.batches.size_after(first)).reshape(-1, *self._turns)[:, self._turn]
+        ids = np.array([[self._samples[int(number)] for number in row] for row in numbers], dtype=np.int64)
         return np.ascontiguousarray([ids[..., self._columns], ids[..., self._columns + 1]])
 
 

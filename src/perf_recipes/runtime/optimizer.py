@@ -6,6 +6,7 @@ from megatron.core.optimizer import get_megatron_optimizer, get_mup_config_overr
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from perf_recipes.config import ConfigContainer
+from perf_recipes.config.batches import BatchSchedule, schedule_counts_samples, schedule_in_samples
 from perf_recipes.runtime.backends.base import Backend
 from perf_recipes.runtime.megatron_config import optimizer_config
 
@@ -22,20 +23,26 @@ def build_optimizer(cfg: ConfigContainer, backend: Backend, chunks: list[Any]) -
 
 
 def build_schedule(cfg: ConfigContainer, optimizer: Any) -> Any:
-    """The schedule of learning rate and weight decay. It counts steps: the batch size never changes in a run."""
+    """The schedule of learning rate and weight decay. It counts steps, or samples if `schedule_counts_samples`."""
     schedule = cfg.scheduler
+    lengths = [schedule.lr_decay_iters, schedule.lr_warmup_iters, schedule.lr_wsd_decay_iters]
+    whole_run = cfg.train.train_iters
+    if schedule_counts_samples(cfg):
+        lengths = [usual if cfg.get(key) is None else cfg.get(key) for key, usual in schedule_in_samples(cfg).items()]
+        whole_run = cfg.train.train_samples or BatchSchedule.of(cfg).samples_after(whole_run)
+    decay, warmup, final = lengths
     return OptimizerParamScheduler(
         optimizer,
         init_lr=schedule.lr_warmup_init,
         max_lr=cfg.optimizer.lr,
         min_lr=cfg.optimizer.min_lr,
-        lr_warmup_steps=schedule.lr_warmup_iters,
-        lr_decay_steps=schedule.lr_decay_iters,
+        lr_warmup_steps=warmup,
+        lr_decay_steps=decay,
         lr_decay_style=schedule.lr_decay_style,
         start_wd=schedule.start_weight_decay,
         end_wd=schedule.end_weight_decay,
-        wd_incr_steps=cfg.train.train_iters,
+        wd_incr_steps=whole_run,
         wd_incr_style=schedule.weight_decay_incr_style,
-        wsd_decay_steps=schedule.lr_wsd_decay_iters,
+        wsd_decay_steps=final,
         lr_wsd_decay_style=schedule.lr_wsd_decay_style,
     )

@@ -18,6 +18,8 @@ class StepRecord:
         skipped: The optimizer declined the update.
         timers_s: The parts of the step that `logger.timing_log_level` asks for, by Megatron's names.
         statistics: "num zeros" in the gradient and the "max attention logit", where the config asks for them.
+        global_batch_size: The samples in this step.
+        consumed_samples: Those in the run so far.
     """
 
     step: int
@@ -29,6 +31,8 @@ class StepRecord:
     skipped: bool
     timers_s: dict[str, float] = field(default_factory=dict)
     statistics: dict[str, float] = field(default_factory=dict)
+    global_batch_size: int = 0
+    consumed_samples: int = 0
 
     @property
     def finite(self) -> bool:

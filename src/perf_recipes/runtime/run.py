@@ -155,10 +155,12 @@ def _start_backend(cfg: ConfigContainer, ranks: Ranks, log: run_log.RunLog) -> "
 
 
 def _closing_line(cfg: ConfigContainer, records: list[StepRecord]) -> str:
-    points = [Point(record.step, 1, record.step_s) for record in records]
+    batch = records[-1].global_batch_size if records else 0
+    points = [Point(record.step, 1, record.step_s) for record in records if record.global_batch_size == batch]
     if not (timing := measure([points] if points else [], warm_up_steps(cfg))):
-        return f"finished: the checkpoint has all {cfg.train.train_iters} steps. Raise --max_steps to train further"
-    tokens_per_s = cfg.train.global_batch_size * cfg.model.seq_length / timing.step_s
+        length = "train.train_samples" if cfg.train.train_samples else "--max_steps"
+        return f"finished: the checkpoint has all {cfg.train.train_iters} steps. Raise {length} to train further"
+    tokens_per_s = batch * cfg.model.seq_length / timing.step_s
     return (
         f"finished {len(records)} steps: loss {records[0].loss:.3f} -> {records[-1].loss:.3f}, "
         f"step time {timing.step_s:.3f} s, {tokens_per_s:,.0f} tokens/s"

@@ -110,6 +110,8 @@ def metrics_line(record: StepRecord, validation_loss: float | None = None, memor
         "learning_rate": record.learning_rate,
         "other_losses": {name: _finite(value) for name, value in record.other_losses.items()},
         "skipped": record.skipped,
+        "global_batch_size": record.global_batch_size,
+        "consumed_samples": record.consumed_samples,
         **({} if validation_loss is None else {"validation_loss": _finite(validation_loss)}),
         **({"timers_s": record.timers_s} if record.timers_s else {}),
     }

@@ -45,11 +45,11 @@ def start_line(cfg: ConfigContainer) -> str:
 
 def step_line(cfg: ConfigContainer, records: Sequence[StepRecord]) -> str:
     """The line for the last of `records`, with time and losses averaged over them."""
-    last, batch = records[-1], cfg.train.global_batch_size
+    last, batch = records[-1], statistics.fmean(record.global_batch_size for record in records)
     seconds = statistics.fmean(record.step_s for record in records)
     fields = [
         f"iteration {last.step:8d}/{cfg.train.train_iters:8d}",
-        f"consumed samples: {last.step * batch:12d}",
+        f"consumed samples: {last.consumed_samples:12d}",
         f"elapsed time per iteration (ms): {seconds * 1e3:.1f}",
     ]
     if cfg.logger.log_throughput:
@@ -57,7 +57,7 @@ def step_line(cfg: ConfigContainer, records: Sequence[StepRecord]) -> str:
         fields.append(f"throughput per GPU (TFLOP/s/GPU): {tflops:.{1 if tflops >= 10 else 4}f}")
     fields += [
         f"learning rate: {last.learning_rate:.6E}",
-        f"global batch size: {batch:5d}",
+        f"global batch size: {last.global_batch_size:5d}",
         f"lm loss: {_mean([record.loss for record in records])}",
         *(f"{name}: {_mean([record.other_losses[name] for record in records])}" for name in last.other_losses),
         f"grad norm: {last.grad_norm:.3f}",

@@ -12,6 +12,7 @@ import torch
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from perf_recipes.config import ConfigContainer
+from perf_recipes.config.batches import schedule_counts_samples
 from perf_recipes.runtime import data, distributed, timers
 from perf_recipes.runtime.attention_logits import AttentionLogits
 from perf_recipes.runtime.backends.base import Backend, TrainingParts
@@ -38,6 +39,7 @@ class Trainer:
         self.model = build_model(cfg, self.config, backend, groups)
         self.optimizer = build_optimizer(cfg, backend, self.model)
         self.schedule = build_schedule(cfg, self.optimizer)
+        self._counts_samples = schedule_counts_samples(cfg)
         connect_gradients(self.config, self.model, self.optimizer)
         self.gather = ParameterGather(self.config, self.model, self.optimizer)
         self.data = data.StepData(cfg, groups, backend.device, "train", user.datasets.get("train"))
@@ -63,12 +65,13 @@ class Trainer:
 
     @property
     def samples_done(self) -> int:
-        return self.steps_done * self.cfg.train.global_batch_size
+        return self.data.batches.samples_after(self.steps_done)
 
-    def continue_from(self, steps: int, updates: int) -> None:
+    def continue_from(self, steps: int, updates: int, samples: int) -> None:
         """Move the schedule and the data to where a checkpoint's run stood."""
         self.steps_done, self.updates_done = steps, updates
-        self.schedule.step(increment=updates)
+        self.schedule.step(increment=samples if self._counts_samples else updates)
+        self.data.continue_from(steps, samples)
         self._load_ahead()
 
     def steps(self, stops: Stops | None = None) -> Iterator[StepRecord]:
@@ -89,10 +92,12 @@ class Trainer:
     def step(self, since: float | None = None, stops: Stops | None = None) -> StepRecord:
         """One optimizer step, timed from `since` on the performance counter, or from now."""
         began = time.perf_counter() if since is None else since
+        self._microbatches = self._microbatches or self.data.load(self.steps_done + 1)
+        batch = self.data.batches.size_after(self.samples_done)
         with self._timers.timing(timers.PASSES):
             reports = self._compute_gradients()
         vote = stops.wanted(self.steps_done + 1) if stops else None
-        losses = self.meter.collect(reports, self.data.num_microbatches, vote)
+        losses = self.meter.collect(reports, len(self._microbatches), vote)
         # Outside the schedule, so that under a full-iteration graph it comes after the replay.
         careful = self.cfg.rerun_state_machine.check_for_nan_in_loss or self.cfg.target.mode == "pretrain"
         with self._timers.timing(timers.OPTIMIZER):
@@ -101,7 +106,7 @@ class Trainer:
             statistics = self._statistics(updated, zeros)
         if updated:
             self.updates_done += 1
-            self.schedule.step(increment=1)
+            self.schedule.step(increment=batch if self._counts_samples else 1)
             self.gather.switch_on()
             self.duties.after_update()
         self.steps_done += 1
@@ -128,6 +133,8 @@ class Trainer:
             skipped=not updated,
             timers_s=self._timers.take(),
             statistics=statistics,
+            global_batch_size=batch,
+            consumed_samples=self.samples_done,
         )
 
     def _load_ahead(self) -> None:
@@ -166,7 +173,7 @@ class Trainer:
             chunk.zero_grad_buffer()
         self.optimizer.zero_grad()
         self.duties.after_zeroing()
-        return self._run_schedule(self._microbatches or self.data.load(self.steps_done + 1), forward_only=False)
+        return self._run_schedule(self._microbatches, forward_only=False)
 
     def _run_schedule(self, microbatches: list[data.Batch], *, forward_only: bool) -> Any:
         return self._forward_backward(

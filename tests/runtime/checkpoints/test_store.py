@@ -91,7 +91,7 @@ def test_when_all_are_damaged_nothing_starts_or_is_lost(run, original):
             ["--num_layers", 2, "--hidden_size", 64],
             "model.num_layers was 4 and is 2; model.hidden_size was 32 and is 64",
         ),
-        (["-gb", 16], "Set train.global_batch_size=8"),
+        (["optimizer.optimizer=sgd"], "Set optimizer.optimizer=adam"),
     ],
 )
 def test_a_run_that_cannot_continue_is_refused_and_changes_nothing(run, original, words, named):

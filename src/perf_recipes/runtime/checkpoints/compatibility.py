@@ -14,7 +14,7 @@ from perf_recipes.errors import ConfigError
 from perf_recipes.model.spec import ModelSpec
 from perf_recipes.resolve import Resolution
 from perf_recipes.resolve.shape import follow_vocabulary
-from perf_recipes.runtime.checkpoints import origin, store
+from perf_recipes.runtime.checkpoints import batch_change, origin, store
 
 _INTERLEAVED = ("model.moe_mlp_glu_interleave_size", "model.moe_shared_expert_glu_interleave_size")
 
@@ -80,6 +80,7 @@ def following_checkpoint(resolution: Resolution, run_folder: Path) -> Resolution
     resolution.absorb_assignments()
     for key in (*ADDED_KEYS, *(key for key in _INTERLEAVED if resolution.config.get(key) is None)):
         resolution.adapt(key, found[1].get(key), f"the value in the checkpoint being resumed, {found[0]}")
+    batch_change.follow_batch(resolution, *found)
     follow_vocabulary(resolution)  # the tensor-parallel size may be another
     resolution.mark()
     return resolution
@@ -107,10 +108,9 @@ def _mismatches(saved: ConfigContainer, cfg: ConfigContainer, path: Path, *, res
             f"The expert weights in {path} use a different row order: {'; '.join(changed.values())}. Restore the "
             "checkpoint's value, or convert the weights with `perf-recipes export` and --pretrained_checkpoint.",
         )
-    for key in ("train.global_batch_size", "optimizer.optimizer") if resuming else ():
-        if saved.get(key) != cfg.get(key):
-            yield Problem(
-                (key,),
-                f"The run in {path} cannot resume with {key}={cfg.get(key)}. Set {key}={saved.get(key)}, or start a "
-                f"new run from its weights with --pretrained_checkpoint {path} and another --out.",
-            )
+    if resuming and saved.get(key := "optimizer.optimizer") != cfg.get(key):
+        yield Problem(
+            (key,),
+            f"The run in {path} cannot resume with {key}={cfg.get(key)}. Set {key}={saved.get(key)}, or start a "
+            f"new run from its weights with --pretrained_checkpoint {path} and another --out.",
+        )

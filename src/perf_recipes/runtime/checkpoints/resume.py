@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from perf_recipes.config import load_config
 from perf_recipes.errors import ConfigError, TrainingError
-from perf_recipes.runtime.checkpoints import compatibility, state, store
+from perf_recipes.runtime.checkpoints import batch_change, compatibility, state, store
 from perf_recipes.runtime.checkpoints.saver import root_cause
 from perf_recipes.runtime.distributed import from_first_rank
 from perf_recipes.runtime.run_log import RunLog
@@ -28,7 +28,10 @@ def start(trainer: Trainer, run_folder: Path, log: RunLog) -> None:
         log.event(f"Loading checkpoint from {path}")
         with _refusing_code(path):
             state.load(trainer, path, manifest)
-        trainer.continue_from(manifest.step, manifest.updates)
+        samples = batch_change.samples_read(path, manifest)
+        # The config followed the newest checkpoint, which may have proved damaged.
+        cfg.train.train_iters = batch_change.last_step(cfg, manifest.step, samples)
+        trainer.continue_from(manifest.step, manifest.updates, samples)
         log.event(f"resumed after step {manifest.step} of {cfg.train.train_iters}")
         if changed := compatibility.differences(load_config(path / store.CONFIG).flat(aliases=False), cfg.flat()):
             log.event(f"changed since the checkpoint: {'; '.join(changed.values())}")

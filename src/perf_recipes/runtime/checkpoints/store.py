@@ -28,11 +28,12 @@ class Manifest:
     """What a checkpoint holds.
 
     Attributes:
-        step: Steps done. With the seed and the global batch size, it is the position in the data.
+        step: Steps done.
         updates: Steps that the optimizer did not skip, which is the position in the schedule.
         layout: The device and rank grid. Random number generators carry over only to the same one.
         files: Each file's size and SHA-256.
-        samples: Samples read. None in a checkpoint that predates the field, whose global batch never changed.
+        samples: Samples read, which with the seed is the position in the data. None in a checkpoint that predates
+            the field, whose global batch never changed.
     """
 
     step: int

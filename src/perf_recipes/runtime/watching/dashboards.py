@@ -20,13 +20,15 @@ WANDB_RUN, WANDB_RUN_VERSION = "wandb-run.json", 1
 
 def scalars(cfg: ConfigContainer, record: StepRecord) -> dict[str, float]:
     """A step's point on each curve."""
-    tokens_per_s = cfg.train.global_batch_size * cfg.model.seq_length / record.step_s
+    batch = record.global_batch_size or cfg.train.global_batch_size
+    tokens_per_s = batch * cfg.model.seq_length / record.step_s
     return {
         "lm loss": record.loss,
         **record.other_losses,
         "grad-norm": record.grad_norm,
         **{name.replace(" ", "-"): value for name, value in record.statistics.items()},
         "learning-rate": record.learning_rate,
+        "batch-size": batch,
         "iteration-time": record.step_s,
         "tokens-per-second": tokens_per_s,
         "throughput": flops_per_token(cfg) * tokens_per_s / (cfg.target.num_gpus * 1e12),
