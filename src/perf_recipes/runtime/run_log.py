@@ -45,11 +45,11 @@ def start_line(cfg: ConfigContainer) -> str:
 
 def step_line(cfg: ConfigContainer, records: Sequence[StepRecord]) -> str:
     """The line for the last of `records`, with time and losses averaged over them."""
-    last, batch = records[-1], cfg.train.global_batch_size
+    last, batch = records[-1], statistics.fmean(record.global_batch_size for record in records)
     seconds = statistics.fmean(record.step_s for record in records)
     fields = [
         f"iteration {last.step:8d}/{cfg.train.train_iters:8d}",
-        f"consumed samples: {last.step * batch:12d}",
+        f"consumed samples: {last.consumed_samples:12d}",
         f"elapsed time per iteration (ms): {seconds * 1e3:.1f}",
     ]
     if cfg.logger.log_throughput:
@@ -57,7 +57,7 @@ def step_line(cfg: ConfigContainer, records: Sequence[StepRecord]) -> str:
         fields.append(f"throughput per GPU (TFLOP/s/GPU): {tflops:.{1 if tflops >= 10 else 4}f}")
     fields += [
         f"learning rate: {last.learning_rate:.6E}",
-        f"global batch size: {batch:5d}",
+        f"global batch size: {last.global_batch_size:5d}",
         f"lm loss: {_mean([record.loss for record in records])}",
         *(f"{name}: {_mean([record.other_losses[name] for record in records])}" for name in last.other_losses),
         f"grad norm: {last.grad_norm:.3f}",
@@ -135,6 +135,13 @@ class RunLog:
             self.event(f"NCCL: Using network {name} on {', '.join(names[:8])}{more}")
         self._add_to_environment("nccl_network", nodes)
 
+    def user_code(self, parts: Mapping[str, str]) -> None:
+        """What the run uses that its config does not tell."""
+        for part, words in parts.items():
+            self.event(f"custom {part}: {words}")
+        if parts:
+            self._add_to_environment("custom", parts)
+
     def _add_to_environment(self, key: str, value: object) -> None:
         if self._environment:
             self._environment[key] = value
@@ -157,11 +164,17 @@ class RunLog:
             self._store_description()
         self._unlogged.append(record)
         if last or record.step % self._cfg.logger.log_interval == 0:
-            if self._ranks.is_last or self._log:
-                self._write(_stamped(step_line(self._cfg, self._unlogged)), show=self._ranks.is_last)
-            if record.timers_s:
-                self.event(_timers_line(self._unlogged))
-            self._unlogged.clear()
+            self.end_interval()
+
+    def end_interval(self) -> None:
+        """The line for the steps that have none yet."""
+        if not self._unlogged:
+            return
+        if self._ranks.is_last or self._log:
+            self._write(_stamped(step_line(self._cfg, self._unlogged)), show=self._ranks.is_last)
+        if self._unlogged[-1].timers_s:
+            self.event(_timers_line(self._unlogged))
+        self._unlogged.clear()
 
     def store(self, record: StepRecord, validation_loss: float | None, memory: PeakMemory | None = None) -> None:
         """The step's line of `metrics.jsonl`."""
