@@ -106,7 +106,7 @@ golden: setup
 	PYTHONPATH=tests $(BIN)/python -m support.golden > tests/golden.csv
 
 surface: setup
-	PYTHONPATH=tests $(BIN)/python -m support.surface > tests/public_surface.txt
+	PYTHONPATH=tests $(BIN)/python -m support.surface
 
 testbeds: setup
 	scripts/install_testbeds.sh $(VENV)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from perf_recipes.rehearsal import rehearse
     from perf_recipes.report import report
     from perf_recipes.resolve import resolve
-    from perf_recipes.runtime import Callback, train
+    from perf_recipes.runtime import Callback, CallbackContext, train
     from perf_recipes.runtime.hugging_face import export
 else:
     _HOMES = {
@@ -29,7 +29,7 @@ else:
         "rehearsal": ("rehearse",),
         "report": ("report",),
         "resolve": ("resolve",),
-        "runtime": ("Callback", "train"),
+        "runtime": ("Callback", "CallbackContext", "train"),
         "runtime.hugging_face": ("export",),
     }
 
@@ -47,6 +47,7 @@ else:
 
 __all__ = [
     "Callback",
+    "CallbackContext",
     "ConfigContainer",
     "ConfigError",
     "RunStopped",

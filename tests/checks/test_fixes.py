@@ -8,7 +8,15 @@ from perf_recipes.checks import check
 from perf_recipes.findings import RULES, Rule
 
 # The remedy is a choice that only the user can make, or is in the shell.
-WITHOUT_FIX = {"hybrid-pattern", "per-layer-list", "unread-layer-list", "whole-nodes", "data-source", *EXPORTED}
+WITHOUT_FIX = {
+    "hybrid-pattern",
+    "per-layer-list",
+    "unread-layer-list",
+    "whole-nodes",
+    "data-source",
+    "proxy-of-pretrained",
+    *EXPORTED,
+}
 NEED_FILES = {"data-size", "data-repeats"}  # test_indexed.py has their cases.
 
 

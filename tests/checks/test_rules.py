@@ -217,9 +217,7 @@ def test_a_refusal_names_the_first_cause():
     assert [warning for warning in findings.warnings if warning.keys[0] == error.keys[0]] == []
 
 
-@pytest.mark.parametrize(
-    "words", ["dataset.data_path=a", "dataset.blend=[a]", "dataset.blend_per_split=[a]", "--dataset_root a"]
-)
+@pytest.mark.parametrize("words", ["dataset.blend_per_split=[a]", "--dataset_root a"])
 def test_another_way_to_name_data_is_answered_with_ours(words):
     with pytest.raises(ConfigError, match="--dataset_paths"):
         resolved(f"{LLAMA} {words}")

@@ -15,6 +15,7 @@ from support.training_logs import Log, healthy
 from perf_recipes.cli import main
 from perf_recipes.config import save_config
 from perf_recipes.report import report, to_html, to_text
+from perf_recipes.report.text import cut_to
 from perf_recipes.resolve import resolve
 
 MARKUP = "<img src=x onerror=alert(1)><b>$_$ &amp;"
@@ -126,3 +127,9 @@ def test_nine_runs_of_different_models_fit_a_terminal_and_a_few_pages(tmp_path):
     document, _ = in_chromium(page)
     assert "Scaling" in document.images and all(folder.name in document.text for folder in folders)
     assert printed_pages(page) <= 4
+
+
+def test_long_values_are_cut_where_they_do_not_differ():
+    names = [f"deepseek_v3_pretrain_4gpu_vrnvl72_{precision}_proxy" for precision in ("fp8mx", "nvfp4")]
+    assert cut_to(32, names) == ["...rain_4gpu_vrnvl72_fp8mx_proxy", "...rain_4gpu_vrnvl72_nvfp4_proxy"]
+    assert len(set(cut_to(10, ["a" * 40 + "x", "a" * 40 + "y", "b"]))) == 3

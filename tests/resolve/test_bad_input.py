@@ -33,7 +33,7 @@ CASES = {
     f"{LLAMA} --max_step 3": "Unknown flag --max_step. Did you mean --max_steps?",
     f"{LLAMA} --task sft": "invalid choice",
     f"{LLAMA} --first_k_dense_replace 1": "requires a transformer with MoE layers",
-    f"{LLAMA} -g h100": "is for gb300, not -g h100",
+    f"{LLAMA} -g h100 target.gpu=h200": "-g h100 and target.gpu=h200 both set target.gpu",
     f"{LLAMA} --proxy local -ng 64": "Give --nproc instead",
     f"{LLAMA} --proxy local -ng 2 --nproc 4": "disagree",
     f"{DEEPSEEK} model.pipeline_model_parallel_layout=t*999999999": "more than 10,000 layers",

@@ -1,4 +1,4 @@
-"""What users' programs may rely on, a line for each thing. Run it to print tests/public_surface.txt afresh."""
+"""What users' programs may rely on, a line for each thing. Run it to bring tests/public_surface.txt up to date."""
 
 import argparse
 import contextlib
@@ -6,26 +6,23 @@ import importlib
 import inspect
 import io
 import json
+import pkgutil
+import re
 import tempfile
 from pathlib import Path
 
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+
 from perf_recipes import ConfigContainer, catalog, cli
+from perf_recipes.config.section import Section
 from perf_recipes.findings import RULES
 from perf_recipes.resolve.flags import Parser
 from support import nccl_logs, training_logs
+from support.jobs import Job
 from support.listings import cluster, racks
 
-MODULES = (
-    ". accept catalog checks config data describe errors fabric launch memory plan rehearsal report resolve "
-    "resolve.origin runtime runtime.hugging_face tuning "
-    "deepseek.common gpt_oss.common llama.common nemotronh.common qwen.common"
-)
-# What one package exports only for another.
-INTERNAL = {
-    *("checks.failure_summary", "checks.summary", "config.megatron_settings"),
-    *("memory.STATE_SHARE", "memory.state_gib"),
-    *("runtime.hugging_face.check_pretrained", "runtime.hugging_face.load_pretrained"),
-}
+PINNED = Path(__file__).parents[1] / "public_surface.txt"
 RECIPE = "qwen3_30b_a3b_pretrain_8gpu_gb300_bf16"
 
 
@@ -38,24 +35,29 @@ def _call(function):
     return str(bare.replace(parameters=parameters)).replace("Ellipsis", "")
 
 
+def python_names():
+    """The list decides which names are public. Nothing joins it by being exported."""
+    return re.findall(r"^python ([\w.]+)", PINNED.read_text(), re.MULTILINE)
+
+
 def _python():
-    for short in MODULES.split():
-        module = importlib.import_module(f"perf_recipes.{short}".rstrip("."))
-        own = [name for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
-        for name in getattr(module, "__all__", [name for name in own if name[0] != "_"]):
-            if f"{short}.{name}" in INTERNAL:
-                continue
-            value, path = getattr(module, name), f"python {module.__name__}.{name}"
-            if inspect.isfunction(value):
-                yield path + _call(value)
-            elif inspect.isclass(value) and (value is not ConfigContainer or short == "."):
-                fields = list(getattr(value, "__annotations__", ()))
-                yield f"{path}: {' '.join(field for field in fields if field[0] != '_')}".rstrip(": ")
-                for member, found in vars(value).items():
-                    if member[0] != "_" and member not in fields:
-                        yield f"{path}.{member}{_call(found) if inspect.isfunction(found) else ''}"
-            else:
-                yield path
+    for path in python_names():
+        holder, _, name = path.rpartition(".")
+        holder = pkgutil.resolve_name(holder)
+        value = vars(holder)[name] if inspect.isclass(holder) else getattr(holder, name)
+        value = value.__wrapped__ if inspect.ismodule(value) else value
+        if inspect.isfunction(value):
+            yield f"python {path}{_call(value)}"
+        elif inspect.isclass(value) and _has_pinned_fields(path, value):
+            fields = [field for field in getattr(value, "__annotations__", ()) if field[0] != "_"]
+            yield f"python {path}: {' '.join(fields)}".rstrip(": ")
+        else:
+            yield f"python {path}"
+
+
+def _has_pinned_fields(path, value):
+    """A class's fields stand under one of its names, and a section's are the keys."""
+    return not issubclass(value, Section) and (value is ConfigContainer) == (path.count(".") == 1)
 
 
 def _flags(parser, command):
@@ -93,7 +95,15 @@ def _keys(value, path):
 def _json(folder):
     (folder / "nodes.json").write_text(cluster(racks(18)))
     (folder / "nccl.log").write_text(nccl_logs.nccl_log({16: 470.0}))
+    (folder / "book.txt").write_text("one two\n")
+    Tokenizer(WordLevel({"one two": 0, "<eod>": 1}, "<eod>")).save(str(folder / "tokenizer.json"))
+    prepared = ["--tokenizer", folder / "tokenizer.json", "--eod-token", "<eod>", "--out", folder / "tokens"]
+    run = ["llama3_8b_pretrain_8gpu_h100_bf16", "--proxy", "local", "-ms", "1", "-cps", "true"]
+    assert Job([*run, "--out", folder / "run"]).wait() == [0]
     inputs = {
+        "data prepare": [folder / "book.txt", *prepared],
+        "export": [folder / "run", "--out", folder / "model"],
+        "rehearse": ["llama3_8b_pretrain_8gpu_h100_bf16", "--num_layers", "1", "--rank", "0"],
         "list": [],
         "check": [RECIPE, "-ep", "3", "-ng", "16"],
         "show": [RECIPE],
@@ -121,4 +131,4 @@ def surface():
 
 
 if __name__ == "__main__":
-    print(*surface(), sep="\n")
+    PINNED.write_text("".join(f"{line}\n" for line in surface()))

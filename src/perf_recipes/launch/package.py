@@ -7,12 +7,11 @@ import io
 import tarfile
 from pathlib import Path
 
-import perf_recipes
 from perf_recipes.launch.kubernetes import parts
 from perf_recipes.launch.kubernetes.text import Manifest
 from perf_recipes.launch.site import Site
 
-FOLDER = Path(perf_recipes.__file__).resolve().parent
+FOLDER = Path(__file__).resolve().parents[1]
 ARCHIVE = "package.tar.gz"
 
 

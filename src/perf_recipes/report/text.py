@@ -1,6 +1,7 @@
 """The report for a terminal."""
 
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 
 from perf_recipes.config.values import show
 from perf_recipes.fabric.display import logs_text
@@ -35,7 +36,7 @@ def _lines(report: Report) -> Iterator[str]:
             yield from table(in_rows(report))
             yield from (line for key, values in changed.items() for line in wrap("  ", f"{key}: {grouped(values)}"))
         else:
-            rows = [[key, *(show(value)[:32] for value in values)] for key, values in changed.items()]
+            rows = [[key, *cut_to(32, values)] for key, values in changed.items()]
             yield from table(side_by_side(report) + rows)
         yield from [*more, ""]
     if report.fabric:
@@ -72,11 +73,23 @@ def differences(report: Report) -> tuple[dict[str, list[object]], list[str]]:
     return shown, [f"{left} more settings differ: --json lists them all."] * bool(left)
 
 
+def cut_to(width: int, values: Sequence[object]) -> list[str]:
+    """Long values lose the beginning that they share, and their ends too if they can still be told apart."""
+    texts = [show(value) for value in values]
+    if (excess := max(map(len, texts)) - width) <= 0:
+        return texts
+    shared = takewhile(lambda letters: len(set(letters)) == 1, zip(*texts, strict=False))
+    start = min(len(list(shared)), excess + 3)
+    texts = [f"...{text[start:]}" for text in texts] if start > 3 else texts
+    cut = [text if len(text) <= width else f"{text[: width - 3]}..." for text in texts]
+    return cut if len(set(cut)) == len(set(texts)) else texts
+
+
 def grouped(values: Sequence[object]) -> str:
     """Each value with the runs that have it, such as `2 (A, C); 4 (B)`."""
     runs: dict[str, list[str]] = {}
-    for index, value in enumerate(values):
-        runs.setdefault(show(value)[:48], []).append(wording.letter(index))
+    for index, text in enumerate(cut_to(48, values)):
+        runs.setdefault(text, []).append(wording.letter(index))
     return "; ".join(f"{value} ({', '.join(letters)})" for value, letters in runs.items())
 
 

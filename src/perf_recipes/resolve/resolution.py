@@ -47,11 +47,16 @@ class Resolution:
         force: `--force`, under which the checks' errors become warnings.
     """
 
+    config: ConfigContainer
+    original: ConfigContainer
+    typed: dict[str, str]
+    notes: list[str]
+
     def __init__(self, config: ConfigContainer, saved: bool = False) -> None:
         self.config = config
         self.original = config.copy()
-        self.typed: dict[str, str] = {}
-        self.notes: list[str] = []
+        self.typed = {}
+        self.notes = []
         self.saved = saved or config._log.resolved
         self.exported: dict[str, str] = {}
         self.dense_layers: int | None = None
@@ -66,6 +71,7 @@ class Resolution:
         self._spellings: dict[str, str] = {}
         self._file: FileRecipe | None = None
         for key, edit in config._edits().items():
+            canonical_setting(key, config.get(key))  # What was changed in place has not been checked yet.
             self.original.set(key, edit.was)
             if not edit.follows:
                 self.typed[key] = IN_CODE

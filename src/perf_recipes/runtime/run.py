@@ -14,6 +14,7 @@ from perf_recipes.config import ConfigContainer, parameter_count
 from perf_recipes.errors import ConfigError, TrainingError
 from perf_recipes.resolve import Resolution
 from perf_recipes.resolve.explain import explain
+from perf_recipes.resolve.stages import Subject
 from perf_recipes.results.timing import Point, measure, warm_up_steps
 from perf_recipes.runtime import machine, run_folder, run_log
 from perf_recipes.runtime.backends.nvidia import numa
@@ -23,7 +24,7 @@ from perf_recipes.runtime.faults.error_file import DISK_FULL, record_error
 from perf_recipes.runtime.faults.stops import listening
 from perf_recipes.runtime.forward import ForwardStep
 from perf_recipes.runtime.loading import collector_paused
-from perf_recipes.runtime.preflight import check_run, device_kind
+from perf_recipes.runtime.preflight import check_run, device_kind, for_this_machine
 from perf_recipes.runtime.ranks import Ranks
 from perf_recipes.runtime.record import StepRecord
 from perf_recipes.runtime.user_code import UserCode, following_dataset
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
 
 
 def train(
-    resolution: Resolution,
+    resolution: Subject,
     out: str | os.PathLike[str] | None = None,
     *,
     callbacks: Sequence[object] = (),
@@ -44,7 +45,7 @@ def train(
     """Check the config, then train as this process's rank of the job that torchrun or Slurm started, or alone.
 
     Args:
-        resolution: What `perf_recipes.resolve.resolve` returned.
+        resolution: A config, or anything else that `resolve` takes or returns. It is left alone.
         out: The run folder; by default a new one under `runs/`.
         callbacks: Instances of `Callback`, or any objects with some of its hooks. They are called in order.
         forward_step: Replaces the default, `(data_iterator, model) -> (output, loss_func)` as in Megatron-Core.
@@ -60,6 +61,7 @@ def train(
             collective cannot raise, so it prints that message and ends its process.
         RunStopped: A signal or a limit ended the run early, and it saved.
     """
+    resolution = for_this_machine(resolution)
     folder = run_folder.default_folder(resolution.config) if out is None else Path(out)
     resolution = compatibility.following_checkpoint(resolution, folder)
     user = UserCode.checked(resolution.config, callbacks, forward_step, dataset)

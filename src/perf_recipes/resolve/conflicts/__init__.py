@@ -21,6 +21,15 @@ def settle_conflicts(resolution: Resolution) -> None:
         key, conflict = remedy
         resolution.adapt(key, conflict.remedies[key], conflict.why)
         resolution._settled[key] = conflict
+    for conflict in list(
+        find_conflicts(resolution.config)
+    ):  # A later change may have taken away an earlier one's cause.
+        for key in conflict.remedies.keys() & resolution._settled.keys():
+            if (
+                conflict.remedies == {key: resolution.original.get(key)}
+                and conflict.why == resolution._settled[key].why
+            ):
+                resolution.adapt(key, conflict.remedies[key], conflict.why)
 
 
 def _next_remedy(resolution: Resolution) -> tuple[str, Conflict] | None:
