@@ -15,7 +15,7 @@ PATTERN = "model.hybrid_layer_pattern"
 STEP_OVERLAP = "optimizer.overlap_param_gather_with_optimizer_step=true"
 
 MISTAKES = {
-    "untuned": f"{LLAMA} -g h200",
+    "untuned": f"{H100} -g h200",
     "proxy-of-pretrained": f"{LLAMA} --proxy local --pretrained_checkpoint meta-llama/Meta-Llama-3-8B",
     "rank-grid": f"{DEEPSEEK} -ng 128",
     "sequence-split": f"{H100} -sl 8190",
