@@ -13,6 +13,7 @@ EAGER_MOE = DEEPSEEK.format("256gpu_gb300_fp8cs")
 HYBRID = "{} model.hybrid_layer_pattern='\"{}\"'"
 TP_OVERLAP = "-tp 2 comm_overlap.tp_comm_overlap=true"
 FP8_ATTENTION = "mixed_precision.fp8_dot_product_attention=true"
+DOCUMENT_MASKS = "dataset.reset_attention_mask=true dataset.eod_mask_loss=true"
 
 # A command line, and what must show: a stand-in, a collective as "group:op", or a matmul as "name=precision".
 CASES = {
@@ -26,6 +27,7 @@ CASES = {
     ),
     "mxfp8, context parallelism": (f"{EAGER.format('fp8mx')} -cp 2", "mlp.linear_fc2=mxfp8 context_parallel:send"),
     "nvfp4 with parameter gather": (LLAMA.format("nvfp4"), "mlp.linear_fc2=nvfp4 nvfp4_multi_tensor_2d_partial_cast"),
+    "document masks": (f"{EAGER.format('bf16')} {DOCUMENT_MASKS}", "attention=bf16 fused_rope_forward"),
     "local graphs, NCCL user buffers": (
         f"{LLAMA.format('bf16')} model.cuda_graph_impl=local ddp.nccl_ub=true",
         "register_mem_pool",
@@ -56,6 +58,11 @@ CASES = {
     "op fuser, paged stash, combined 1F1B, NCCL EP": (
         DEEPSEEK.format("256gpu_gb300_fp8mx"),
         "grouped_gemm_glu_wrapper_sm100 paged_stash_copy_kernel ep_combine attention=mxfp8 output_layer=mxfp8",
+    ),
+    "document masks under NCCL EP": (
+        HYBRID.format("nemotron_3_super_pretrain_64gpu_b200_nvfp4", "ME*M")
+        + f" model.num_layers_at_end_in_bf16=1 model.mtp_num_layers=0 {DOCUMENT_MASKS} model.cuda_graph_impl=none",
+        "ep_combine mamba_split_conv1d_scan_combined attention=bf16",
     ),
     "per-module precision": (
         HYBRID.format("nemotron_3_super_pretrain_64gpu_b200_nvfp4", "ME*M")

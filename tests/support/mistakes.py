@@ -22,6 +22,8 @@ MISTAKES = {
     "batch-size": f"{LLAMA} -gb 100",
     "batch-ramp": f"{H100} train.rampup_batch_size=[3,5,1000]",
     "steps-and-samples": f"{LLAMA} -ms 10 train.train_samples=100000",
+    "end-of-document": f"{H100} dataset.eod_mask_loss=true tokenizer.eod_id=999999",
+    "document-mask": f"{H100} -cp 2 dataset.reset_attention_mask=true",
     "microbatch-groups": f"{LLAMA_PIPELINE} -gb 32",
     "layout": f"{DEEPSEEK} '{LAYOUT}=Et*8|(t*8|)*6t*4mL'",
     "even-split": f"{DEEPSEEK} {LAYOUT}=null",

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.arithmetic import CP, PP, TP, VP, is_interleaved, weight_shards
+from perf_recipes.config.documents import EOD_ID, MASKS
 from perf_recipes.config.layers import layer_symbols
 from perf_recipes.config.standing import keys_of
 
@@ -14,6 +15,7 @@ _NVIDIA_KERNELS = """flash_attention_version symmetric_ar_type rmsnorm_impl moe_
     use_grouped_gemm_for_* mamba_training_ssm_states_dtype moe_router_aux_loss_fusion"""
 _PROFILERS = "profiling.use_pytorch_profiler profiling.use_nsys_profiler profiling.record_memory_history"
 _SWITCHES = {
+    " ".join(MASKS): (EOD_ID,),
     "model.window_size": keys_of(model="window_attn_skip_freq"),
     "model.rope_scaling": keys_of(model="rope_scaling_factor"),
     "model.gated_linear_unit": keys_of(model="activation_func_clamp_value glu_linear_offset moe_mlp_glu_*"),

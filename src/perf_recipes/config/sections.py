@@ -186,6 +186,12 @@ class DatasetConfig(Section):
     """The shares for training, validation and neither: of each indexed file's documents, or of the text."""
     path_to_cache: str | None = None
     """The folder for indexed data's sample order; null for one beside the first file."""
+    reset_attention_mask: bool = False
+    """A token sees only its own document, which ends with `tokenizer.eod_id`."""
+    reset_position_ids: bool = False
+    """Positions count from each document's start."""
+    eod_mask_loss: bool = False
+    """What follows an end-of-document token is left out of the loss."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -196,6 +202,8 @@ class TokenizerConfig(Section):
 
     tokenizer_type: Literal["NullTokenizer", "HuggingFaceTokenizer", "SentencePieceTokenizer"] | None = None
     tokenizer_model: str | None = None
+    eod_id: Count | None = None
+    """The end-of-document token; null for the one that indexed documents end with, or mock data's last id."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -207,6 +215,8 @@ class LoggerConfig(Section):
     log_interval: Size = 1
     log_throughput: bool = False
     """Add TFLOP/s per GPU to each iteration line."""
+    log_params_norm: bool = False
+    """Add the L2 norm of all weights to each step's statistics."""
     timing_log_level: Literal[0, 1, 2] = 0
     """1 times the data, the passes and the optimizer of each step; 2 also times forward and backward apart."""
     tensorboard_dir: str | None = None

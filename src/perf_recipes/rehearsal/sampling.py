@@ -58,6 +58,7 @@ def with_microbatches(cfg: ConfigContainer, count: int) -> ConfigContainer:
     """A copy of the config whose step has `count` microbatches on each rank."""
     shorter = copy.deepcopy(cfg)
     shorter.train.global_batch_size = count * cfg.train.micro_batch_size * data_parallel_size(cfg)
+    shorter.train.rampup_batch_size = None
     return shorter
 
 

@@ -21,6 +21,7 @@ _COMPANIONS: dict[str, tuple[dict[str, object], dict[str, object]]] = {
             "model.init_model_with_meta_device": False,
         },
     ),
+    "dataset.eod_mask_loss": ({"model.calculate_per_token_loss": True}, {}),
     "ddp.nccl_ub": ({"ddp.average_in_collective": False}, {"ddp.fsdp_manual_registration": False}),
     "comm_overlap.overlap_moe_expert_parallel_comm": ({"comm_overlap.delay_wgrad_compute": True}, {}),
     "model.recompute_num_layers": ({"model.recompute_granularity": "full"}, {"model.recompute_granularity": None}),

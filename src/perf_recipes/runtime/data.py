@@ -17,10 +17,13 @@ from megatron.core.datasets.gpt_dataset import MockGPTLowLevelDataset
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.batches import BatchSchedule
+from perf_recipes.config.documents import masks
 from perf_recipes.data import splits
 from perf_recipes.data.splits import Split
+from perf_recipes.runtime.documents import DocumentMasks
 
-Batch = dict[str, torch.Tensor]
+Batch = dict[str, Any]
+"""Tensors of [micro batch, sequence]. Under attention masks they are one row, and there is `packed_seq_params`."""
 
 
 class Samples(Protocol):
@@ -44,11 +47,14 @@ class SyntheticTokens:
 
 
 class CountingTokens(SyntheticTokens):
-    """Stretches of Megatron-Core's mock documents, each of which counts up from 1 and ends with the last token id."""
+    """Stretches of Megatron-Core's mock documents, which count up from 1 and end with `eod_id` or the last id."""
 
-    def __init__(self, vocab_size: int, seq_length: int, seed: int, split: Split = "train") -> None:
+    def __init__(
+        self, vocab_size: int, seq_length: int, seed: int, split: Split = "train", eod_id: int | None = None
+    ) -> None:
         super().__init__(vocab_size, seq_length, seed, split)
-        self._documents = MockGPTLowLevelDataset(SimpleNamespace(vocab_size=vocab_size, eod=vocab_size - 1))
+        eod_id = vocab_size - 1 if eod_id is None else eod_id
+        self._documents = MockGPTLowLevelDataset(SimpleNamespace(vocab_size=vocab_size, eod=eod_id))
         self._ends = np.cumsum(self._documents.sequence_lengths, dtype=np.int64)
 
     def __getitem__(self, number: int) -> npt.NDArray[np.int64]:
@@ -94,8 +100,10 @@ def open_samples(cfg: ConfigContainer, split: Split = "train", count: int | None
         return IndexedTokens(cfg, split, count or _batches(cfg, split).samples_after(_steps(cfg, split)))
     if cfg.dataset.kind == "text":
         return TextBytes(cfg.dataset.paths, cfg.model.seq_length, cfg.rng.seed, cfg.dataset.split, split)
-    tokens = CountingTokens if cfg.dataset.mock_tokens == "counting" else SyntheticTokens
-    return tokens(cfg.model.vocab_size, cfg.model.seq_length, cfg.rng.seed, split)
+    if cfg.dataset.mock_tokens == "counting":
+        eod_id = cfg.tokenizer.eod_id if masks(cfg) else None
+        return CountingTokens(cfg.model.vocab_size, cfg.model.seq_length, cfg.rng.seed, split, eod_id)
+    return SyntheticTokens(cfg.model.vocab_size, cfg.model.seq_length, cfg.rng.seed, split)
 
 
 def _steps(cfg: ConfigContainer, split: Split) -> int:
@@ -120,6 +128,7 @@ class StepData:
     ) -> None:
         self._samples, self._device, self._steps = samples or open_samples(cfg, split), device, _steps(cfg, split)
         self._cfg, self._split, self.batches = cfg, split, _batches(cfg, split)
+        self.masks = DocumentMasks(cfg) if masks(cfg) else None
         # Indexed samples are scattered over storage that may be slow, so a step's are read during the step before.
         self._reader = ThreadPoolExecutor(1, "data") if cfg.dataset.kind == "indexed" else None
         self._ahead: dict[int, Future[npt.NDArray[np.int64]]] = {}
@@ -147,22 +156,39 @@ class StepData:
 
     def load(self, step: int) -> list[Batch]:
         """The microbatches of `step`, which counts from 1. Those for validation go up to `train.eval_iters`."""
-        host = torch.from_numpy(self._ahead[step].result() if step in self._ahead else self._read(step))
+        fields = self._ahead[step].result() if step in self._ahead else self._read(step)
+        host = torch.from_numpy(fields)
         self._ahead = {}
         if self._reader and step < self._steps:
             self._ahead[step + 1] = self._reader.submit(self._read, step + 1)
         if self._device.type == "cuda":
             host = host.pin_memory()
-        tokens, labels = host.to(self._device, non_blocking=True)
+        tokens, labels, *masked = host.to(self._device, non_blocking=True)
+        if self.masks:
+            return self._masked(self.masks, [tokens, labels, masked[0], masked[1].float()], fields[-1], masked[2])
         shared = {"position_ids": self._position_ids, "loss_mask": self._loss_mask}
         return [{"tokens": x, "labels": y, **shared} for x, y in zip(tokens, labels, strict=True)]
+
+    def _masked(
+        self,
+        masks: DocumentMasks,
+        fields: list[torch.Tensor],
+        documents: npt.NDArray[np.int64],
+        on_device: torch.Tensor,
+    ) -> list[Batch]:
+        names = ("tokens", "labels", "position_ids", "loss_mask", "packed_seq_params")
+        columns: list[Any] = fields
+        if self._cfg.dataset.reset_attention_mask:
+            columns = [*(field.flatten(1)[:, None] for field in fields), masks.packed(documents, on_device)]
+        return [dict(zip(names, values, strict=False)) for values in zip(*columns, strict=True)]
 
     def _read(self, step: int) -> npt.NDArray[np.int64]:
         first = self.batches.samples_after(step - 1)
         # Data-parallel ranks take microbatches in turn, so a microbatch holds the same samples under any layout.
         numbers = np.arange(first, first + self.batches.size_after(first)).reshape(-1, *self._turns)[:, self._turn]
         ids = np.array([[self._samples[int(number)] for number in row] for row in numbers], dtype=np.int64)
-        return np.ascontiguousarray([ids[..., self._columns], ids[..., self._columns + 1]])
+        fields = [ids[..., :-1], ids[..., 1:], *(self.masks.per_token(ids[..., :-1]) if self.masks else ())]
+        return np.ascontiguousarray([field[..., self._columns] for field in fields])
 
 
 def _context_parallel_columns(seq_length: int, size: int, rank: int) -> npt.NDArray[np.int64]:

@@ -20,7 +20,14 @@ def forward_step(
     """
     batch = next(data_iterator)
     run = model.build_schedule_plan if return_schedule_plan else model
-    output = run(batch["tokens"], batch["position_ids"], None, labels=batch["labels"], loss_mask=batch["loss_mask"])
+    output = run(
+        batch["tokens"],
+        batch["position_ids"],
+        None,
+        labels=batch["labels"],
+        loss_mask=batch["loss_mask"],
+        packed_seq_params=batch.get("packed_seq_params"),
+    )
     return output, functools.partial(_loss, batch["loss_mask"])
 
 

@@ -142,9 +142,9 @@ class LossMeter:
 class WeightedLossMeter(LossMeter):
     """For the reports of `with_weighted_reports`, whose microbatches may count unequally. It adds a collective."""
 
-    def __init__(self, cfg: ConfigContainer, config: Any, groups: Any, device: torch.device) -> None:
+    def __init__(self, cfg: ConfigContainer, config: Any, groups: Any, device: torch.device, *, custom: bool) -> None:
         super().__init__(cfg, config, groups, device)
-        self._reported: list[str] = []
+        self._reported = [] if custom else [LM_LOSS]
 
     @property
     def other_names(self) -> list[str]:

@@ -41,6 +41,8 @@ def transformer_config(cfg: ConfigContainer, **backend_settings: Any) -> Any:
     config_class = MLATransformerConfig if cfg.model.multi_latent_attention else TransformerConfig
     if cfg.model.window_size is not None:
         settings["window_size"] = tuple(cfg.model.window_size)
+    if cfg.dataset.reset_attention_mask:  # NCCL EP sizes its buffers by the packed row
+        settings["max_seq_length_per_sample"] = cfg.train.micro_batch_size * cfg.model.seq_length
     config = config_class(**settings | backend_settings)
     if cfg.model.position_embedding_type == "yarn":  # the models read these from the config, which has no such fields
         for key, value in cfg.flat(aliases=False).items():

@@ -17,7 +17,7 @@ class StepRecord:
         other_losses: MTP and router losses by Megatron's names, before their weights.
         skipped: The optimizer declined the update.
         timers_s: The parts of the step that `logger.timing_log_level` asks for, by Megatron's names.
-        statistics: "num zeros" in the gradient and the "max attention logit", where the config asks for them.
+        statistics: "num zeros" in the gradient, "params norm" and "max attention logit", if the config asks.
         global_batch_size: The samples in this step.
         consumed_samples: Those in the run so far.
     """

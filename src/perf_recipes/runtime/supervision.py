@@ -39,6 +39,8 @@ def supervise(
         writers = connect_writers(cfg) if expects_to_save(cfg) else None
         with training(cfg, backend, user) as trainer, overflows.reported(log.warning):
             resume.start(trainer, log.folder, log)
+            if trainer.data.masks:
+                log.event(f"documents end with token id {trainer.data.masks.eod_id}")
             log.begin_after(trainer.steps_done)
             saver = Saver(trainer, store.root(cfg, log.folder), log, writers)
             callbacks = CallbackRunner(user.callbacks, trainer, saver, store.root(cfg, log.folder))

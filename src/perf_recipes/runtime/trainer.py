@@ -13,11 +13,11 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.batches import schedule_counts_samples
-from perf_recipes.runtime import data, distributed, timers
+from perf_recipes.runtime import data, distributed, documents, timers
 from perf_recipes.runtime.attention_logits import AttentionLogits
 from perf_recipes.runtime.backends.base import Backend, TrainingParts
 from perf_recipes.runtime.faults.stops import Reason, Stops
-from perf_recipes.runtime.forward import forward_step
+from perf_recipes.runtime.forward import ForwardStep, forward_step
 from perf_recipes.runtime.losses import LossMeter, WeightedLossMeter, with_weighted_reports
 from perf_recipes.runtime.megatron_config import check_passed_on, transformer_config
 from perf_recipes.runtime.model import build_model
@@ -25,6 +25,7 @@ from perf_recipes.runtime.optimizer import build_optimizer, build_schedule
 from perf_recipes.runtime.overlap import ParameterGather, connect_gradients
 from perf_recipes.runtime.record import StepRecord
 from perf_recipes.runtime.user_code import UserCode
+from perf_recipes.runtime.weight_norm import weight_norm
 
 
 class Trainer:
@@ -52,16 +53,22 @@ class Trainer:
         self.duties = backend.step_duties(TrainingParts(self.config, groups, self.model, self.optimizer, self.gather))
         self._forward_backward = self.duties.forward_backward(get_forward_backward_func())
         self._update = self.duties.update(self.optimizer.step)
-        self._forward_step = user.forward_step or forward_step
-        if weighted := user.forward_step is not None:
-            self._forward_step = with_weighted_reports(self._forward_step, per_token=config.calculate_per_token_loss)
-        self.meter = (WeightedLossMeter if weighted else LossMeter)(cfg, self.config, groups, backend.device)
+        self._forward_step, self.meter = self._step_and_meter(user.forward_step)
         tracked = config.qk_clip or config.log_max_attention_logit
         self._logits = AttentionLogits(self.model, self.optimizer, groups, backend.device) if tracked else None
         self._timers = timers.StepTimers(cfg, self.config, backend.device)
         self._microbatches: list[data.Batch] = []
         self._load_ahead()
         self._ended = time.perf_counter()
+
+    def _step_and_meter(self, custom: ForwardStep | None) -> tuple[ForwardStep, LossMeter]:
+        parts = (self.cfg, self.config, self.groups, self.backend.device)
+        if not (custom or self.cfg.dataset.eod_mask_loss):
+            return forward_step, LossMeter(*parts)
+        for chunk in self.model if custom and self.cfg.dataset.reset_attention_mask else ():
+            chunk.register_forward_pre_hook(documents.require_packing, with_kwargs=True)
+        step = with_weighted_reports(custom or forward_step, per_token=self.config.calculate_per_token_loss)
+        return step, WeightedLossMeter(*parts, custom=custom is not None)
 
     @property
     def samples_done(self) -> int:
@@ -147,6 +154,8 @@ class Trainer:
         found = {}
         if self.cfg.get("optimizer.log_num_zeros_in_grad"):
             found["num zeros"] = math.nan if zeros is None else float(zeros)
+        if self.cfg.logger.log_params_norm:
+            found["params norm"] = weight_norm(self.optimizer, self.backend.device)
         if self._logits:
             found["max attention logit"] = self._logits.settle(clip=self.config.qk_clip and updated)
         return found
@@ -176,13 +185,16 @@ class Trainer:
         return self._run_schedule(self._microbatches, forward_only=False)
 
     def _run_schedule(self, microbatches: list[data.Batch], *, forward_only: bool) -> Any:
+        rows, length = self.cfg.train.micro_batch_size, self.cfg.model.seq_length
+        if self.cfg.dataset.reset_attention_mask:
+            rows, length = 1, rows * length
         return self._forward_backward(
             forward_step_func=self._forward_step,
             data_iterator=data.iterators(microbatches, len(self.model)),
             model=self.model,
             num_microbatches=len(microbatches),
-            seq_length=self.cfg.model.seq_length,
-            micro_batch_size=self.cfg.train.micro_batch_size,
+            seq_length=length,
+            micro_batch_size=rows,
             forward_only=forward_only,
         )
 

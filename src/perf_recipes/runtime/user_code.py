@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from perf_recipes.config import ConfigContainer
+from perf_recipes.config.documents import EOD_ID, masks
 from perf_recipes.data.splits import Split
 from perf_recipes.errors import ConfigError
 from perf_recipes.resolve import Resolution
@@ -134,6 +135,8 @@ def _datasets(cfg: ConfigContainer, dataset: Any) -> dict[Split, UserSamples]:
             f"A dataset was passed to train, and the config names one too (dataset.kind={cfg.dataset.kind}). Keep one.",
             ["dataset", "dataset.kind"],
         )
+    if (keys := masks(cfg)) and cfg.tokenizer.eod_id is None:
+        raise ConfigError(f"{keys[0]} requires the id that ends the dataset's documents. Set {EOD_ID}.", [EOD_ID])
     if not (isinstance(dataset, Mapping) and any(isinstance(key, str) for key in dataset)):
         return {"train": UserSamples(dataset, "the dataset", cfg)}
     if "train" not in dataset or dataset.keys() - set(_SPLITS):

@@ -15,6 +15,13 @@ from perf_recipes.runtime.patches import kernels
 from perf_recipes.runtime.patches.patch import Patch, applied
 from perf_recipes.runtime.trainer import Trainer
 
+
+def packed_hybrid():
+    cfg = tiny.hybrid()
+    cfg.dataset.reset_attention_mask = True
+    return cfg
+
+
 # The end of a patch's target, and a model and the error that show the need for it.
 FAILURES = {
     "multi_latent_attention:TELinear": (tiny.deepseek, "Unsupported linear_q_down_proj"),
@@ -22,6 +29,7 @@ FAILURES = {
     "moe_layer:TELinear": (tiny.hybrid, "not callable"),
     "moe_layer:TENorm": (tiny.hybrid, "not callable"),
     "HAVE_MAMBA_SSM": (tiny.hybrid, "MambaSSM is not installed"),
+    "sequence_packing_support": (packed_hybrid, "causal_conv1d"),
     "ExtendedRMSNorm": (tiny.hybrid, None),  # a mock, whose errors say nothing
 }
 

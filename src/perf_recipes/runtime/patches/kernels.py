@@ -101,6 +101,11 @@ PATCHES: tuple[Patch, ...] = (
         "A router in BF16 multiplies in BF16, however slow that is on the CPU.",
     ),
     Patch(f"{_MAMBA}:HAVE_MAMBA_SSM", lambda _: True, "The mixer demands mamba_ssm even when given another scan."),
+    Patch(
+        f"{_MAMBA}:_check_mamba_sequence_packing_support",
+        lambda _: lambda **_: (True, None),
+        "For packed sequences the mixer demands causal_conv1d even when given another scan.",
+    ),
     Patch(f"{_MAMBA}:ExtendedRMSNorm", lambda _: GroupNorm, "The mixer's norm is mamba_ssm's."),
     Patch(f"{_BUFFERS}:dist_reduce_scatter_func", _unless_alone, _SELF_COPY),
     Patch(f"{_BUFFERS}:dist_all_gather_func", _unless_alone, _SELF_COPY),

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -11,6 +12,7 @@ from perf_recipes.config import ConfigContainer
 from perf_recipes.runtime.ranks import Ranks
 
 PROFILES = "profiles"
+_KINETO_LEVEL = "KINETO_LOG_LEVEL"
 _MEMORY_EVENTS = 100_000  # the newest allocations and frees that a snapshot holds
 
 type _Profiler = Callable[[], AbstractContextManager[object]]
@@ -79,9 +81,22 @@ def _trace(path: Path) -> Iterator[None]:
     kinds = profiler.ProfilerActivity
     activities = [kinds.CPU, kinds.CUDA] if cuda.is_initialized() else [kinds.CPU]  # type: ignore[no-untyped-call]
     path.parent.mkdir(parents=True, exist_ok=True)
-    with profiler.profile(activities=activities, record_shapes=True) as profile:
+    with _kineto_silent() if activities == [kinds.CPU] else contextlib.nullcontext():
+        with profiler.profile(activities=activities, record_shapes=True) as profile:
+            yield
+        profile.export_chrome_trace(str(path))
+
+
+@contextlib.contextmanager
+def _kineto_silent() -> Iterator[None]:
+    """The profiler's library logs it as an error that a CPU run has no GPU. An exported level wins."""
+    exported = _KINETO_LEVEL in os.environ
+    os.environ.setdefault(_KINETO_LEVEL, "6")
+    try:
         yield
-    profile.export_chrome_trace(str(path))
+    finally:
+        if not exported:
+            del os.environ[_KINETO_LEVEL]
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from perf_recipes.rehearsal.gpu.memory import empty
 from perf_recipes.rehearsal.ledger import LEDGER, Matmul, Role
 from perf_recipes.rehearsal.stand_ins.engine import quantize
 from perf_recipes.rehearsal.stand_ins.engine.enums import TYPES
+from perf_recipes.rehearsal.stand_ins.library import require
 
 _DType = TYPES["DType"]
 _MAX_HEAD = 256
@@ -33,8 +34,6 @@ def choose_backend(*args: Any) -> Any:
 def _axes(layout: Any, operand: int = 0) -> str:
     """The order of the axes of q (0) or of k and v (-1), such as "sbhd"."""
     axes: str = layout.name.removeprefix("NVTE_").split("_")[operand].lower().replace("3", "").replace("2", "")
-    if "t" in axes:
-        raise NotImplementedError("The rehearsal cannot simulate attention over packed sequences.")
     return axes
 
 
@@ -48,8 +47,12 @@ def _output(sizes: dict[str, int], axes: str, dtype: torch.dtype, quantizer: Any
     return quantize.create([sizes[axis] for axis in axes], dtype, quantizer if is_delayed else None)
 
 
-def _count(role: Role, q: Any, v: Any, layout: Any, mask: Any, window: Any) -> None:
+def _count(role: Role, q: Any, v: Any, layout: Any, mask: Any, window: Any, longest: int) -> None:
+    """Packed documents are counted as if each were the `longest`, which is the most that they can cost."""
     queries, values = _sizes(q, _axes(layout)), _sizes(v, _axes(layout, -1))
+    if "t" in queries:
+        require("PADDING" in mask.name, "packed sequences require a padding mask")
+        queries, values = (sizes | {"b": sizes["t"] // longest, "s": longest} for sizes in (queries, values))
     rows, keys = queries["s"], values["s"]
     pairs = rows * keys
     if "CAUSAL" in mask.name:
@@ -75,9 +78,10 @@ def _forward(*args: Any) -> list[Any]:
     o_format = next(iter(kinds["QKV_Format"]), layout)
     q, _, v, dtype = rest[4:8]
     o_quantizer, bias, softmax_offset, _, _, wants_max_logit = rest[13:19]
-    _count("forward", q, v, layout, mask, window)
+    _count("forward", q, v, layout, mask, window, args[0])
     sizes = _sizes(q, _axes(layout)) | {"d": quantize.shape_of(v)[-1]}
-    statistics = [empty((sizes["b"], sizes["h"], sizes["s"], 1), torch.float32) for _ in range(1 + wants_max_logit)]
+    rows = [sizes[axis] for axis in ("th" if "t" in sizes else "bhs")]
+    statistics = [empty((*rows, 1), torch.float32) for _ in range(1 + wants_max_logit)]
     kept = [tensor for tensor in (bias, softmax_offset) if tensor is not None]
     return [_output(sizes, _axes(o_format), dtype, o_quantizer), *statistics, empty([2], torch.int64), *kept]
 
@@ -87,7 +91,7 @@ def _backward(*args: Any) -> list[Any]:
     layout, grad_layout = kinds["QKV_Layout"][0], kinds["QKV_Layout"][-1]
     (mask,), (softmax,), window = kinds["Mask_Type"], kinds["Softmax_Type"], rest[0]
     q, k, v, _, _, dtype = rest[5:11]
-    _count("input gradient", q, v, layout, mask, window)
+    _count("input gradient", q, v, layout, mask, window, args[0])
     grads = [
         _output(_sizes(tensor, _axes(layout, operand)), _axes(grad_layout, operand), dtype, rest[-2])
         for tensor, operand in ((q, 0), (k, -1), (v, -1))

@@ -136,14 +136,21 @@ class CausalAttention(nn.Module):
         attention_mask: Tensor | None,
         *,
         attention_bias: Tensor | None = None,
-        packed_seq_params: object = None,
+        packed_seq_params: Any = None,
         **_: object,
     ) -> Tensor:
         """As in Transformer Engine, a causal layer does not read ``attention_mask``."""
-        if attention_bias is not None or packed_seq_params is not None:
-            raise NotImplementedError(
-                "The portable backend's attention does not support attention bias or packed sequences."
-            )
+        if attention_bias is not None:
+            raise NotImplementedError("The portable backend's attention does not support attention bias.")
+        if packed_seq_params is None:
+            return self._attend(query, key, value)
+        if self.cp_group is not None:
+            raise NotImplementedError("The portable backend cannot split packed sequences by context parallelism.")
+        lengths = packed_seq_params.cu_seqlens_q.diff().tolist()
+        documents = zip(*(tensor[:, None].split_with_sizes(lengths) for tensor in (query, key, value)), strict=True)
+        return torch.cat([self._attend(*document) for document in documents])[:, 0]
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         dropout = self.dropout if self.training else 0.0
         if self.tracks_logits:
             largest, earlier = largest_logits(query, key, self.scale, self.window), self.current_max_attn_logits

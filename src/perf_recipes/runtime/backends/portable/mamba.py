@@ -1,5 +1,6 @@
 """What a Mamba-2 mixer does between its projections: convolution, scan, skip connection and gate."""
 
+import torch
 import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
@@ -37,8 +38,10 @@ class ConvScan(nn.Module):
         **_: object,
     ) -> Tensor:
         """From the input projection, ``[batch, length, gate + x + b + c + dt]``, to the gated output."""
-        if seq_idx is not None:
-            raise NotImplementedError("The portable backend's Mamba scan does not support packed sequences.")
+        weights = (conv_weight, conv_bias, dt_bias, rate, D)
+        if seq_idx is not None:  # one row of documents, each of which starts from an empty state
+            documents = projected.split_with_sizes(seq_idx[0].bincount().tolist(), 1)
+            return torch.cat([self(document, *weights, ngroups=ngroups) for document in documents], 1)
         heads, (batch, length, _width) = len(dt_bias), projected.shape
         inner, state = heads * self.head_width, ngroups * self.state_size
         gate, mixed, dt = projected.split_with_sizes([inner, inner + 2 * state, heads], -1)
