@@ -1,5 +1,6 @@
 """What the last release stored, and what programs could call in it, against today's code."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -10,7 +11,10 @@ import pytest
 from support.commands import ROOT, metrics, run
 from support.jobs import Job
 
+from perf_recipes.config import load_config, megatron_settings
+from perf_recipes.config.megatron_fields import FIELDS
 from perf_recipes.report import report
+from perf_recipes.runtime.hugging_face import export
 
 RELEASE = "ebd1ffd"
 COMMAND = "qwen3_30b_a3b_pretrain_8gpu_gb300_bf16 --proxy local -ms 6 --save_interval 3 mixed_precision.bf16=false"
@@ -46,6 +50,33 @@ def test_its_run_resumes_to_the_same_losses(released_run, start, tmp_path):
     assert [row["loss"] for row in metrics(folder)] == pytest.approx(
         [row["loss"] for row in metrics(released_run)], 1e-6
     )
+
+
+@pytest.mark.sweep
+def test_its_run_that_left_fsdp_in_order_to_save_goes_on_without_it(source, tmp_path):
+    words = ["llama3_70b_pretrain_64gpu_gb300_bf16", "--proxy", "local", "-ms", "6", "--save_interval", "2"]
+    script = [sys.executable, "-m", "perf_recipes.cli.run_script", *words, "--out", tmp_path / "whole"]
+    done = run(*script, env={"PYTHONPATH": str(source / "src")})
+    assert done.returncode == 0, done.stderr
+    folder = shutil.copytree(tmp_path / "whole", tmp_path / "cut")
+    for step in (4, 6):
+        shutil.rmtree(folder / "checkpoints" / f"iter_000000{step}")
+    for step, more, status in ((2, ["train.exit_interval=4"], 75), (4, [], 0)):
+        job = Job([*words, *more, "--out", folder])
+        assert job.wait() == [status], job.output
+        assert f"resumed after step {step}" in job.output
+        ours, theirs = (
+            megatron_settings(load_config(one / "config.yaml"), "ddp") for one in (folder, tmp_path / "whole")
+        )
+        defaults = {key: FIELDS[f"ddp.{key}"][1] for key in ours | theirs}
+        assert defaults | ours == defaults | theirs
+    losses = [[row["loss"] for row in metrics(one)] for one in (folder, tmp_path / "whole")]
+    assert losses[0] == pytest.approx(losses[1], 1e-4)
+
+
+def test_its_checkpoint_is_exported(released_run, tmp_path):
+    document = json.loads((export(released_run, tmp_path / "model").folder / "config.json").read_text())
+    assert document["max_position_embeddings"] == load_config(released_run / "config.yaml").model.seq_length
 
 
 def test_its_folder_is_reported(released_run):

@@ -31,7 +31,7 @@ def test_every_key_of_a_megatron_section_reaches_megatron_or_the_runtime():
         for name in (
             *("hf_model_id", "hf_model_revision", "seq_length", "vocab_size", "make_vocab_size_divisible_by"),
             *("share_embeddings_and_output_weights", "position_embedding_type", "rope_scaling", "rope_scaling_factor"),
-            *("hybrid_layer_pattern", "quant_recipe", "should_pad_vocab"),
+            *("hybrid_layer_pattern", "quant_recipe", "should_pad_vocab", "max_position_embeddings"),
             *(
                 "yarn_rotary_scaling_factor",
                 "yarn_original_max_position_embeddings",

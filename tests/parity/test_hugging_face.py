@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import transformers
 from megatron.core.transformer.moe.experts import TEGroupedMLP
 from safetensors.torch import load_file, save_file
+from support import tiny
 from support import transformers_runs as runs
 from support.command_lines import resolved
 from support.kernels import assert_close
@@ -25,6 +26,7 @@ TP = {"tensor_model_parallel_size": 2, "sequence_parallel": True}
 PP = {"pipeline_model_parallel_size": 2}
 VP = {**PP, "virtual_pipeline_model_parallel_size": 2, "overlap_p2p_comm": True, "batch_p2p_comm": False}
 EP = {"expert_model_parallel_size": 2}
+FSDP = {"fsdp": True}
 
 
 def loaded(folder):
@@ -77,10 +79,15 @@ def first_loss(model, cfg):
         ("nemotron-h", PP | {"hybrid_layer_pattern": "M-|*-"}),
         ("qwen3", EP),
         ("gpt-oss", TP | EP),
+        ("nemotron 3", FSDP),
+        *(pytest.param(name, FSDP, marks=pytest.mark.sweep) for name in ("tied llama", "deepseek", "gpt-oss")),
+        pytest.param("qwen3", FSDP | EP, marks=pytest.mark.sweep),
     ],
 )
 def test_two_ranks_import_to_the_same_loss_and_export_the_same_files(name, layout, tmp_path):
-    whole, split = runs.config(name), runs.config(name, **layout)
+    whole, split = runs.config(name), runs.config(name, **{key: layout[key] for key in layout.keys() - FSDP})
+    if "fsdp" in layout:
+        tiny.with_fsdp(split)
     model = published(whole, tmp_path / "theirs")
     split.checkpoint.pretrained_checkpoint = whole.checkpoint.pretrained_checkpoint
     loss, lines = on_ranks(2, runs.import_and_save, split, tmp_path / "run")[-1]

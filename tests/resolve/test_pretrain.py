@@ -28,8 +28,10 @@ def test_every_recipe_can_pretrain(recipe):
     assert cfg.get(NAN_CHECK) == (cfg.model.cuda_graph_impl != "full_iteration")
     assert (cfg.scheduler.lr_decay_iters, cfg.train.eval_interval) == (20000, 1000)
     assert 0 < cfg.scheduler.lr_warmup_iters <= 4000
-    assert cfg.checkpoint.save_interval == (None if cfg.ddp.use_megatron_fsdp else 1000)
-    assert ("pretrain-unsaved" in [warning.rule for warning in findings.warnings]) == cfg.ddp.use_megatron_fsdp
+    unsaved = cfg.get("ddp.megatron_fsdp_version") == 2
+    assert cfg.checkpoint.save_interval == (None if unsaved else 1000)
+    assert ("pretrain-unsaved" in [warning.rule for warning in findings.warnings]) == unsaved
+    assert cfg.ddp.use_megatron_fsdp == resolution.original.ddp.use_megatron_fsdp
     if recipe.model in RELEASED:
         assert cfg.model.vocab_size == RELEASED[recipe.model]().model.vocab_size
 
@@ -61,17 +63,14 @@ def test_a_saved_pretraining_config_keeps_its_choices(tmp_path):
     assert resolved(f"{tmp_path}/config.yaml --mode pretrain").config == cfg
 
 
-def test_an_inherited_fsdp_gives_way_to_saving_only_where_the_model_fits_without_it():
-    resolution = resolved(f"{LLAMA_FSDP} --save_dir out -tp 4")
-    assert not resolution.config.ddp.use_megatron_fsdp
+@pytest.mark.parametrize("words", ["--save_dir out", "--load_dir .", "train.exit_interval=5", "-tp 4 -cps true"])
+def test_fsdp_stays_when_a_run_saves_and_its_second_version_is_refused(words):
+    resolution = resolved(f"{LLAMA_FSDP} {words}")
+    assert resolution.config.ddp.use_megatron_fsdp
     assert check(resolution).ok
-    for words in (
-        "--save_dir out",
-        "--load_dir .",
-        "train.exit_interval=5",
-        "-tp 4 --use_megatron_fsdp true -cps true",
-    ):
-        assert [error.rule for error in check(resolved(f"{LLAMA_FSDP} {words}")).errors] == ["fsdp-checkpoints"]
+    errors = check(resolved(f"deepseek_v3_pretrain_64gpu_gb300_fp8mx_mfsdpv2 {words.removeprefix('-tp 4')}")).errors
+    assert "Megatron-FSDP 2 cannot save" in errors[0].message
+    assert [error.rule for error in errors] == ["fsdp-checkpoints"]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The real architectures at sizes that train in milliseconds, in FP32."""
 
+from perf_recipes import tuning
 from perf_recipes.deepseek.common import deepseek_v3
 from perf_recipes.gpt_oss.common import gpt_oss_20b
 from perf_recipes.llama.common import llama3_8b
@@ -83,3 +84,12 @@ def gpt_oss():
 
 
 FAMILIES = {"llama": llama, "deepseek": deepseek, "hybrid": hybrid, "qwen": qwen, "gpt-oss": gpt_oss}
+
+
+def with_fsdp(cfg, strategy="optim_grads_params"):
+    """Under Megatron-FSDP, as far as a CPU can run it."""
+    tuning.fsdp(cfg)
+    cfg.ddp.data_parallel_sharding_strategy = strategy
+    cfg.model.update(init_model_with_meta_device=False, gradient_accumulation_fusion=False)
+    cfg.set("ddp.gradient_reduce_div_fusion", False)
+    return cfg

@@ -66,7 +66,8 @@ def import_and_save(ranks, cfg, folder):
     cfg.set("model.moe_router_bias_update_rate", 0.0)
     with trainer(cfg, ranks=ranks) as started:
         lines = load_pretrained(cfg, started.model)
-        started.optimizer.reload_model_params()
+        if not cfg.ddp.use_megatron_fsdp:
+            started.optimizer.reload_model_params()
         loss = started.step().loss
         save(started, folder)
         return loss, lines

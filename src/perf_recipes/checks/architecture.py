@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from perf_recipes.config import ConfigContainer
 from perf_recipes.findings import Problem, Rule, setting
 from perf_recipes.resolve.conflicts.backend import PORTABLE_BACKEND
+from perf_recipes.resolve.tokens import CONTEXT
 
 ACTIVATION_CLAMP = Rule("activation-clamp", "impossible")
 YARN_RANGE = Rule("yarn-range", "impossible")
 LATENT_POSITIONS = Rule("latent-positions", "impossible")
 MTP_PATTERN = Rule("mtp-pattern", "impossible")
 MTP_POSITIONS = Rule("mtp-positions", "policy")
+CONTEXT_LENGTH = Rule("context-length", "policy")
 
 _CLAMP, _OFFSET = "model.activation_func_clamp_value", "model.glu_linear_offset"
 _POSITIONS = "model.position_embedding_type"
@@ -20,6 +22,9 @@ def problems(cfg: ConfigContainer) -> Iterator[Problem]:
     """Sizes that do not divide are each layer's own constraints."""
     model = cfg.model
     yield from _clamp(cfg)
+    if (model.max_position_embeddings or model.seq_length) < model.seq_length:
+        message = f"{setting(cfg, CONTEXT)} is less than {setting(cfg, 'model.seq_length')}. Try {model.seq_length}."
+        yield CONTEXT_LENGTH.error((CONTEXT, "model.seq_length"), message, {CONTEXT: model.seq_length})
     prefix = "model." if model.multi_latent_attention else "model.yarn_"
     if model.rope_type == "yarn" if model.multi_latent_attention else model.position_embedding_type == "yarn":
         for key, usual in ((f"{prefix}beta_fast", 32.0), (f"{prefix}beta_slow", 1.0)):

@@ -6,7 +6,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from perf_recipes.checks import indexed
+from perf_recipes.checks import indexed, tokenizers
 from perf_recipes.checks.indexed import DATA_FILES, DATA_SIZE, DATA_SOURCE, DATA_VOCABULARY
 from perf_recipes.checks.unused import UNUSED_SETTING
 from perf_recipes.config import ConfigContainer
@@ -50,7 +50,11 @@ def problems(cfg: ConfigContainer, running: bool) -> Iterator[Problem]:
         yield DATA_SOURCE.error(
             (_PATHS, "dataset.kind"), f"--data {dataset.kind} needs files. Add --dataset_paths FILE."
         )
-    yield from _text(cfg, running) if dataset.kind == "text" else indexed.problems(cfg, running)
+    if dataset.kind == "text":
+        yield from _text(cfg, running)
+    else:
+        yield from indexed.problems(cfg, running)
+        yield from tokenizers.problems(cfg, running)
     if cfg.model.num_moe_experts and cfg.model.moe_router_force_load_balancing:
         key = "model.moe_router_force_load_balancing"
         message = f"{key}=true routes tokens at random, so real data teaches the router nothing. Set it to false."
@@ -84,7 +88,8 @@ def _tokenizer(cfg: ConfigContainer) -> Iterator[Problem]:
     kind, model = "tokenizer.tokenizer_type", "tokenizer.tokenizer_model"
     if cfg.get(kind) not in (None, "NullTokenizer") and not cfg.get(model):
         yield DATA_SOURCE.error((kind, model), f"{setting(cfg, kind)} needs a model. Add --tokenizer_model.")
-    for key in (kind, model, "dataset.path_to_cache"):
+    is_the_models = cfg.get(model) is not None and cfg.get(model) == cfg.model.hf_model_id  # which an export takes
+    for key in (*(() if is_the_models else (kind, model)), "dataset.path_to_cache"):
         if cfg.dataset.kind != "indexed" and cfg.get(key) not in (None, "NullTokenizer"):
             message = (
                 f"{setting(cfg, key)} has no effect with --data {cfg.dataset.kind}. For tokenized data, "

@@ -4,10 +4,11 @@ import os
 from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer
+from perf_recipes.config.values import show
 from perf_recipes.data.splits import shares
 from perf_recipes.findings import Problem, Rule, setting
 from perf_recipes.resolve import Resolution
-from perf_recipes.resolve.saving import checkpoint_keys
+from perf_recipes.resolve.saving import checkpoint_keys, unsavable
 
 FSDP_CHECKPOINTS = Rule("fsdp-checkpoints", "policy", forceable=False)
 PRETRAIN_UNSAVED = Rule("pretrain-unsaved", "policy")
@@ -30,15 +31,14 @@ def problems(resolution: Resolution, running: bool) -> Iterator[Problem]:
 
 
 def _checkpoints(cfg: ConfigContainer, running: bool) -> Iterator[Problem]:
-    checkpoint, fsdp = cfg.checkpoint, "ddp.use_megatron_fsdp"
-    way_out = "Set --use_megatron_fsdp false, with enough -tp, -pp or -ep for the model to fit."
-    if cfg.get(fsdp) and (keys := checkpoint_keys(cfg)):
-        message = (
-            f"Megatron-FSDP runs cannot save or load checkpoints ({', '.join(setting(cfg, key) for key in keys)})."
-        )
-        yield FSDP_CHECKPOINTS.error((fsdp, *keys), f"{message} {way_out}", {fsdp: False})
+    checkpoint, cause = cfg.checkpoint, "Add --save_interval N."
+    if obstacle := unsavable(cfg):
+        name, key, value = obstacle
+        cause = f"{name} cannot save or load checkpoints. Set {key}={show(value)}."
+    if obstacle and (keys := checkpoint_keys(cfg)):
+        message = f"This run needs checkpoints ({', '.join(setting(cfg, one) for one in keys)}), but {cause}"
+        yield FSDP_CHECKPOINTS.error((key, *keys), message, {key: value})
     elif cfg.target.mode == "pretrain" and checkpoint.save_interval is None:
-        cause = f"Megatron-FSDP runs cannot save. {way_out}" if cfg.get(fsdp) else "Add --save_interval N."
         message = f"NOTHING IS SAVED: what this run learns is lost when it ends. {cause}"
         yield PRETRAIN_UNSAVED.warning(("checkpoint.save_interval", "target.mode"), message)
 

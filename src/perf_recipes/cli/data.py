@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = actions.add_parser("prepare", help=summary, description=f"T{summary[1:]}.", allow_abbrev=False).add_argument
     add("inputs", nargs="+", metavar="FILE", help="text or JSON Lines: plain, gzip or zstd")
     add("--tokenizer", required=True, metavar="ID_OR_PATH", help="a Hugging Face id, a directory or a tokenizer.json")
-    add("--out", required=True, metavar="PREFIX", help="writes PREFIX.bin and PREFIX.idx")
+    add("--out", required=True, metavar="PREFIX", help="writes PREFIX.bin, PREFIX.idx and PREFIX.meta.json")
     add("--text-key", default="text", metavar="KEY", help="the key of each JSON record's text (default: text)")
     add(
         "--format",
@@ -74,7 +74,7 @@ def main(args: argparse.Namespace) -> int:
         return 0
     left_out = f", skipping {made.blank:,} with no text" if made.blank else ""
     print(f"Wrote {made.tokens:,} tokens in {made.documents:,} documents to {made.prefix}.bin and .idx{left_out}.")
-    print(f"Train with: --data indexed --dataset_paths {shlex.quote(made.prefix)} --vocab_size {made.vocab_size}")
+    print(f"Train with: --data indexed --dataset_paths {shlex.quote(made.prefix)}")
     return 0
 
 

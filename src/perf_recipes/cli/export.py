@@ -21,7 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="one checkpoint, or a run directory to export its newest checkpoint",
     )
     add("--out", required=True, metavar="DIR", help="a new or empty directory")
-    add("--tokenizer", metavar="FOLDER_OR_ID", help="add this tokenizer's files (default: the run's, if it names one)")
+    add(
+        "--tokenizer",
+        metavar="FOLDER_OR_ID",
+        help="add this tokenizer's files (default: the data's, or the source model's)",
+    )
     add(
         "--shard-gb",
         type=float,

@@ -15,6 +15,7 @@ from perf_recipes.cli.status import BAD_INPUT, FAILED, INTERRUPTED, STOPPED
 from perf_recipes.errors import ConfigError
 from perf_recipes.results.folder import METRICS
 from perf_recipes.runtime import machine, run_folder
+from perf_recipes.runtime.checkpoints.compatibility import following_checkpoint
 from perf_recipes.runtime.ranks import Ranks
 from perf_recipes.runtime.run import check_here, locked_folders
 
@@ -40,7 +41,7 @@ def main(args: argparse.Namespace) -> int:
             ["target.num_gpus", "target.proxy"],
         )
     folder = Path(args.out) if args.out else run_folder.default_folder(cfg)
-    check_here(resolution, Ranks(0, count, 0, count), folder)
+    check_here(following_checkpoint(resolution, folder), Ranks(0, count, 0, count), folder)
     with locked_folders(cfg, folder):
         pass  # rank 0 takes the locks for the run; this only finds sooner that another run has them
 

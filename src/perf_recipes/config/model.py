@@ -39,6 +39,8 @@ class ModelConfig(MegatronSection):
     ffn_hidden_size: Size = 4096
     """Width of a dense MLP."""
     seq_length: Size = 4096
+    max_position_embeddings: Size | None = None
+    """The context length of an exported model. Null for that of the model it started from, or else `seq_length`."""
     vocab_size: Size = 32000
     make_vocab_size_divisible_by: Size = 128
     should_pad_vocab: bool = True

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from perf_recipes.data import hub, record
 from perf_recipes.data.documents import Documents, Format, Unit
 from perf_recipes.data.index_file import typecode_for
 from perf_recipes.errors import ConfigError
@@ -44,11 +45,13 @@ def prepare(
     overwrite: bool = False,
     progress: Callable[[int, int], None] | None = None,
 ) -> Prepared:
-    """Tokenize files into `out`.bin and `out`.idx. Bad input raises `ConfigError`, and leaves `out` as it was.
+    """Tokenize files into `out`.bin and `out`.idx, and record the tokenizer in `out`.meta.json.
+
+    Bad input raises `ConfigError`, and leaves `out` as it was.
 
     Args:
         inputs: Text or JSON Lines files: plain, gzip or zstd.
-        out: The path of the two files, without their endings.
+        out: The path of the files, without their endings.
         tokenizer: A Hugging Face model's id, a folder or a tokenizer.json.
         text_key: The key of each JSON record's text.
         format: By default, each file's name and first line decide.
@@ -64,13 +67,16 @@ def prepare(
     prefix = prefix[:-4] if prefix.endswith((".bin", ".idx")) else prefix
     _check_paths(paths, prefix, overwrite)
     encoder, eod = load(tokenizer, eod_token)
-    vocab_size = max(encoder.get_vocab().values()) + 1
+    source = tokenizer if hub.is_id(tokenizer) else str(Path(tokenizer).expanduser().absolute())
+    if not (vocabulary := record.parse_vocabulary(source, encoder.to_str())):
+        raise ConfigError(f"--tokenizer {tokenizer} has no vocabulary. Give a trained tokenizer.")
+    vocab_size = vocabulary.size
     typecode, texts = typecode_for(vocab_size), Documents(paths, format, text_key, document)
     # The tokenizer's template may add a start token, which stays, and an end token, which is not added again.
     ends_itself = encoder.encode("a").ids[-1:] == [eod] != encoder.encode("a", add_special_tokens=False).ids[-1:]
     documents = tokens = 0
     try:
-        with writing(prefix, typecode) as append:
+        with writing(prefix, typecode, record.Record(vocabulary, eod)) as append:
             for encodings in _encoded(encoder, texts):
                 ids, lengths = _packed(encodings, typecode, [] if ends_itself else [eod])
                 append(ids, lengths)
@@ -97,10 +103,10 @@ def _check_paths(paths: list[Path], prefix: str, overwrite: bool) -> None:
             raise ConfigError(f"{path} is a directory. List its files, as in {path / '*.jsonl'}.")
     if prefix.endswith("/") or Path(prefix).name in ("", ".."):
         raise ConfigError(f"--out {prefix} is a directory. Add a name for the files, as in {Path(prefix) / 'corpus'}.")
-    for file in (prefix + ".bin", prefix + ".idx"):
+    for file in (prefix + ".bin", prefix + ".idx", prefix + record.ENDING):
         if os.access(file, os.F_OK) and any(path.samefile(file) for path in paths):
             raise ConfigError(f"{file} is one of the inputs. Choose another --out.")
-        if os.access(file, os.F_OK) and not overwrite:
+        if os.access(file, os.F_OK) and not overwrite and not file.endswith(record.ENDING):
             raise ConfigError(f"{file} exists. Choose another --out, or add --overwrite to replace it.")
 
 

@@ -1,4 +1,4 @@
-"""Writes a `.bin` and `.idx` pair, which appears only when whole."""
+"""Writes a `.bin` and `.idx` pair and its record, which appear only when whole."""
 
 import fcntl
 import os
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from perf_recipes.data import record
 from perf_recipes.data.index_file import HEADER, finish_index
 from perf_recipes.errors import ConfigError
 
@@ -14,10 +15,11 @@ Append = Callable[["array[int]", "array[int]"], None]
 
 
 @contextmanager
-def writing(prefix: str, typecode: str) -> Iterator[Append]:
+def writing(prefix: str, typecode: str, made_with: record.Record | None = None) -> Iterator[Append]:
     """Gives a function that takes some documents' tokens, end to end, and their lengths. Nothing is kept in memory."""
     final_bin, final_idx = Path(prefix + ".bin"), Path(prefix + ".idx")
     partial_bin, partial_idx = Path(prefix + ".bin.partial"), Path(prefix + ".idx.partial")
+    final_record, partial_record = Path(prefix + record.ENDING), Path(prefix + record.ENDING + ".partial")
     final_bin.parent.mkdir(parents=True, exist_ok=True)
     with partial_idx.open("ab") as lock:
         try:
@@ -39,11 +41,19 @@ def writing(prefix: str, typecode: str) -> Iterator[Append]:
                 for file in (tokens_file, index):
                     file.flush()
                     os.fsync(file.fileno())
-            final_idx.unlink(missing_ok=True)  # At no moment may an old index describe the new tokens.
+            if made_with:
+                with partial_record.open("w", encoding="utf-8") as text:
+                    text.write(record.to_text(made_with, partial_bin.stat().st_size))
+                    text.flush()
+                    os.fsync(text.fileno())
+            for old in (final_idx, final_record):  # At no moment may they describe the new tokens.
+                old.unlink(missing_ok=True)
             partial_bin.replace(final_bin)
+            if made_with:
+                partial_record.replace(final_record)
             partial_idx.replace(final_idx)
         except BaseException:
-            for partial in (partial_bin, partial_idx):
+            for partial in (partial_bin, partial_record, partial_idx):
                 with suppress(OSError):
                     partial.unlink()
             raise

@@ -25,6 +25,7 @@ def take_architecture(resolution: Resolution, source: str) -> None:
             raise ConfigError(
                 f"it is a {family} model, and the recipe is tuned for {family_of(cfg)}. Choose a {family} recipe."
             )
+        values["max_position_embeddings"] = document.get("max_position_embeddings")
         for name, value in {**values, "hf_model_id": source, "hf_model_revision": revision}.items():
             resolution.adapt(f"model.{name}", value, f"from the config.json of {source}")
     except ConfigError as error:

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from perf_recipes import catalog
 from perf_recipes.errors import ConfigError
-from perf_recipes.resolve import features, pretrain, saving, shape, training
+from perf_recipes.resolve import features, pretrain, saving, shape, tokens, training
 from perf_recipes.resolve.conflicts import settle_conflicts
 from perf_recipes.resolve.environment import derive_environment
 from perf_recipes.resolve.flags import DATA_KINDS, KEY_FLAGS, Parser, add_flags, parse_args
@@ -172,15 +172,16 @@ def _follow(resolution: Resolution, world_size: int | None, environ: Mapping[str
     features.follow_data(resolution)
     if pretrain.becomes_pretraining(resolution):
         pretrain.leave_benchmark(resolution)
+    tokens.follow_tokenizer(resolution)
     if resolution.is_typed("target.proxy") and resolution.config.target.proxy == "local":
         _shrink(resolution, world_size)
     elif resolution.is_typed("target.proxy") and resolution.config.target.proxy == "cluster":
         from perf_recipes.resolve.cluster_proxy import shrink_to_cluster
 
         shrink_to_cluster(resolution)
+    tokens.follow_sequence(resolution)
     shape.follow_depth(resolution)
     shape.follow_parallelism(resolution)
-    saving.leave_fsdp(resolution)
     features.follow_typed_features(resolution)
     settle_conflicts(resolution)
     training.follow_gpu_count(resolution)

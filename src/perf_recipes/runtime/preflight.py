@@ -10,7 +10,7 @@ from perf_recipes.config import ConfigContainer, parameter_count
 from perf_recipes.resolve import Resolution
 from perf_recipes.runtime import machine, run_folder
 from perf_recipes.runtime.backends.nvidia.requirements import Software, missing
-from perf_recipes.runtime.checkpoints import compatibility
+from perf_recipes.runtime.checkpoints import compatibility, lineage, store
 from perf_recipes.runtime.ranks import Ranks
 
 MEGATRON = "0.21.0"
@@ -67,7 +67,11 @@ def check_run(resolution: Resolution, ranks: Ranks, folder: Path) -> Findings:
         )
     if not errors and ranks.local_rank == 0:
         errors += compatibility.problems(resolution.config, folder)
-    return Findings(errors, findings.warnings)
+    warnings = list(findings.warnings)
+    if not errors and ranks.local_rank == 0:
+        mismatches = lineage.problems(resolution.config, store.root(resolution.config, folder))
+        (warnings if resolution.force else errors).extend(mismatches)
+    return Findings(errors, warnings)
 
 
 def _machine_problems(cfg: ConfigContainer, ranks: Ranks) -> Iterator[Problem]:

@@ -6,6 +6,7 @@ goes to one rank, and is stored in FP32 whichever optimizer holds it, so that an
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory, get_checkpoint_parameter_id
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+from megatron.core.utils import unwrap_model
 
 Tensors = dict[str, torch.Tensor]
 
@@ -30,6 +32,8 @@ class OptimizerState:
             for entry in nested_values(weights)
             if isinstance(entry, ShardedTensor | ShardedTensorFactory)
         }
+        for chunk, entries in zip(unwrap_model(chunks), weights.values(), strict=True):
+            self._sharding |= _fused_projections(chunk, entries)
 
     def to_save(self) -> dict[int, Any]:
         """Copies on the host of the parameters' state that this rank is to write. Every rank must call it."""
@@ -45,7 +49,7 @@ class OptimizerState:
             loads = taken.setdefault(group, [0] * group.size())
             writer = loads.index(min(loads))
             loads[writer] += parameter.numel()
-            whole = {name: _gather(state.get(name), held, parameter, group, writer) for name in _names(part)}
+            whole = {name: _gather(state.get(name), held, parameter, group, writer) for name in state_names(part)}
             if group.rank() == writer:
                 shards[number] = self._sharded(parameter, whole, part.distributed_optimizer_instance_id)
         return shards
@@ -53,7 +57,7 @@ class OptimizerState:
     def to_load(self) -> dict[int, Any]:
         """Room for the state of each parameter that this rank holds a part of."""
         return {
-            number: self._sharded(parameter, {name: torch.zeros(parameter.shape) for name in _names(part)}, None)
+            number: self._sharded(parameter, {name: torch.zeros(parameter.shape) for name in state_names(part)}, None)
             for number, (part, parameter, held) in enumerate(self._slots())
             if held
         }
@@ -91,7 +95,7 @@ class OptimizerState:
             changes["replica_id"] = (*entry.replica_id[:2], replica)
         return {
             name: dataclasses.replace(
-                entry, key=f"optimizer.state.{name}.{entry.key}", data=values.reshape(entry.data.shape), **changes
+                entry, key=state_key(name, entry.key), data=values.reshape(entry.data.shape), **changes
             )
             for name, values in state.items()
         }
@@ -102,7 +106,7 @@ class OptimizerState:
             inner = part.optimizer
             if isinstance(inner, torch.optim.Adam | torch.optim.AdamW) or part.config.optimizer == "sgd":
                 for main in part.get_parameters():
-                    inner.state[main] = {name: torch.zeros_like(main) for name in _names(part)[1:]}
+                    inner.state[main] = {name: torch.zeros_like(main) for name in state_names(part)[1:]}
                     if part.config.optimizer != "sgd":
                         inner.state[main]["step"] = torch.tensor(float(updates), device=main.device)
             elif isinstance(part, DistributedOptimizer):
@@ -116,7 +120,32 @@ class OptimizerState:
                     group["step"] = updates
 
 
-def _names(part: Any) -> tuple[str, ...]:
+def _fused_projections(chunk: Any, entries: dict[str, Any]) -> Iterator[tuple[int, Any]]:
+    """Under `mla_down_proj_fusion` one parameter is stored as two weights, and neither entry names the parameter."""
+
+    def split(parts: list[Any], key: str, whole: torch.Tensor, replica_id: Any, _: object) -> list[Any]:
+        prefix = key.removesuffix(parts[0].key)
+        return [
+            dataclasses.replace(part, key=prefix + part.key, data=rows, dtype=rows.dtype, replica_id=replica_id)
+            for part, rows in zip(parts, torch.split(whole, [part.local_shape[0] for part in parts]), strict=True)
+        ]
+
+    for name, module in chunk.named_modules():
+        if fused := getattr(module, "linear_qkv_down_proj", None):
+            parts = [entries[f"{name}.linear_{kind}_down_proj.weight"] for kind in ("q", "kv")]
+            build = functools.partial(split, parts)
+            yield (
+                id(fused.weight),
+                ShardedTensorFactory(parts[0].key, fused.weight, build, torch.cat, parts[0].replica_id),
+            )
+
+
+def state_key(name: str, weight_key: str) -> str:
+    return f"optimizer.state.{name}.{weight_key}"
+
+
+def state_names(part: Any) -> tuple[str, ...]:
+    """The main weight, then the moments."""
     if part.config.optimizer == "sgd":
         return ("param", "momentum_buffer") if part.config.sgd_momentum else ("param",)
     return "param", "exp_avg", "exp_avg_sq"
@@ -137,7 +166,7 @@ def _read(part: Any, parameter: Any, held: slice) -> Tensors:
     state = _held(part, parameter)
     if state["param"].dtype == torch.int16:
         state["param"] = join_remainder(parameter.detach().reshape(-1)[held], state["param"])
-    return {name: state[name].detach().reshape(-1).float() for name in _names(part)}
+    return {name: state[name].detach().reshape(-1).float() for name in state_names(part)}
 
 
 @torch.no_grad()

@@ -24,7 +24,7 @@ from torch.distributed.checkpoint.state_dict_saver import save as write_state
 
 from perf_recipes.config import ConfigContainer, save_config
 from perf_recipes.errors import TrainingError
-from perf_recipes.runtime.checkpoints import origin, state, store
+from perf_recipes.runtime.checkpoints import lineage, origin, state, store
 from perf_recipes.runtime.run_log import RunLog
 from perf_recipes.runtime.trainer import Trainer
 
@@ -73,6 +73,9 @@ class Saver:
         self._origin: str | None = None
         self._writing: threading.Thread | None = None
         self._failure: BaseException | None = None
+        # Now, while the files that the run started from are there.
+        parent = lineage.parent_of(trainer.cfg, folder) if self._first else None
+        self._lineage = lineage.of_run(trainer.cfg, parent) if self._first else lineage.Lineage()
 
     def save(self) -> None:
         """Begin to save the trainer as it stands. Without `checkpoint.async_save`, finish too."""
@@ -91,6 +94,7 @@ class Saver:
                 save_config(trainer.cfg, store.hidden(path) / store.CONFIG)
                 self._origin = self._origin or origin.describe(trainer.cfg, str(self._log.run_id))
                 (store.hidden(path) / origin.NAME).write_text(self._origin, encoding="utf-8")
+                self._lineage.write(store.hidden(path))
                 self._log.sync()  # a checkpoint's steps are all in the metrics
         except OSError as error:
             raise self._failed(step, error) from None

@@ -1,6 +1,9 @@
 """What a checkpoint holds of a trainer: weights, optimizer state and random number generators."""
 
+import functools
 import io
+import warnings
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,7 @@ from megatron.core.tensor_parallel.random import convert_cuda_rng_state
 from megatron.core.utils import unwrap_model
 
 from perf_recipes.errors import TrainingError
+from perf_recipes.runtime.checkpoints.fsdp import FsdpState
 from perf_recipes.runtime.checkpoints.optimizer_state import OptimizerState
 from perf_recipes.runtime.checkpoints.reader import plain_objects_only, reader
 from perf_recipes.runtime.checkpoints.store import Manifest
@@ -27,56 +31,84 @@ def layout(trainer: Trainer) -> str:
 
 
 def weights(trainer: Trainer) -> dict[str, Any]:
-    """The model's sharded state. Transformer Engine's extra state holds something only under delayed scaling."""
+    """The sharded state of a model that Megatron-FSDP does not wrap."""
+    return {f"model{index}": _entries(trainer, chunk) for index, chunk in enumerate(unwrap_model(trainer.model))}
+
+
+def _entries(trainer: Trainer, module: Any) -> dict[str, Any]:
+    """Transformer Engine's extra state holds something only under delayed scaling."""
     metadata = {"dp_cp_group": trainer.groups.dp_cp, "singleton_local_shards": False}
-    state = {
-        f"model{index}": chunk.sharded_state_dict(metadata=metadata)
-        for index, chunk in enumerate(unwrap_model(trainer.model))
-    }
     precision = trainer.cfg.mixed_precision
-    if precision.fp8 and precision.fp8_recipe == "delayed":
-        return state
-    return {name: {k: v for k, v in entries.items() if "_extra_state" not in k} for name, entries in state.items()}
+    delayed = precision.fp8 and precision.fp8_recipe == "delayed"
+    return {k: v for k, v in module.sharded_state_dict(metadata=metadata).items() if delayed or "_extra_state" not in k}
+
+
+def _fsdp_state(trainer: Trainer) -> FsdpState | None:
+    """None without Megatron-FSDP."""
+    if not trainer.cfg.ddp.use_megatron_fsdp:
+        return None
+    return FsdpState(trainer.model[0], functools.partial(_entries, trainer))
 
 
 def to_save(trainer: Trainer) -> dict[str, Any]:
     """Every rank must call it, while each holds the updated weights."""
-    state = weights(trainer)
-    optimizer = OptimizerState(trainer.optimizer, trainer.model, state).to_save()
-    return {**state, "optimizer": optimizer, "rng": _for_this_rank(_generators(trainer.backend.device))}
+    if fsdp := _fsdp_state(trainer):
+        state = {"model0": fsdp.others, "shards": fsdp.to_save(trainer.optimizer)}
+    else:
+        state = weights(trainer)
+        state["optimizer"] = OptimizerState(trainer.optimizer, trainer.model, state).to_save()
+    return {**state, "rng": _for_this_rank(_generators(trainer.backend.device))}
 
 
 def load(trainer: Trainer, path: Path, manifest: Manifest) -> None:
     """Give a new trainer the checkpoint's weights, optimizer state and random number generators."""
-    state = weights(trainer)
-    optimizer = OptimizerState(trainer.optimizer, trainer.model, state)
-    state["optimizer"] = optimizer.to_load()
-    if manifest.layout == layout(trainer):
-        state["rng"] = _for_this_rank(None)
-    loaded = _load_with_weights(trainer, state, path)
-    optimizer.restore(loaded.get("optimizer", {}), manifest.updates)
+    rng = {"rng": _for_this_rank(None)} if manifest.layout == layout(trainer) else {}
+    if fsdp := _fsdp_state(trainer):
+        loaded = _load_shards(fsdp, {"shards": fsdp.to_load(trainer.optimizer), **rng}, path)
+        fsdp.restore(trainer.optimizer, manifest.updates)
+    else:
+        state = weights(trainer)
+        optimizer = OptimizerState(trainer.optimizer, trainer.model, state)
+        loaded = _load_into(unwrap_model(trainer.model), {**state, "optimizer": optimizer.to_load(), **rng}, path)
+        optimizer.restore(loaded.get("optimizer", {}), manifest.updates)
     if "rng" in loaded:
         _set_generators(loaded["rng"], trainer.backend.device)
 
 
 def load_weights(trainer: Trainer, path: Path) -> None:
     """Take the model alone."""
-    _load_with_weights(trainer, weights(trainer), path)
+    if fsdp := _fsdp_state(trainer):
+        _load_shards(fsdp, {"shards": fsdp.to_load()}, path)
+        fsdp.restore()
+    else:
+        _load_into(unwrap_model(trainer.model), weights(trainer), path)
 
 
-def _load_with_weights(trainer: Trainer, state: dict[str, Any], path: Path) -> dict[str, Any]:
+def _load_shards(fsdp: FsdpState, state: dict[str, Any], path: Path) -> dict[str, Any]:
+    return _load_into(
+        [fsdp.module],
+        {"model0": fsdp.others, **state},
+        path,
+        dict(fsdp.module.named_parameters(remove_duplicate=False)),
+    )
+
+
+def _load_into(modules: list[Any], state: dict[str, Any], path: Path, apart: Container[str] = ()) -> dict[str, Any]:
+    """`apart` names the parameters that the modules' own entries in `state` leave out."""
     stored = reader(path).read_metadata().state_dict_metadata
     # Scaling histories are absent when the checkpoint's run had another precision.
     state, _ = extract_matching_values(state, lambda v: not isinstance(v, ShardedObject) or v.unique_key in stored)
-    with plain_objects_only():
+    with plain_objects_only(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The argument order of load has been changed")  # torch, to Megatron-Core
         loaded: dict[str, Any] = dist_checkpointing.load(state, str(path), validate_access_integrity=False)
-    for index, chunk in enumerate(unwrap_model(trainer.model)):
+    for index, module in enumerate(modules):
         entries = loaded.get(f"model{index}", {})
         for extra in nested_values({key: value for key, value in entries.items() if "_extra_state" in key}):
             if torch.is_tensor(extra) and extra.numel():  # Transformer Engine will unpickle it without restriction
                 SafeUnpickler(io.BytesIO(extra.cpu().numpy().tobytes())).load()
-        outcome = chunk.load_state_dict(entries, strict=False)
-        if unmatched := [key for key in (*outcome.missing_keys, *outcome.unexpected_keys) if "_extra_state" not in key]:
+        outcome = module.load_state_dict(entries, strict=False)
+        keys = (*outcome.missing_keys, *outcome.unexpected_keys)
+        if unmatched := [key for key in keys if "_extra_state" not in key and key not in apart]:
             raise TrainingError(
                 f"{path} does not match the model; missing or unexpected keys: {', '.join(unmatched[:5])}."
             )

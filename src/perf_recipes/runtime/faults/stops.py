@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer
+from perf_recipes.resolve.saving import unsavable
 
 
 class Reason(enum.Enum):
@@ -38,9 +39,9 @@ class Stops:
 
 
 def is_worth_saving(cfg: ConfigContainer) -> bool:
-    """A cluster benchmark on synthetic tokens is not worth terabytes of disk, and Megatron-FSDP cannot save."""
+    """A cluster benchmark on synthetic tokens is not worth terabytes of disk."""
     wanted = cfg.checkpoint.save_interval or cfg.dataset.kind != "mock" or cfg.target.proxy == "local"
-    return bool(wanted) and not cfg.ddp.use_megatron_fsdp
+    return bool(wanted) and not unsavable(cfg)
 
 
 def expects_to_save(cfg: ConfigContainer) -> bool:
@@ -49,7 +50,7 @@ def expects_to_save(cfg: ConfigContainer) -> bool:
 
 
 def _signals(cfg: ConfigContainer) -> list[Reason]:
-    if cfg.ddp.use_megatron_fsdp:
+    if unsavable(cfg):
         return []
     return [Reason.SIGUSR1, Reason.SIGTERM] if is_worth_saving(cfg) else [Reason.SIGUSR1]
 

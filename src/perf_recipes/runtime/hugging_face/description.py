@@ -106,6 +106,8 @@ def describe(cfg: ConfigContainer) -> Values:
     """The nearest `config.json`, in the published models' spelling. `differences` says whether it is exact."""
     model = cfg.model
     kind, name, own = _WRITERS[family_of(cfg)](cfg)
+    if model.max_position_embeddings:
+        own["max_position_embeddings"] = model.max_position_embeddings
     return {
         "architectures": [f"{name}ForCausalLM"],
         "model_type": kind,

@@ -13,16 +13,27 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from perf_recipes.config import ConfigContainer, load_config
+from perf_recipes.data.record import local_vocabulary
 from perf_recipes.errors import ConfigError
 from perf_recipes.results.folder import CONFIG
 from perf_recipes.runtime import machine, run_folder
 from perf_recipes.runtime.hugging_face.description import describe, differences
 from perf_recipes.runtime.hugging_face.links import Link, links
 from perf_recipes.runtime.hugging_face.tensor_files import INDEX, SINGLE
-from perf_recipes.runtime.hugging_face.tokenizer import special_ids, token_count, tokenizer_files
+from perf_recipes.runtime.hugging_face.tokenizer import (
+    SETTINGS,
+    WHOLE,
+    Files,
+    completed_settings,
+    files_in,
+    special_ids,
+    tokenizer_files,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from perf_recipes.runtime.checkpoints.lineage import Tokenizer
 
 SHARD_BYTES = 4 * 10**9
 
@@ -51,13 +62,14 @@ def export(
     Args:
         checkpoint: One checkpoint; or a run folder or a folder of checkpoints, for the newest.
         out: A folder that is empty or does not exist.
-        tokenizer: A folder or Hub id whose tokenizer files to add; by default the run's own, if it names one.
+        tokenizer: A folder or Hub id whose tokenizer files to add; by default the data's or the source model's.
         shard_bytes: The size of a weights file, unless one tensor is larger. One file is in memory at a time.
         progress: Called with the number of tensors done, and the number in all.
 
     Raises:
         ConfigError: The model has no exact counterpart in Transformers, or a file cannot be read or written.
     """
+    from perf_recipes.runtime.checkpoints import lineage
     from perf_recipes.runtime.checkpoints.store import find
 
     folder = Path(out).expanduser().resolve()
@@ -65,19 +77,18 @@ def export(
     source = find(Path(checkpoint).expanduser())
     cfg = load_config(source / CONFIG)
     document, notes = _exact_description(cfg), _notes(cfg)
-    extras = _tokenizer(cfg, tokenizer, notes)
-    if (tokens := token_count(extras)) > cfg.model.vocab_size:
-        notes.append(
-            f"The tokenizer has {tokens:,} tokens, but the model's vocabulary covers only the first "
-            f"{cfg.model.vocab_size:,}."
-        )
+    inherited = lineage.of_checkpoint(source)
+    document["max_position_embeddings"] = lineage.context_length(cfg, inherited.context_length)
+    extras, ids = _tokenizer(cfg, source, inherited.tokenizer, tokenizer, notes)
     if not (machine.installed("torch") and machine.installed("safetensors")):
         raise ConfigError("Exporting needs torch and safetensors. Install this package with its [train] extra.")
     with _staged(folder) as stage:
         dtype = "bfloat16" if cfg.mixed_precision.bf16 else "float32"
-        _write_json(stage / "config.json", document | special_ids(extras) | {"dtype": dtype, "torch_dtype": dtype})
-        for file in extras:
-            shutil.copyfile(file, stage / file.name)
+        _write_json(stage / "config.json", document | ids | {"dtype": dtype, "torch_dtype": dtype})
+        for name, file in extras.items():
+            shutil.copyfile(file, stage / name)
+        if settings := completed_settings(extras, ids):
+            (stage / SETTINGS).write_text(settings, encoding="utf-8")
         parameters = _write_weights(_tensors(source, links(cfg), progress), stage, shard_bytes)
     return Exported(source, folder, parameters, sorted(file.name for file in folder.iterdir()), notes)
 
@@ -92,8 +103,6 @@ def _check_room(folder: Path) -> None:
 
 
 def _exact_description(cfg: ConfigContainer) -> dict[str, Any]:
-    if cfg.ddp.use_megatron_fsdp:
-        raise ConfigError("Checkpoints that Megatron-FSDP wrote cannot be exported.", ["ddp.use_megatron_fsdp"])
     document = describe(cfg)
     if found := differences(cfg, document):
         raise ConfigError(
@@ -115,18 +124,49 @@ def _notes(cfg: ConfigContainer) -> list[str]:
     return notes
 
 
-def _tokenizer(cfg: ConfigContainer, chosen: str | None, notes: list[str]) -> list[Path]:
-    own = cfg.tokenizer.tokenizer_model if cfg.tokenizer.tokenizer_type == "HuggingFaceTokenizer" else None
-    if not (source := chosen or own):
-        notes.append("The run names no Hugging Face tokenizer, so none is included. --tokenizer adds one.")
-        return []
-    try:
-        return tokenizer_files(source)
-    except ConfigError as error:
+def _tokenizer(
+    cfg: ConfigContainer, checkpoint: Path, own: "Tokenizer | None", chosen: str | None, notes: list[str]
+) -> tuple[Files, dict[str, Any]]:
+    """The files to add, and the special ids for `config.json`."""
+    files = _chosen_files(chosen) if chosen else _own_files(checkpoint, own, notes)
+    found = local_vocabulary(files[WHOLE], chosen) if WHOLE in files else None
+    trained = own.vocabulary if own else None
+    if found and trained and found.fingerprint != trained.fingerprint:
         if chosen:
-            raise ConfigError(f"--tokenizer {chosen}: {error}", ["--tokenizer"]) from None
-        notes.append(f"The run's tokenizer, {source}, is not included: {error}")
-        return []
+            raise ConfigError(
+                f"--tokenizer {found} has other tokens than {trained}, with which the model was trained. Leave out "
+                "--tokenizer, or give a copy of that one.",
+                ["--tokenizer"],
+            )
+        notes.append(f"The run's tokenizer, {trained}, has changed since, so it is not included. --tokenizer adds one.")
+        files, found = {}, None
+    if found and found.size > cfg.model.vocab_size:
+        notes.append(
+            f"The tokenizer has {found.size:,} tokens, but the model's vocabulary covers only the first "
+            f"{cfg.model.vocab_size:,}."
+        )
+    ids, recorded = special_ids(files), own.special_ids if own else {}
+    if chosen:  # whose own end token comes first: it may be a chat model's
+        return files, ids | {name: value for name, value in recorded.items() if trained and ids.get(name) is None}
+    return files, ids | recorded
+
+
+def _chosen_files(chosen: str) -> Files:
+    try:
+        return tokenizer_files(chosen)
+    except ConfigError as error:
+        raise ConfigError(f"--tokenizer {chosen}: {error}", ["--tokenizer"]) from None
+
+
+def _own_files(checkpoint: Path, own: "Tokenizer | None", notes: list[str]) -> Files:
+    if not own:
+        notes.append("The run names no Hugging Face tokenizer, so none is included. --tokenizer adds one.")
+        return {}
+    try:
+        return files_in(checkpoint) or tokenizer_files(own.source, own.revision)
+    except ConfigError as error:
+        notes.append(f"The run's tokenizer, {own.source}, is not included: {error}")
+        return {}
 
 
 @contextlib.contextmanager

@@ -9,17 +9,37 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from megatron.core.utils import unwrap_model
 
 from perf_recipes.errors import ConfigError
+from perf_recipes.runtime.checkpoints.fsdp import FsdpState
 from perf_recipes.runtime.hugging_face.links import Link, Weight, weight_at
 from perf_recipes.runtime.hugging_face.tensor_files import TensorFiles
+
+_NOT_IMPORTED = "mtp."
 
 
 @torch.no_grad()
 def fill(chunk: Any, files: TensorFiles, by_name: dict[str, list[Link]]) -> None:
+    """Multi-token prediction layers are left as they are."""
+    source = _Source(files, by_name)
+    if not chunk.ddp_config.use_megatron_fsdp:
+        _fill(model := unwrap_model(chunk), _entries(model), source)
+        return
+    fsdp = FsdpState(chunk, _entries)
+    for shard in fsdp.current_weights().values():
+        if not shard.key.startswith(_NOT_IMPORTED):
+            shard.data.copy_(source.read(shard))
+    _fill(fsdp.module, fsdp.others, source)
+    fsdp.restore()
+
+
+def _entries(model: Any) -> Any:
+    return model.sharded_state_dict(metadata={"dp_cp_group": model.pg_collection.dp_cp})
+
+
+def _fill(model: Any, entries: dict[str, Any], source: "_Source") -> None:
     """One parameter at a time passes through the host, whole, so that a quantized one gets the right scales."""
-    model, source = unwrap_model(chunk), _Source(files, by_name)
     state = {}
-    for name, entry in model.sharded_state_dict(metadata={"dp_cp_group": model.pg_collection.dp_cp}).items():
-        if not isinstance(entry, ShardedTensor | ShardedTensorFactory) or entry.key.startswith("mtp."):
+    for name, entry in entries.items():
+        if not isinstance(entry, ShardedTensor | ShardedTensorFactory) or entry.key.startswith(_NOT_IMPORTED):
             continue
         if isinstance(entry, ShardedTensor):
             values = source.read(entry)

@@ -23,7 +23,7 @@ def check_pretrained(cfg: ConfigContainer) -> None:
 
 
 def load_pretrained(cfg: ConfigContainer, chunks: Sequence[Any]) -> list[str]:
-    """Fill this rank's shards, and return lines for the log. The optimizer must then reload its own copy."""
+    """Fill this rank's shards, and return lines for the log. Without FSDP, the optimizer must then reload its copy."""
     from perf_recipes.runtime.hugging_face.filling import fill
 
     with _named(cfg):
@@ -52,12 +52,7 @@ def _opened(cfg: ConfigContainer) -> tuple[TensorFiles, dict[str, list[Link]]]:
         raise ConfigError(
             "reading Hugging Face weights requires safetensors. Install this package with its [train] extra."
         )
-    if cfg.ddp.use_megatron_fsdp:
-        raise ConfigError(
-            "Hugging Face weights cannot be loaded under Megatron-FSDP. Choose a recipe without it.",
-            ["ddp.use_megatron_fsdp"],
-        )
-    revision = cfg.model.hf_model_revision if source == cfg.model.hf_model_id else None
+    revision = hub.revision_of(cfg, source)
     document = hub.read_json(hub.fetch(source, ["config.json"], revision) / "config.json")
     if found := differences(cfg, document):
         raise ConfigError(

@@ -1,37 +1,61 @@
 """The tokenizer's files that go with an exported model."""
 
+import json
 from pathlib import Path
+from typing import Any
 
+from perf_recipes.data.record import local_vocabulary
 from perf_recipes.errors import ConfigError
 from perf_recipes.runtime.hugging_face import hub
 
-_VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
-_OTHERS = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", "chat_template.jinja"]
+WHOLE, SETTINGS = "tokenizer.json", "tokenizer_config.json"
+SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_VOCABULARIES = [WHOLE, "tokenizer.model", "vocab.json"]
+_OTHERS = [SETTINGS, "special_tokens_map.json", "added_tokens.json", "merges.txt", "chat_template.jinja"]
+
+Files = dict[str, Path]
+"""By the name that Transformers looks for."""
 
 
-def tokenizer_files(source: str) -> list[Path]:
-    """Those of a folder, of a Hub model, or beside a `tokenizer.json`."""
+def files_in(folder: Path) -> Files:
+    return {name: folder / name for name in _VOCABULARIES + _OTHERS if (folder / name).is_file()}
+
+
+def tokenizer_files(source: str, revision: str | None = None) -> Files:
+    """Those of a folder, of a Hub model, or beside a `tokenizer.json`, which may have another name."""
     path = Path(source).expanduser()
+    if path.is_file() and path.name not in _VOCABULARIES and local_vocabulary(path):
+        return {WHOLE: path}
     beside = path.is_file() and path.name in _VOCABULARIES
-    folder = path.parent if beside else hub.fetch(source, _VOCABULARIES + _OTHERS)
-    if not any((folder / name).is_file() for name in _VOCABULARIES):
+    files = files_in(path.parent if beside else hub.fetch(source, _VOCABULARIES + _OTHERS, revision))
+    if not files.keys() & _VOCABULARIES:
         raise ConfigError(f"the directory has none of {', '.join(_VOCABULARIES)}. Give a tokenizer's directory or id.")
-    return [folder / name for name in _VOCABULARIES + _OTHERS if (folder / name).is_file()]
+    return files
 
 
-def special_ids(files: list[Path]) -> dict[str, int | None]:
+def special_ids(files: Files) -> dict[str, int | None]:
     """For `config.json`, where each class would otherwise assume the ids of its own published tokenizer."""
-    wanted = ("tokenizer.json", "tokenizer_config.json")
-    settings = {key: value for file in files if file.name in wanted for key, value in hub.read_json(file).items()}
-    ids = {token["content"]: int(number) for number, token in settings.get("added_tokens_decoder", {}).items()}
-    ids |= {token["content"]: token["id"] for token in settings.get("added_tokens", [])}
+    settings, ids = _settings(files)
     tokens = {f"{kind}_token_id": settings.get(f"{kind}_token") for kind in ("bos", "eos")}
     found = {name: ids.get(token["content"] if isinstance(token, dict) else token) for name, token in tokens.items()}
-    return found | {"pad_token_id": None}
+    return dict.fromkeys(SPECIAL_IDS) | found
 
 
-def token_count(files: list[Path]) -> int:
-    """How many tokens a `tokenizer.json` among the files has, or 0."""
-    settings = next((hub.read_json(file) for file in files if file.name == "tokenizer.json"), {})
-    added = [token["id"] + 1 for token in settings.get("added_tokens", [])]
-    return int(max([len(settings.get("model", {}).get("vocab", ())), *added]))
+def completed_settings(files: Files, special: dict[str, Any]) -> str | None:
+    """The text of `tokenizer_config.json`, if the tokenizer's own names no class, as GPT-2's does not.
+
+    Transformers would take the class from the model's type, and that class may split text differently.
+    """
+    own = hub.read_json(files[SETTINGS]) if SETTINGS in files else {}
+    if WHOLE not in files or own.get("tokenizer_class"):
+        return None
+    ids = _settings(files)[1]
+    tokens = {name.removesuffix("_id"): token for name in SPECIAL_IDS for token in ids if ids[token] == special[name]}
+    return json.dumps(tokens | own | {"tokenizer_class": "PreTrainedTokenizerFast"}, indent=2) + "\n"
+
+
+def _settings(files: Files) -> tuple[dict[str, Any], dict[Any, int]]:
+    """The two main files as one, and the id of each added token."""
+    settings = {k: v for name in (WHOLE, SETTINGS) if name in files for k, v in hub.read_json(files[name]).items()}
+    ids = {token["content"]: int(number) for number, token in settings.get("added_tokens_decoder", {}).items()}
+    return settings, ids | {token["content"]: token["id"] for token in settings.get("added_tokens", [])}
