@@ -11,7 +11,7 @@ from perf_recipes.config import ConfigContainer
 from perf_recipes.config.idioms import split_blend
 from perf_recipes.config.storage import partial_settings
 from perf_recipes.errors import ConfigError
-from perf_recipes.resolve import features, pretrain, recipe_file, retarget, saving, shape, training
+from perf_recipes.resolve import features, pretrain, recipe_file, retarget, saving, shape, tokens, training
 from perf_recipes.resolve.conflicts import settle_conflicts
 from perf_recipes.resolve.environment import derive_environment
 from perf_recipes.resolve.flags import DATA_KINDS, KEY_FLAGS, Parser, add_flags, parse_args
@@ -230,15 +230,16 @@ def _follow(resolution: Resolution, world_size: int | None, environ: Mapping[str
     features.follow_data(resolution)
     if pretrain.becomes_pretraining(resolution):
         pretrain.leave_benchmark(resolution)
+    tokens.follow_tokenizer(resolution)
     if resolution.is_typed("target.proxy") and resolution.config.target.proxy == "local":
         _shrink(resolution, world_size)
     elif resolution.is_typed("target.proxy") and resolution.config.target.proxy == "cluster":
         from perf_recipes.resolve.cluster_proxy import shrink_to_cluster
 
         shrink_to_cluster(resolution)
+    tokens.follow_sequence(resolution)
     shape.follow_depth(resolution)
     shape.follow_parallelism(resolution)
-    saving.leave_fsdp(resolution)
     retarget.follow_gpu(resolution)
     features.follow_typed_features(resolution)
     settle_conflicts(resolution)
