@@ -7,7 +7,7 @@ from perf_recipes.deepseek.common import deepseek_v3
 from perf_recipes.gpt_oss.common import gpt_oss_20b
 from perf_recipes.llama.common import llama3_8b
 from perf_recipes.nemotronh.common import nemotron_3_nano
-from perf_recipes.qwen.common import qwen3_30b_a3b
+from perf_recipes.qwen.common import qwen3_30b_a3b, qwen3_next_80b_a3b
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,22 @@ def _qwen(hidden: int) -> ConfigContainer:
     return cfg
 
 
+def _qwen_next(hidden: int) -> ConfigContainer:
+    cfg = qwen3_next_80b_a3b()
+    cfg.model.update(
+        num_layers=4,
+        linear_attention_freq=4,
+        linear_num_key_heads=hidden // 128,
+        linear_num_value_heads=hidden // 64,
+        num_attention_heads=hidden // 128,
+        num_query_groups=max(hidden // 1024, 1),
+        num_moe_experts=64,
+        moe_ffn_hidden_size=hidden // 4,
+        moe_shared_expert_intermediate_size=hidden // 4,
+    )
+    return cfg
+
+
 def _gpt_oss(hidden: int) -> ConfigContainer:
     cfg = gpt_oss_20b()
     cfg.model.update(
@@ -92,7 +108,14 @@ def _gpt_oss(hidden: int) -> ConfigContainer:
     return cfg
 
 
-FAMILIES = {"llama": _llama, "deepseek": _deepseek, "nemotronh": _nemotronh, "qwen": _qwen, "gpt_oss": _gpt_oss}
+FAMILIES = {
+    "llama": _llama,
+    "deepseek": _deepseek,
+    "nemotronh": _nemotronh,
+    "qwen": _qwen,
+    "qwen_next": _qwen_next,
+    "gpt_oss": _gpt_oss,
+}
 
 
 def benchmark_config(family: str, size: Size, bf16: bool) -> ConfigContainer:

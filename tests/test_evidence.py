@@ -17,7 +17,7 @@ def at(document, key):
 
 
 @pytest.mark.parametrize(
-    "case", [c for c in CASES if c["topic"] in ("verdicts", "checks")], ids=lambda case: case["id"]
+    "case", [c for c in CASES if c["topic"] in ("verdicts", "checks", "models")], ids=lambda case: case["id"]
 )
 def test_case(case, capsys, monkeypatch):
     monkeypatch.chdir(FOLDER)

@@ -75,6 +75,16 @@ _QWEN = {
     "rope_theta": 1000000.0,
     "max_position_embeddings": 40960,
 }
+_QWEN_NEXT = _QWEN | {
+    "architectures": ["Qwen3NextForCausalLM"],
+    "model_type": "qwen3_next",
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "rope_theta": 10000000,
+    "max_position_embeddings": 262144,
+}
 _GPT_OSS = {
     "architectures": ["GptOssForCausalLM"],
     "model_type": "gpt_oss",
@@ -152,6 +162,7 @@ MODELS = {
     "deepseek-ai/DeepSeek-V3": _sized(_DEEPSEEK, 61, 7168, 18432, 128),
     "Qwen/Qwen3-30B-A3B": _sized(_QWEN, 48, 2048, 6144, 32, moe_intermediate_size=768),
     "Qwen/Qwen3-235B-A22B": _sized(_QWEN, 94, 4096, 12288, 64, moe_intermediate_size=1536),
+    "Qwen/Qwen3-Next-80B-A3B-Instruct": _sized(_QWEN_NEXT, 48, 2048, 5120, 16),
     "openai/gpt-oss-20b": _sized(_GPT_OSS, 24, 2880, 2880, 64, num_local_experts=32),
     "openai/gpt-oss-120b": _sized(_GPT_OSS, 36, 2880, 2880, 64, num_local_experts=128),
     NANO: _nemotron("MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME", 2688, 1856, 32) | _OF_NANO,

@@ -34,6 +34,7 @@ COVERING = [
     "qwen3_235b_a22b_pretrain_64gpu_b200_fp8cs",
     "qwen3_30b_a3b_pretrain_16gpu_h100_fp8ds",
     "qwen3_30b_a3b_pretrain_32gpu_h100_fp8sc_dev",
+    "qwen3_next_80b_a3b_pretrain_64gpu_gb300_fp8mx",
 ]
 """Between them they have every one of the catalogue's `traits`."""
 
@@ -49,6 +50,7 @@ def traits(cfg: ConfigContainer) -> Iterator[str]:
     yield f"graph {model.cuda_graph_impl}"
     features = {
         "optimizer graph": cfg.get("optimizer.optimizer_cuda_graph"),
+        "gated delta net": model.linear_attention_freq,
         "tensor parallel": model.tensor_model_parallel_size > 1,
         "context parallel": model.context_parallel_size > 1,
         "expert parallel": model.expert_model_parallel_size > 1,

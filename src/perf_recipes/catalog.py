@@ -138,13 +138,19 @@ def find_recipe(model: str, gpu: str, precision: str, variant: str | None = None
             where = model if part == "gpu" else f"{model} on {gpu}"
             message = f"There is no recipe for {where} with {flag} {wanted or 'none'}. Choose from {', '.join(offered)}"
             if part != "variant":
-                nearest = min(found, key=lambda r: _distance(r, gpu, precision, num_gpus)).name
+                nearest = closest_recipe(model, gpu, precision, num_gpus)
                 message += (
                     f", or retarget one, untuned: --recipe {nearest} -g {gpu} -c {precision.replace('fp8', 'fp8_')}"
                 )
             raise ConfigError(f"{message}.", [flag])
         found = [recipe for recipe in found if getattr(recipe, part) == wanted]
     return max(found, key=lambda r: (r.num_gpus == num_gpus, r.num_gpus in _FULL_SCALE.get(model, ()), r.num_gpus)).name
+
+
+def closest_recipe(model: str, gpu: str, precision: str, num_gpus: int | None) -> str:
+    """The model's recipe that needs the least retargeting."""
+    found = (recipe for recipe in list_recipes() if recipe.model == model)
+    return min(found, key=lambda recipe: _distance(recipe, gpu, precision, num_gpus)).name
 
 
 def _distance(recipe: RecipeName, gpu: str, precision: str, num_gpus: int | None) -> tuple[float, ...]:

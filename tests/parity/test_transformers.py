@@ -9,12 +9,16 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from support import tiny
 from support.kernels import assert_close
 from support.runs import trainer
 from support.same_weights import set_weights
 from support.transformers_models import transformers_model
-from support.transformers_weights import layer_to_transformers, to_transformers
+from support.transformers_weights import layer_to_transformers, to_transformers, weights_to_transformers
+
+from perf_recipes.config import parameter_count
+from perf_recipes.qwen.common import qwen3_next_80b_a3b
 
 TOLERANCE = 1e-4
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.device)])
@@ -30,6 +34,10 @@ MODELS = {
     "nemotron-h": (tiny.hybrid, {"moe_latent_size": None, "calculate_per_token_loss": False}),
     "nemotron-h with latent moe": (tiny.hybrid, {}),
     "qwen3": (tiny.qwen, {}),
+    "qwen3-next": (tiny.qwen_next, {"kv_channels": 16}),
+    "qwen2": (tiny.llama, {"add_qkv_bias": True, "window_size": [19, 0], "window_attn_skip_freq": [0, 0, 1, 1]}),
+    "mistral": (tiny.llama, {"window_size": [19, 0]}),
+    "mixtral": (tiny.qwen, {"qk_layernorm": False}),
     "gpt-oss": (tiny.gpt_oss, {"kv_channels": 64}),  # the real head size, which decides what YaRN scales
     "gpt-oss where the clamp bites": (tiny.gpt_oss, {"kv_channels": 64, "activation_func_clamp_value": 0.5}),
 }
@@ -65,7 +73,7 @@ def train_one_step(cfg, device):
 
 def twin(cfg, weights):
     model = transformers_model(cfg, attn_implementation="eager", experts_implementation="eager")
-    converted = to_transformers(weights, cfg.model)
+    converted = weights_to_transformers(weights, cfg.model)
     if cfg.model.share_embeddings_and_output_weights:
         converted["lm_head.weight"] = converted["model.embed_tokens.weight"]
     model.load_state_dict(converted)
@@ -95,6 +103,14 @@ def test_logits_loss_and_gradients(name, device):
     assert_same_gradients(to_transformers(gradients, cfg.model), reference)
 
 
+def test_qwen3_next_has_the_parameters_of_transformers_default_config():
+    cfg = qwen3_next_80b_a3b()
+    cfg.model.mtp_num_layers = 0
+    with torch.device("meta"):
+        published = transformers.AutoModelForCausalLM.from_config(transformers.Qwen3NextConfig())
+    assert parameter_count(cfg) == published.num_parameters()
+
+
 def within(prefix, tensors):
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
@@ -106,7 +122,8 @@ class PlainMtpLayer(torch.nn.Module):
         super().__init__()
         self.model, self.rotary = cfg.model, getattr(reference.model, "rotary_emb", None)
         width, eps = cfg.model.hidden_size, cfg.model.layernorm_epsilon
-        self.enorm, self.hnorm, self.final_layernorm = (torch.nn.RMSNorm(width, eps) for _ in range(3))
+        norm = type(reference.model.norm) if cfg.model.layernorm_zero_centered_gamma else torch.nn.RMSNorm
+        self.enorm, self.hnorm, self.final_layernorm = (norm(width, eps) for _ in range(3))
         self.eh_proj = torch.nn.Linear(2 * width, width, bias=False)
         pattern = cfg.model.hybrid_layer_pattern
         like = [pattern.index(symbol) for symbol in cfg.model.mtp_hybrid_override_pattern] if pattern else [-1]
@@ -135,7 +152,7 @@ class PlainMtpLayer(torch.nn.Module):
 @DEVICES
 @pytest.mark.parametrize(
     ("name", "depths", "repeated"),
-    [("deepseek", 1, False), ("deepseek", 2, False), ("nemotron-h with latent moe", 2, True)],
+    [("deepseek", 1, False), ("qwen3-next", 1, False), ("deepseek", 2, False), ("nemotron-h with latent moe", 2, True)],
 )
 def test_multi_token_prediction(name, depths, repeated, device):
     cfg = config(name, mtp_num_layers=depths, mtp_use_repeated_layer=repeated)

@@ -218,8 +218,10 @@ def test_resolved_values_and_environment(name):
 @each_recipe
 def test_counts(name):
     recipe, cfg = upstream()[name], load_recipe(name)
-    model = recipe["model"]
+    model = recipe["model"] or {}
     assert config.flops_per_token(cfg) == model.get("flops_per_token_true_mamba_width", recipe["flops_per_token"])
+    if not model:  # Its count is held to Transformers', in tests/parity.
+        return
     assert cfg.model.hf_model_id == model["hf_id"]
     if not cfg.target.proxy:  # The published count is of the released model without MTP, with its routers' biases.
         cfg.model.update(

@@ -29,6 +29,8 @@ def shallow(name):
         words.append(f"model.num_layers={layers}")
         if "E" in symbols and "-" in symbols:
             words.append(f"model.moe_layer_freq=[0{',1' * (layers - 1)}]")
+        if "G" in symbols:
+            words.append("model.linear_attention_freq=2")
     for key in ("cpu_offloading_num_layers", "recompute_num_layers", "num_layers_at_end_in_bf16"):
         if (cfg.get(f"model.{key}") or 0) > 1:
             words.append(f"model.{key}=1")

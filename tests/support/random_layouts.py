@@ -4,13 +4,14 @@ import functools
 import random
 
 from perf_recipes.checks import check
-from perf_recipes.config.layers import decoder_symbols
+from perf_recipes.config.layers import decoder_symbols, has_delta_net
 from perf_recipes.resolve import Resolution, derive
 from support import same_weights, tiny
 from support.runs import on_ranks
 
 TOLERANCE = 1e-4
 _RECOMPUTABLE = ["core_attn", "layernorm", "mlp", "moe", "moe_act", "mla_up_proj", "shared_experts"]
+_OF_DELTA_NETS = ["gdn", "gdn_norm_out"]
 
 
 def _architecture(chance):
@@ -51,7 +52,9 @@ def _layout(chance, cfg):
         symbols = f"E{'t' * model.num_layers}{'m' * (model.mtp_num_layers or 0)}L"
         settings["pipeline_model_parallel_layout"] = _split(chance, symbols, pp * (vp or 1))
     if (recompute := chance.choice([None, "selective", "block", "uniform"])) == "selective":
-        settings["recompute_modules"] = chance.sample(_RECOMPUTABLE, chance.randint(1, 2))
+        settings["recompute_modules"] = chance.sample(
+            _RECOMPUTABLE + _OF_DELTA_NETS * has_delta_net(cfg), chance.randint(1, 2)
+        )
     elif recompute:
         settings |= {"recompute_granularity": "full", "recompute_method": recompute, "recompute_num_layers": 1}
     return ranks, settings

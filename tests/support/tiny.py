@@ -5,7 +5,7 @@ from perf_recipes.deepseek.common import deepseek_v3
 from perf_recipes.gpt_oss.common import gpt_oss_20b
 from perf_recipes.llama.common import llama3_8b
 from perf_recipes.nemotronh.common import nemotron_3_super
-from perf_recipes.qwen.common import qwen3_30b_a3b
+from perf_recipes.qwen.common import qwen3_30b_a3b, qwen3_next_80b_a3b
 
 
 def _shrink(cfg, **model):
@@ -79,11 +79,28 @@ def qwen():
     return _shrink(qwen3_30b_a3b(), **_EXPERTS | {"moe_shared_expert_intermediate_size": None}, moe_router_topk=2)
 
 
+def qwen_next():
+    sizes = {
+        "linear_num_key_heads": 4,
+        "linear_num_value_heads": 8,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 4,
+    }
+    return _shrink(qwen3_next_80b_a3b(), **_EXPERTS, **sizes, linear_attention_freq=[1, 1, 1, 0], moe_router_topk=2)
+
+
 def gpt_oss():
     return _shrink(gpt_oss_20b(), num_moe_experts=4, moe_ffn_hidden_size=48, moe_router_topk=2, window_size=[6, 0])
 
 
-FAMILIES = {"llama": llama, "deepseek": deepseek, "hybrid": hybrid, "qwen": qwen, "gpt-oss": gpt_oss}
+FAMILIES = {
+    "llama": llama,
+    "deepseek": deepseek,
+    "hybrid": hybrid,
+    "qwen": qwen,
+    "gpt-oss": gpt_oss,
+    "qwen-next": qwen_next,
+}
 
 
 def with_fsdp(cfg, strategy="optim_grads_params"):

@@ -30,6 +30,10 @@ def transformers_config(cfg):
         return _deepseek_v3(model, common)
     if model.softmax_type == "learnable":
         return _gpt_oss(model, common)
+    if model.experimental_attention_variant:
+        return _qwen3_next(model, common)
+    if model.num_moe_experts and not model.qk_layernorm:
+        return _mixtral(model, common)
     return _qwen3(model, common) if model.num_moe_experts else _llama(model, common)
 
 
@@ -45,7 +49,13 @@ def _routing(model):
 
 
 def _llama(model, common):
-    return transformers.LlamaConfig(
+    kind = transformers.Qwen2Config if model.add_qkv_bias else transformers.LlamaConfig
+    if model.window_size and model.add_qkv_bias:
+        full = model.window_attn_skip_freq.index(1)
+        common |= {"use_sliding_window": True, "sliding_window": model.window_size[0] + 1, "max_window_layers": full}
+    elif model.window_size:
+        kind, common = transformers.MistralConfig, common | {"sliding_window": model.window_size[0] + 1}
+    return kind(
         **common,
         head_dim=model.kv_channels,
         max_position_embeddings=model.seq_length,
@@ -62,6 +72,32 @@ def _qwen3(model, common):
         moe_intermediate_size=model.moe_ffn_hidden_size,
         norm_topk_prob=True,
         rope_parameters={"rope_type": "default", "rope_theta": 1e6},
+    )
+
+
+def _mixtral(model, common):
+    return transformers.MixtralConfig(
+        **common | {"intermediate_size": model.moe_ffn_hidden_size},
+        head_dim=model.kv_channels,
+        num_local_experts=model.num_moe_experts,
+        num_experts_per_tok=model.moe_router_topk,
+    )
+
+
+def _qwen3_next(model, common):
+    # Its defaults are the published share of rotated channels, and full attention in every fourth layer.
+    return transformers.Qwen3NextConfig(
+        **common,
+        head_dim=model.kv_channels,
+        linear_num_key_heads=model.linear_num_key_heads,
+        linear_num_value_heads=model.linear_num_value_heads,
+        linear_key_head_dim=model.linear_key_head_dim,
+        linear_value_head_dim=model.linear_value_head_dim,
+        num_experts=model.num_moe_experts,
+        num_experts_per_tok=model.moe_router_topk,
+        moe_intermediate_size=model.moe_ffn_hidden_size,
+        shared_expert_intermediate_size=model.moe_shared_expert_intermediate_size,
+        rope_parameters={"rope_type": "default", "rope_theta": 1e7},
     )
 
 

@@ -22,6 +22,10 @@ MODELS = {
     "nemotron-h": (tiny.hybrid, {"hybrid_layer_pattern": "M-*-", "num_moe_experts": None, "mtp_num_layers": 0}),
     "nemotron 3": (tiny.hybrid, {}),
     "qwen3": (tiny.qwen, {}),
+    "qwen3-next": (tiny.qwen_next, {"kv_channels": 16}),
+    "qwen2": (tiny.llama, {"add_qkv_bias": True, "window_size": [7, 0], "window_attn_skip_freq": [0, 0, 1, 1]}),
+    "mistral": (tiny.llama, {"window_size": [7, 0]}),
+    "mixtral": (tiny.qwen, {"qk_layernorm": False}),
     "gpt-oss": (tiny.gpt_oss, {"kv_channels": 64, "moe_ffn_hidden_size": 64}),
     "gpt-oss without yarn": (tiny.gpt_oss, {"position_embedding_type": "rope"}),
 }

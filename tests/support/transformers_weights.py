@@ -22,6 +22,8 @@ _RENAMES = {
     "mlp.experts.linear_fc2.weight": "mlp.experts.down_proj",
     "mlp.shared_experts.linear_fc2.": "mlp.shared_experts.down_proj.",
     "mlp.linear_fc2.": "mlp.down_proj.",
+    "self_attention.out_norm.": "linear_attn.norm.",
+    **{f"self_attention.{name}": f"linear_attn.{name}" for name in ("A_log", "dt_bias", "conv1d.", "out_proj.")},
     "mixer.conv1d_": "mixer.conv1d.",
 }
 _GROUPED_QUERY_RENAMES = {
@@ -62,11 +64,20 @@ def _pieces(name, tensor, model):
     if name.startswith("self_attention.linear_qkv."):
         # Megatron-Core stores one group after another: its query heads, then its key, then its value.
         groups = tensor.view(model.num_query_groups, -1, model.kv_channels, *tensor.shape[1:])
-        parts = groups.split([groups.shape[1] - 2, 1, 1], dim=1)
+        parts = list(groups.split([groups.shape[1] - 2, 1, 1], dim=1))
+        if model.attention_output_gate:  # The gates follow the group's queries. Transformers has each after its own.
+            parts[0] = torch.stack(parts[0].chunk(2, dim=1), dim=2).flatten(1, 2)
         ending = name.rpartition(".")[2]
         return [
             (f"self_attn.{kind}_proj.{ending}", part.flatten(0, 2)) for kind, part in zip("qkv", parts, strict=True)
         ]
+    if name == "self_attention.in_proj.weight":
+        return _delta_net_projections(tensor, model)
+    if model.moe_shared_expert_gate and name.startswith("mlp.shared_experts."):
+        if name.endswith("gate_weight"):
+            return [("mlp.shared_expert_gate.weight", tensor)]
+        pieces = _pieces(name.replace("shared_experts.", ""), tensor, model)
+        return [(theirs.replace("mlp.", "mlp.shared_expert."), piece) for theirs, piece in pieces]
     if model.softmax_type == "learnable" and name.startswith("mlp."):
         return [_gpt_oss_mlp(name, tensor)]
     if name == "mlp.experts.linear_fc1.weight":
@@ -79,6 +90,26 @@ def _pieces(name, tensor, model):
         if name.startswith(ours):
             return [(theirs + name.removeprefix(ours), tensor)]
     return [(name, tensor)]
+
+
+def _delta_net_projections(tensor, model):
+    """Megatron-Core has all queries, then all keys, and so on. Transformers has all of a key head's rows together."""
+    heads = model.linear_num_value_heads
+    keys, values = model.linear_num_key_heads * model.linear_key_head_dim, heads * model.linear_value_head_dim
+    parts = [
+        part.unflatten(0, (model.linear_num_key_heads, -1))
+        for part in tensor.split([keys, keys, values, values, heads, heads])
+    ]
+    return [
+        ("linear_attn.in_proj_qkvz.weight", torch.cat(parts[:4], 1).flatten(0, 1)),
+        ("linear_attn.in_proj_ba.weight", torch.cat(parts[4:], 1).flatten(0, 1)),
+    ]
+
+
+def weights_to_transformers(weights, model):
+    """Weights differ in one more way than gradients: the delta net's output norm is not centred on zero there."""
+    converted = to_transformers(weights, model)
+    return {name: tensor + 1 if "linear_attn.norm." in name else tensor for name, tensor in converted.items()}
 
 
 def _gpt_oss_mlp(name, tensor):

@@ -17,6 +17,7 @@ _PROFILERS = "profiling.use_pytorch_profiler profiling.use_nsys_profiler profili
 _SWITCHES = {
     " ".join(MASKS): (EOD_ID,),
     "model.window_size": keys_of(model="window_attn_skip_freq"),
+    "model.experimental_attention_variant": keys_of(model="linear_attention_freq"),
     "model.rope_scaling": keys_of(model="rope_scaling_factor"),
     "model.gated_linear_unit": keys_of(model="activation_func_clamp_value glu_linear_offset moe_mlp_glu_*"),
     "model.use_mup": keys_of(model="mup_*"),

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from perf_recipes.checks.needs import HOPPER
 from perf_recipes.config import GPUS, ConfigContainer
 from perf_recipes.config.arithmetic import CP
 from perf_recipes.config.documents import ATTENTION, EOD_ID, LOSS, POSITIONS, masks
 from perf_recipes.findings import Problem, Rule, setting
+from perf_recipes.resolve.needs import HOPPER
 
 END_OF_DOCUMENT = Rule("end-of-document", "policy", forceable=False)
 DOCUMENT_MASK = Rule("document-mask", "policy", forceable=False)

@@ -17,6 +17,7 @@ _MODULES = {
     ("-", "dense MLP"): "mlp",
     ("E", "MoE"): "moe moe_act moe_router moe_preprocess shared_experts expert_fc1 fused_group_mlp",
     ("M", "Mamba"): "mamba",
+    ("G", "gated delta net"): "gdn gdn_norm_out",
 }
 """By a layer's symbol and name, its entries in those lists."""
 

@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 
 from perf_recipes.checks.companions import companions
 from perf_recipes.config import ConfigContainer
+from perf_recipes.config.layers import has_delta_net
 from perf_recipes.config.megatron import foreign_settings
 from perf_recipes.config.standing import IGNORED, Ignored, keys_of
 from perf_recipes.findings import Problem, Rule, setting
@@ -41,9 +42,15 @@ def problems(resolution: Resolution, spec: ModelSpec) -> Iterator[Problem]:
 def _unsupported(cfg: ConfigContainer) -> Iterator[tuple[str, str]]:
     """Changes to the model or its training that another kind of model would make, and this one would not."""
     model, hybrid, latent = cfg.model, cfg.model.hybrid_layer_pattern is not None, cfg.model.multi_latent_attention
-    odd_heads = cfg.get("model.attention_output_gate") or model.num_query_groups < model.tensor_model_parallel_size
+    odd_heads = model.attention_output_gate or model.num_query_groups < model.tensor_model_parallel_size
     for names, applies, why in (
         ("moe_shortcut_connection enable_mhc_connections", not hybrid, "only hybrid models implement it"),
+        (
+            "experimental_attention_variant",
+            not has_delta_net(cfg),
+            "only the gated delta net is built here, in a transformer with model.linear_attention_freq",
+        ),
+        ("attention_output_gate", latent, "latent attention has no output gate"),
         ("rope_scaling", hybrid, "hybrid models do not read it"),
         (
             "multi_latent_attention",

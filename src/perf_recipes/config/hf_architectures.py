@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from perf_recipes.config.container import ConfigContainer
+from perf_recipes.config.layers import has_delta_net
 from perf_recipes.config.model import MAX_LAYERS
 from perf_recipes.config.values import Size, conform
 from perf_recipes.errors import ConfigError
@@ -20,7 +21,14 @@ def family_of(cfg: ConfigContainer) -> str:
         return "Nemotron MoE" if model.num_moe_experts else "Nemotron-H"
     if model.multi_latent_attention:
         return "DeepSeek-V3"
+    if has_delta_net(cfg):
+        return "Qwen3-Next"
     return "GPT-OSS" if model.softmax_type == "learnable" else "Qwen3 MoE" if model.num_moe_experts else "Llama"
+
+
+def is_mixtral(cfg: ConfigContainer) -> bool:
+    """Whether Transformers knows it by that name, among the models with Qwen3's kinds of layer."""
+    return family_of(cfg) == "Qwen3 MoE" and not cfg.model.qk_layernorm
 
 
 def architecture(hf: Values) -> tuple[str, Values]:
@@ -34,7 +42,7 @@ def architecture(hf: Values) -> tuple[str, Values]:
         return _READERS[kind](hf)
     except KeyError as error:
         raise ConfigError(f"its config.json lacks {error}. Add it.") from None
-    except (TypeError, AttributeError) as error:
+    except (TypeError, AttributeError, ZeroDivisionError) as error:
         raise ConfigError(f"its config.json has a value of the wrong type ({error}). Correct it.") from None
 
 
@@ -81,8 +89,25 @@ def _shared(hf: Values, activation: str = "hidden_act") -> Values:
     }
 
 
+def _windows(hf: Values) -> Values:
+    """Mistral and Mixtral have a window in every layer. Qwen has a switch, and full attention in its first layers."""
+    kind, depth = hf["model_type"], _depth(hf)
+    size = hf.get("sliding_window", 4096 if kind != "mixtral" else None)
+    if not size or not (kind in ("mistral", "mixtral") or (kind != "llama" and hf.get("use_sliding_window"))):
+        return {"window_size": None}
+    full = hf.get("max_window_layers", 28) if kind in ("qwen2", "qwen3") else 0
+    named = hf.get("layer_types") if kind in ("qwen2", "qwen3") else None
+    mask = [int(name == "sliding_attention") for name in named] if named else [int(n >= full) for n in range(depth)]
+    if not any(mask):
+        return {"window_size": None}
+    return {
+        "window_size": [conform("sliding_window", size, Size) - 1, 0],
+        "window_attn_skip_freq": None if all(mask) else mask,
+    }
+
+
 def _transformer(hf: Values, *scalings: str, biases: bool = False) -> Values:
-    for name in () if biases else ("attention_bias", "mlp_bias", "use_sliding_window"):
+    for name in () if biases else ("attention_bias", "mlp_bias"):
         if hf.get(name):
             raise _unsupported(name)
     _, rope = _rope(hf, *scalings)
@@ -101,13 +126,35 @@ def _llama(hf: Values) -> tuple[str, Values]:
         if kind == "llama3" and rope.get(name, value) != value:
             raise _unsupported(f"{name}={rope[name]}")
     scaling = {"rope_scaling": kind == "llama3", "rope_scaling_factor": rope["factor"] if kind == "llama3" else 1.0}
-    return "Llama", _transformer(hf, "llama3") | scaling | {"qk_layernorm": hf["model_type"] == "qwen3"}
+    own = {"qk_layernorm": hf["model_type"] == "qwen3", "add_qkv_bias": hf["model_type"] == "qwen2"}
+    return "Llama", _transformer(hf, "llama3") | _windows(hf) | scaling | own
+
+
+def _mixtral(hf: Values) -> tuple[str, Values]:
+    """Qwen3's mixture of experts, less the norms on queries and keys. Transformers has other defaults for it."""
+    hf = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, **hf, "norm_topk_prob": True}
+    family, values = _qwen3_moe(hf | {"moe_intermediate_size": hf["intermediate_size"]})
+    return family, values | {"qk_layernorm": False, "moe_input_jitter_eps": hf.get("router_jitter_noise") or None}
+
+
+def _qwen3_next(hf: Values) -> tuple[str, Values]:
+    """Multi-token prediction stays the recipe's, since its config.json does not mention it."""
+    every, depth = hf.get("full_attention_interval", 4), _depth(hf)
+    named = [int(name == "linear_attention") for name in hf.get("layer_types") or []]
+    sizes = ("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
+    return "Qwen3-Next", _qwen3_moe({"norm_topk_prob": True, "head_dim": 256, **hf})[1] | {
+        **{name: _size(hf, name) for name in (*sizes, "linear_conv_kernel_dim")},
+        "linear_attention_freq": named or [int((layer + 1) % every != 0) for layer in range(depth)],
+        "rotary_percent": _rope(hf)[1].get("partial_rotary_factor", hf.get("partial_rotary_factor", 0.25)),
+        "moe_shared_expert_intermediate_size": _size(hf, "shared_expert_intermediate_size"),
+    }
 
 
 def _qwen3_moe(hf: Values) -> tuple[str, Values]:
     step, dense = hf.get("decoder_sparse_step") or 1, hf.get("mlp_only_layers") or []
     mask = [int((layer + 1) % step == 0 and layer not in dense) for layer in range(_depth(hf))]
-    return "Qwen3 MoE", _transformer(hf) | {
+    return "Qwen3 MoE", _transformer(hf) | _windows(hf) | {
+        "qk_layernorm": True,
         "num_moe_experts": _size(hf, "num_experts", "num_local_experts"),
         "moe_layer_freq": 1 if all(mask) else mask,
         "moe_ffn_hidden_size": hf["moe_intermediate_size"],
@@ -204,8 +251,13 @@ def _nemotron_h(hf: Values) -> tuple[str, Values]:
 _READERS: dict[str, Callable[[Values], tuple[str, Values]]] = {
     "llama": _llama,
     "qwen3": _llama,  # Dense Qwen3 is Llama with norms on its queries and keys.
+    "qwen2": _llama,  # Qwen2 is Llama with biases on its queries, keys and values.
+    "mistral": _llama,
     "qwen3_moe": _qwen3_moe,
+    "mixtral": _mixtral,
+    "qwen3_next": _qwen3_next,
     "gpt_oss": _gpt_oss,
     "deepseek_v3": _deepseek_v3,
+    "kimi_k2": _deepseek_v3,
     "nemotron_h": _nemotron_h,
 }

@@ -1,4 +1,9 @@
-"""Which kinds of layer a model has, in the symbols of a hybrid pattern: M Mamba-2, * attention, - MLP, E MoE."""
+"""Which kinds of layer a model has, in the symbols of a hybrid pattern: M Mamba-2, * attention, - MLP, E MoE.
+
+In a transformer, G is a gated delta net in attention's place.
+"""
+
+from itertools import chain, repeat
 
 from perf_recipes.config.container import ConfigContainer
 
@@ -28,11 +33,27 @@ def window_mask(cfg: ConfigContainer) -> list[int]:
     return list(skip)
 
 
+def has_delta_net(cfg: ConfigContainer) -> bool:
+    """Whether it is a transformer that asks for gated delta nets."""
+    model = cfg.model
+    chosen = model.experimental_attention_variant in ("gated_delta_net", "gdn")
+    return chosen and model.linear_attention_freq is not None and model.hybrid_layer_pattern is None
+
+
+def delta_net_mask(cfg: ConfigContainer) -> list[int]:
+    """For each layer of a transformer, 1 if it has a gated delta net and 0 if it has attention."""
+    layers, every = cfg.model.num_layers, cfg.model.linear_attention_freq if has_delta_net(cfg) else None
+    if isinstance(every, list):
+        return list(every)
+    return [int((layer + 1) % every != 0) for layer in range(layers)] if every else [0] * layers
+
+
 def decoder_symbols(cfg: ConfigContainer) -> str:
     """The decoder's layers. A transformer layer is two symbols: attention, then MLP or MoE."""
     if cfg.model.hybrid_layer_pattern is not None:
         return cfg.model.hybrid_layer_pattern.partition("/")[0].replace("|", "")
-    return "".join("*E" if is_moe else "*-" for is_moe in moe_layer_mask(cfg))
+    mixers = chain(delta_net_mask(cfg), repeat(0))  # A list of the wrong length is for the checks to report.
+    return "".join("*G"[is_delta] + "-E"[is_moe] for is_moe, is_delta in zip(moe_layer_mask(cfg), mixers, strict=False))
 
 
 def mtp_symbols(cfg: ConfigContainer) -> str:

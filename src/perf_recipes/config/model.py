@@ -17,7 +17,9 @@ GraphModule = Literal["attn", "mlp", "moe", "moe_router", "moe_preprocess", "mam
 OffloadModule = Literal[
     "attn_norm", "qkv_linear", "core_attn", "attn_proj", "mlp_norm", "expert_fc1", "moe_act", "fused_group_mlp"
 ]
-RecomputeModule = Literal["core_attn", "moe_act", "layernorm", "mla_up_proj", "mlp", "moe", "shared_experts"]
+RecomputeModule = Literal[
+    "core_attn", "moe_act", "layernorm", "mla_up_proj", "mlp", "moe", "shared_experts", "gdn", "gdn_norm_out"
+]
 
 
 @dataclass(slots=True, kw_only=True)
@@ -48,6 +50,8 @@ class ModelConfig(MegatronSection):
     share_embeddings_and_output_weights: bool = False
     normalization: Literal["RMSNorm", "LayerNorm"] = "RMSNorm"
     layernorm_epsilon: NonNegative = 1e-5
+    layernorm_zero_centered_gamma: bool = False
+    """A norm stores its scale less one, so that weight decay pulls the scale towards one."""
     activation_func: Activation = "silu"
     gated_linear_unit: bool = True
     activation_func_clamp_value: float | None = None
@@ -65,6 +69,8 @@ class ModelConfig(MegatronSection):
     kv_channels: Size = 128
     """Head size. Latent attention uses its own three sizes instead."""
     qk_layernorm: bool = False
+    attention_output_gate: bool = False
+    """Each head's output is scaled by a sigmoid gate, which the query projection makes too."""
     attention_dropout: Fraction = 0.0
     attention_softmax_in_fp32: bool = False
     softmax_type: Literal["vanilla", "off-by-one", "learnable"] = "vanilla"
@@ -102,12 +108,25 @@ class ModelConfig(MegatronSection):
     original_max_position_embeddings: Size = 4096
     mscale_all_dim: float = 0.0
 
+    # Other kinds of attention
+    experimental_attention_variant: Literal["gated_delta_net", "gdn", "gdn2", "dsa", "dsv4_hybrid"] | None = None
+    """The first two are one: a gated delta net, in the layers that `linear_attention_freq` names."""
+    linear_attention_freq: Size | list[Literal[0, 1]] | None = None
+    """One entry for each layer, 1 for the gated delta net; or n, for ordinary attention in every nth layer."""
+    linear_num_key_heads: Size = 16
+    linear_num_value_heads: Size = 32
+    linear_key_head_dim: Size = 128
+    linear_value_head_dim: Size = 128
+    linear_conv_kernel_dim: Size = 4
+
     # Mixture of experts
     num_moe_experts: Size | None = None
     moe_layer_freq: Size | list[Literal[0, 1]] = 1
     """One entry for each layer, 1 for MoE and 0 for dense; or n, for MoE in every nth layer."""
     moe_ffn_hidden_size: Size | None = None
     moe_shared_expert_intermediate_size: Size | None = None
+    moe_shared_expert_gate: bool = False
+    """Scale the shared expert's output by a sigmoid of the token."""
     moe_latent_size: Size | None = None
     """Routed experts work at this width instead of `hidden_size`."""
     moe_router_topk: Size = 2

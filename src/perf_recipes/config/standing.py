@@ -28,6 +28,8 @@ OURS: dict[str, Any] = {
     "model.fused_residual_rmsnorm": bool,
     "model.fused_single_qkv_rope": bool,
     "model.mamba_kernel_backend": Literal["triton", "cudnn"],
+    "model.gdn_kernel_backend": Literal["fla", "torch", "transformer_engine"],
+    "model.hetereogenous_dist_checkpoint": bool,
     "model.beta_fast": NonNegative,
     "model.beta_slow": NonNegative,
     "model.mscale": float,
@@ -52,6 +54,7 @@ OURS: dict[str, Any] = {
     "ddp.megatron_fsdp_use_decoupled_grad": bool,
     "ddp.megatron_fsdp_main_grads_dtype": DType | None,
     "ddp.megatron_fsdp_grad_comm_dtype": DType | None,
+    "optimizer.apply_wd_to_qk_layernorm": bool,
     "optimizer.optimizer_cuda_graph": bool,
     "optimizer.store_param_remainders": bool,
     "optimizer.optimizer_cpu_offload": bool,
@@ -77,16 +80,16 @@ PASSED_ON = frozenset(
         perform_initialization use_cpu_initialization embedding_init_method_std enable_autocast autocast_dtype
         use_mup mup_base_hidden_size mup_embedding_mult mup_output_mult mup_base_head_dim mup_attn_scale_power
         flash_attention_version softmax_scale attn_logit_softcapping apply_query_key_layer_scaling rotary_interleaved
-        no_rope_freq qk_l2_norm attention_output_gate qk_clip qk_clip_alpha qk_clip_threshold log_max_attention_logit
+        no_rope_freq qk_l2_norm qk_clip qk_clip_alpha qk_clip_threshold log_max_attention_logit
         use_fused_mla_q_uproj use_fused_mla_kv_rope_quant
-        fp32_residual_connection layernorm_zero_centered_gamma rmsnorm_impl
+        fp32_residual_connection rmsnorm_impl gdn_pre_gated_delta_rule_fusion gdn_gated_output_norm_fusion
         activation_func_fp8_input_store activation_func_tanh_clamp_scale activation_func_tanh_clamp_scale_linear
         use_te_activation_func use_grouped_gemm_for_dense_mlp mlp_chunks_for_training
         mtp_ce_loss_weight mtp_kl_loss_weight mtp_kd_logit_temperature mtp_kd_loss_scale keep_mtp_in_bf16 mtp_hsm
         mtp_normalize_loss_by_main_tokens mtp_detach_heads mtp_loss_early_backward mtp_standalone
         fp8_margin fp8_recipe_attrs fp4_recipe_attrs fp8_multi_head_attention cross_entropy_mxfp8_grad
         disable_parameter_transpose_cache
-        moe_shared_expert_gate use_grouped_gemm_for_shared_expert moe_shared_expert_glu_interleave_size
+        use_grouped_gemm_for_shared_expert moe_shared_expert_glu_interleave_size
         moe_shortcut_connection moe_shortcut_post_norm moe_shortcut_disable_mtp moe_shortcut_parallel
         moe_megakernel_backend moe_megakernel_backend_config moe_single_grouped_weight moe_single_grouped_bias
         moe_router_topk_limited_devices moe_router_padding_for_fp8 moe_router_bias_update_rate moe_router_force_biased
@@ -104,7 +107,7 @@ PASSED_ON = frozenset(
         cpu_offloading_retain_pinned_cpu_buffers delta_offload_bytes_across_pp_ranks activation_offload_fraction
         fine_grained_offloading_buffer_size_gib
         cuda_graph_use_single_mempool cuda_graph_retain_backward_graph cuda_graph_pair_hybrid_layers
-        heterogeneous_block_specs hetereogenous_dist_checkpoint test_mode config_logger_dir
+        heterogeneous_block_specs test_mode config_logger_dir
         """,
         ddp="""
         expert_num_distributed_optimizer_instances check_for_large_grads pad_buckets_for_high_nccl_busbw
@@ -115,7 +118,7 @@ PASSED_ON = frozenset(
         megatron_fsdp_max_pool_double_buffer
         """,
         optimizer="""
-        decoupled_lr decoupled_min_lr rmsnorm_weight_decay_mult embedding_min_norm apply_wd_to_qk_layernorm loss_scale
+        decoupled_lr decoupled_min_lr rmsnorm_weight_decay_mult embedding_min_norm loss_scale
         decoupled_weight_decay sgd_momentum grad_norm_skip_threshold log_num_zeros_in_grad config_logger_dir
         use_torch_optimizer_for_cpu_offload overlap_cpu_optimizer_d2h_h2d pin_cpu_grads pin_cpu_params
         """,
@@ -132,9 +135,6 @@ class Ignored(NamedTuple):
 
 
 _REFUSED = {
-    "this attention variant is not built here, so the model would keep ordinary attention": keys_of(
-        model="experimental_attention_variant"
-    ),
     "only Megatron-LM's own training loop freezes the base model": keys_of(model="freeze_base_model_for_mtp"),
     "sequence packing is not supported, and every sample has model.seq_length tokens": keys_of(
         model="sequence_packing_scheduler dynamic_context_parallel"
@@ -201,8 +201,6 @@ _HARMLESS = {
         dsa_indexer_kpool_use_quantization dsa_indexer_kpool_always_select_tail
         csa_window_size csa_compress_ratios csa_compress_rotary_base csa_dense_mode
         output_projection_groups output_projection_lora_rank
-        linear_attention_freq linear_conv_kernel_dim linear_key_head_dim linear_value_head_dim linear_num_key_heads
-        linear_num_value_heads gdn_kernel_backend gdn_pre_gated_delta_rule_fusion gdn_gated_output_norm_fusion
         gdn_conv_pad_alignment gdp_num_householder gdp_g_clamp_value gdp_cutedsl_kernel
         gdp_num_chunk_states_to_recompute
         """,

@@ -15,6 +15,7 @@ FORMAT_VERSION = 1
 _REQUIRED = ("target.num_gpus", "model.num_layers", "model.hidden_size", "train.global_batch_size")
 ADDED_KEYS = {"dataset.mock_tokens": "uniform", "model.should_pad_vocab": True}
 """Keys that the first release lacked and that change a run's numbers, with what a file without them means."""
+_MODEL_KEYS_OF_A_SAVED_FILE = 115  # nine tenths of those that the first release wrote
 _EDITED = "edited_from"
 """What a config that is not yet resolved had inherited for each key that its user assigned."""
 _LAST_KEY = "rerun_state_machine.check_for_nan_in_loss"
@@ -64,8 +65,7 @@ def load_config(path: str | os.PathLike[str]) -> ConfigContainer:
 
 def _was_saved(document: dict[Any, Any]) -> bool:
     """A file that is written by hand leaves out most of the model's keys."""
-    written = sum(key.startswith("model.") for key in ConfigContainer().flat(aliases=False))
-    return isinstance(model := document.get("model"), dict) and len(model) >= 0.9 * written
+    return isinstance(model := document.get("model"), dict) and len(model) >= _MODEL_KEYS_OF_A_SAVED_FILE
 
 
 def _was_cut(document: dict[Any, Any]) -> bool:

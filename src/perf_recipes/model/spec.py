@@ -7,7 +7,15 @@ from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from perf_recipes.config import ConfigContainer
-from perf_recipes.config.layers import decoder_symbols, layer_symbols, mtp_symbols, symbols_per_layer, window_mask
+from perf_recipes.config.layers import (
+    decoder_symbols,
+    delta_net_mask,
+    layer_symbols,
+    moe_layer_mask,
+    mtp_symbols,
+    symbols_per_layer,
+    window_mask,
+)
 from perf_recipes.findings import Problem
 from perf_recipes.model import pipeline
 from perf_recipes.model.context import Context, Matrix
@@ -22,7 +30,6 @@ _SHARED_KEYS = """num_layers hidden_size vocab_size share_embeddings_and_output_
     gated_linear_unit add_bias_linear multi_latent_attention num_moe_experts mtp_use_repeated_layer
     layernorm_zero_centered_gamma"""
 _OTHER_ARCHITECTURES = (
-    "attention_output_gate",
     "enable_mhc_connections",
     "moe_shortcut_connection",
     "moe_num_hash_layers",
@@ -153,8 +160,10 @@ class ModelSpec:
         values |= {"mtp_num_layers": self.depths, "window_size": model.window_size if any(window_mask(cfg)) else None}
         if model.hybrid_layer_pattern is not None:
             values |= {"hybrid_layer_pattern": decoder_symbols(cfg), "mtp_hybrid_override_pattern": mtp_symbols(cfg)}
-        elif model.num_moe_experts:
-            values["moe_layer_freq"] = decoder_symbols(cfg)
+        else:
+            values["linear_attention_freq"] = [index for index, one in enumerate(delta_net_mask(cfg)) if one]
+            if model.num_moe_experts:
+                values["moe_layer_freq"] = "".join("-E"[is_moe] for is_moe in moe_layer_mask(cfg))
         for layer in self.layers:
             values |= layer.architecture()
         return {f"model.{name}": value for name, value in values.items()}

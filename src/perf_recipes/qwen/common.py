@@ -3,7 +3,7 @@
 from perf_recipes import tuning
 from perf_recipes.config import ConfigContainer
 
-__all__ = ["ConfigContainer", "qwen3_30b_a3b", "qwen3_235b_a22b"]
+__all__ = ["ConfigContainer", "qwen3_30b_a3b", "qwen3_235b_a22b", "qwen3_next_80b_a3b"]
 
 
 def qwen3_30b_a3b() -> ConfigContainer:
@@ -45,6 +45,35 @@ def qwen3_235b_a22b() -> ConfigContainer:
     return cfg
 
 
+def qwen3_next_80b_a3b() -> ConfigContainer:
+    """Qwen3-Next 80B-A3B, untuned. Three layers in four have a gated delta net, and the fourth gated attention."""
+    cfg = qwen3_30b_a3b()
+    cfg.model.update(
+        hf_model_id="Qwen/Qwen3-Next-80B-A3B-Instruct",
+        ffn_hidden_size=5120,
+        layernorm_zero_centered_gamma=True,
+        num_attention_heads=16,
+        num_query_groups=2,
+        kv_channels=256,
+        attention_output_gate=True,
+        rotary_base=10_000_000.0,
+        rotary_percent=0.25,
+        experimental_attention_variant="gated_delta_net",
+        linear_attention_freq=[1, 1, 1, 0] * 12,
+        hetereogenous_dist_checkpoint=True,
+        num_moe_experts=512,
+        moe_ffn_hidden_size=512,
+        moe_router_topk=10,
+        moe_router_dtype="fp32",
+        moe_router_load_balancing_type="global_aux_loss",
+        moe_shared_expert_intermediate_size=512,
+        moe_shared_expert_gate=True,
+        mtp_num_layers=1,
+    )
+    cfg.set("optimizer.apply_wd_to_qk_layernorm", True)
+    return cfg
+
+
 def qwen3_tuned(cfg: ConfigContainer, precision: tuning.Precision) -> ConfigContainer:
     """Add what most recipes share to an architecture: HybridEP, and graphs of all but the experts."""
     tuning.set_precision(tuning.benchmark(cfg), precision)
@@ -70,6 +99,25 @@ def qwen3_235b_tuned(
     cfg = tuning.vary(qwen3_tuned(qwen3_235b_a22b(), precision), batch=2048, micro=micro)
     tuning.parallelize(cfg, tp=tp, pp=pp, vp=vp, ep=ep)
     cfg.model.update(account_for_embedding_in_pipeline_split=True, account_for_loss_in_pipeline_split=True)
+    return cfg
+
+
+def qwen3_next_tuned(precision: tuning.Precision, *, ep: int, micro: int = 1) -> ConfigContainer:
+    """Qwen3-Next as one expert group, under DeepEP and without graphs."""
+    cfg = tuning.vary(qwen3_tuned(qwen3_next_80b_a3b(), precision), batch=1024, micro=micro)
+    tuning.parallelize(cfg, ep=ep)
+    tuning.dispatch(cfg, "deepep", sms=16)
+    tuning.no_graphs(cfg)
+    return cfg
+
+
+def qwen3_next_on_racks(precision: tuning.Precision, *, micro: int) -> ConfigContainer:
+    """Qwen3-Next on two pipeline ranks, whose first and last stages are short for the embedding and the losses."""
+    cfg = qwen3_next_tuned(precision, ep=32, micro=micro)
+    tuning.parallelize(cfg, pp=2, vp=4, ep=32)
+    tuning.dispatch(cfg, "hybridep", sms=16)
+    tuning.layer_graphs(cfg, "attn", "moe_router", "moe_preprocess")
+    cfg.model.pipeline_model_parallel_layout = "Et*4|(t*7|)*5t*8|tmL"
     return cfg
 
 

@@ -1,11 +1,16 @@
 """`--hf-model`: a Hugging Face model's architecture, under a recipe's tuning."""
 
+import contextlib
 import functools
 import json
+import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from perf_recipes.config.hf_architectures import architecture, family_of
+from perf_recipes.config import ConfigContainer
+from perf_recipes.config.arithmetic import EP, TP
+from perf_recipes.config.hf_architectures import Values, architecture, family_of
 from perf_recipes.data import hub
 from perf_recipes.errors import ConfigError
 from perf_recipes.resolve.resolution import Resolution
@@ -14,20 +19,36 @@ _FLAG = "--hf-model"
 _REVISION = "model.hf_model_revision"
 
 
+def read_architecture(source: str, revision: str | None) -> tuple[str, Values]:
+    """The model's family, and the fields of the `model` section that it decides."""
+    document = _read(_config_file(source, revision))
+    with _naming(source):
+        family, values = architecture(document)
+        values |= {"max_position_embeddings": document.get("max_position_embeddings")}
+        ConfigContainer().model.update(**values)  # only to check them
+    return family, values | {"hf_model_id": source, "hf_model_revision": revision}
+
+
 def take_architecture(resolution: Resolution, source: str) -> None:
     """Replace the recipe's architecture. It counts as inherited, so overrides and proxies change it in turn."""
     cfg = resolution.config
-    revision = cfg.get(_REVISION) if resolution.is_typed(_REVISION) else None
-    document = _read(_config_file(source, revision))
-    try:
-        family, values = architecture(document)
-        if family != family_of(cfg):
+    family, values = read_architecture(source, cfg.get(_REVISION) if resolution.is_typed(_REVISION) else None)
+    if family != family_of(cfg):
+        with _naming(source):
             raise ConfigError(
-                f"it is a {family} model, and the recipe is tuned for {family_of(cfg)}. Choose a {family} recipe."
+                f"it is a {family} model, and the recipe is tuned for {family_of(cfg)}. Choose a {family} recipe, or "
+                "name none."
             )
-        values["max_position_embeddings"] = document.get("max_position_embeddings")
-        for name, value in {**values, "hf_model_id": source, "hf_model_revision": revision}.items():
-            resolution.adapt(f"model.{name}", value, f"from the config.json of {source}")
+    for name, value in values.items():
+        resolution.adapt(f"model.{name}", value, f"from the config.json of {source}")
+    for ranks, count in ((EP, "model.num_moe_experts"), (TP, "model.num_attention_heads")):
+        resolution.adapt(ranks, math.gcd(cfg.get(ranks), cfg.get(count) or 0), f"must divide {count}")
+
+
+@contextlib.contextmanager
+def _naming(source: str) -> Iterator[None]:
+    try:
+        yield
     except ConfigError as error:
         raise ConfigError(f"{_FLAG} {source}: {error}", [_FLAG, *error.keys]) from None
 

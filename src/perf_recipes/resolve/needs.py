@@ -15,8 +15,21 @@ DEEP_EP, DEEP_EP_2, HYBRID_EP = "DeepEP", "DeepEP 2 (ElasticBuffer)", "DeepEP wi
 APEX = "Apex (fused_weight_gradient_mlp_cuda)"
 CUDNN_FRONTEND, CUTLASS_DSL = "nvidia-cudnn-frontend", "nvidia-cutlass-dsl"
 MAMBA, CONVOLUTION = "mamba-ssm", "causal-conv1d"
-NCCL, LIGER = "NCCL", "liger-kernel"
-LIBRARIES = (ENGINE, NCCL, DEEP_EP, DEEP_EP_2, HYBRID_EP, APEX, CUDNN_FRONTEND, CUTLASS_DSL, MAMBA, CONVOLUTION, LIGER)
+NCCL, LIGER, FLA = "NCCL", "liger-kernel", "fla-core"
+LIBRARIES = (
+    ENGINE,
+    NCCL,
+    DEEP_EP,
+    DEEP_EP_2,
+    HYBRID_EP,
+    APEX,
+    CUDNN_FRONTEND,
+    CUTLASS_DSL,
+    MAMBA,
+    CONVOLUTION,
+    LIGER,
+    FLA,
+)
 
 AMPERE, ADA, HOPPER, BLACKWELL = (8, 0), (8, 9), (9, 0), (10, 0)
 GENERATIONS = {AMPERE: "Ampere", ADA: "Ada", HOPPER: "Hopper", BLACKWELL: "Blackwell"}
@@ -65,6 +78,8 @@ def needs(cfg: ConfigContainer) -> Iterator[Need]:
     layers = layer_symbols(cfg)
     if "E" in layers:
         yield from _experts(cfg)
+    if "G" in layers:  # flash-linear-attention's kernels, whichever one runs the rule
+        yield Need("The gated delta net", "model.experimental_attention_variant", _PORTABLE, {FLA: ""})
     if "M" in layers:
         yield from _mamba(cfg)
 

@@ -43,6 +43,8 @@ NVIDIA_ONLY: dict[str, dict[str, object]] = {
         "model.moe_mlp_glu_interleave_size": None,
         "model.use_transformer_engine_op_fuser": False,
         "model.use_te_activation_func": False,
+        "model.gdn_pre_gated_delta_rule_fusion": False,
+        "model.gdn_gated_output_norm_fusion": False,
     },
     "the portable backend does not support this overlap": {
         "comm_overlap.tp_comm_overlap": False,

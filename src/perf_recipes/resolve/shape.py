@@ -32,11 +32,10 @@ def follow_depth(resolution: Resolution) -> None:
         resized = (mask + mask[-1:] * model.num_layers)[: model.num_layers]
         resized[-1] = mask[-1]  # However shallow the model, it stays a mixture of experts.
         resolution.adapt("model.moe_layer_freq", resized, f"one entry for each of the {model.num_layers} layers")
-    if isinstance(windows := model.window_attn_skip_freq, list) and windows:
-        repeated = list(islice(cycle(windows), model.num_layers))
-        resolution.adapt(
-            "model.window_attn_skip_freq", repeated, f"one entry for each of the {model.num_layers} layers"
-        )
+    for key in ("model.window_attn_skip_freq", "model.linear_attention_freq"):
+        if isinstance(entries := resolution.config.get(key), list) and entries:
+            repeated = list(islice(cycle(entries), model.num_layers))
+            resolution.adapt(key, repeated, f"one entry for each of the {model.num_layers} layers")
     for key in ("model.cpu_offloading_num_layers", "mixed_precision.num_layers_at_end_in_bf16"):
         before, depth = resolution.original.get(key), resolution.original.model.num_layers
         if before > 1 and model.num_layers < depth and resolution.config.get(key):

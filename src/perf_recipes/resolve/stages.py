@@ -92,12 +92,20 @@ def select_recipe(args: argparse.Namespace) -> Resolution:
     """Load the recipe that the flags name. `-g` and `-c` retarget one that is named outright."""
     gpu = args.gpu and catalog.gpu_name(args.gpu)
     precision = args.compute_dtype and catalog.precision_name(args.compute_dtype)
-    if args.recipe is None:
+    names_model = args.model_name or args.model_size or args.model_recipe_name or args.config_variant
+    if args.recipe is None and (names_model or not args.hf_model):
         return Resolution(catalog.load_recipe(_recipe_for_model(args, gpu, precision or "bf16")))
-    if args.model_name or args.model_size or args.model_recipe_name or args.config_variant:
+    if names_model:
         raise ConfigError(f"{args.recipe} and -m, -s, -mr or -cv both choose a recipe. Keep one.", ["--recipe", "-m"])
     if config := getattr(args, "config", None):
         resolution = begin_stage(config)
+    elif args.recipe is None:
+        from perf_recipes.resolve.hf_recipe import suitable_recipe
+
+        revision = getattr(args, "hf_revision", None)
+        name = suitable_recipe(args.hf_model, revision, gpu, precision or "bf16", args.num_gpus)
+        resolution = Resolution(catalog.load_recipe(name))
+        resolution.notes.append(f"No recipe was named, so {args.hf_model} takes the tuning of {name}.")
     else:
         resolution = Resolution(catalog.load_recipe(args.recipe))
         recipe_file.remember(resolution, _follow_alone)

@@ -2,10 +2,11 @@
 
 from perf_recipes.model.layers.attention import Attention
 from perf_recipes.model.layers.base import DecoderLayer
+from perf_recipes.model.layers.delta_net import GatedDeltaNet
 from perf_recipes.model.layers.latent_attention import LatentAttention
 from perf_recipes.model.layers.mamba import Mamba
 from perf_recipes.model.layers.mlp import Mlp
 from perf_recipes.model.layers.moe import MixtureOfExperts
 
-KINDS: list[type[DecoderLayer]] = [Mamba, Attention, LatentAttention, Mlp, MixtureOfExperts]
+KINDS: list[type[DecoderLayer]] = [Mamba, Attention, LatentAttention, GatedDeltaNet, Mlp, MixtureOfExperts]
 """A symbol stands for the last kind that has it and that applies to the config."""

@@ -50,7 +50,8 @@ class Attention(DecoderLayer):
     """A subclass replaces the projections: `matrices`, `_projection_tensors` and `_projections`."""
 
     symbol, title, scope, norm, always_built = "*", "attention", "attn", "attn_norm", True
-    keys = "num_attention_heads num_query_groups kv_channels add_qkv_bias qk_layernorm softmax_type rotary_percent"
+    keys = """num_attention_heads num_query_groups kv_channels add_qkv_bias qk_layernorm softmax_type rotary_percent
+        attention_output_gate"""
     rotary_key = "model.kv_channels"
 
     def head_sizes(self) -> tuple[int, int]:
@@ -59,7 +60,8 @@ class Attention(DecoderLayer):
 
     def matrices(self) -> list[Matrix]:
         ctx, model, heads = self.ctx, self.model, self.model.num_attention_heads
-        qkv = Width((heads + 2 * model.num_query_groups) * model.kv_channels, "kv_channels", ctx.tp)
+        gates = heads * model.attention_output_gate
+        qkv = Width((heads + gates + 2 * model.num_query_groups) * model.kv_channels, "kv_channels", ctx.tp)
         output = Width(heads * model.kv_channels, "kv_channels", ctx.tp)
         return [
             ctx.matrix("self_attention.linear_qkv", qkv, ctx.hidden, bias=model.add_bias_linear or model.add_qkv_bias),
@@ -182,12 +184,18 @@ class Attention(DecoderLayer):
         if self.model.qk_layernorm:
             values = ctx.tokens * sum(self._local_heads()) * self.model.kv_channels
             yield Tensor("queries and keys before their norms", values, ctx.plain.bytes, offloaded_by="qkv_linear")
+        if self.model.attention_output_gate:
+            gates = ctx.tokens * self.weights[1].inputs.local
+            yield Tensor("gate", gates, ctx.plain.bytes)
+            yield Tensor("gated output", gates, self.weights[1].format.one_way, offloaded_by="attn_proj")
 
     def _projections(self) -> Iterator[Operation]:
         ctx, model, norms = self.ctx, self.model, self.model.qk_layernorm
         rotation = 0 if model.position_embedding_type == "none" else 4 if model.apply_rope_fusion else 16
         values = ctx.tokens * sum(self._local_heads()) * model.kv_channels
         work = total(linear(ctx, matrix) for matrix in self.weights).add(tensor_parallel(ctx))
+        if model.attention_output_gate:
+            work.add(elementwise(ctx, ctx.tokens * self.weights[1].inputs.local, 10, 3))
         yield Operation(work.add(elementwise(ctx, values, 2 + rotation + 7 * norms, 6 + 6 * norms)))
 
     def _core(self) -> Work:

@@ -24,7 +24,7 @@ class MixtureOfExperts(DecoderLayer):
 
     symbol, title, scope, prefix, norm, norm_scope, always_built = "E", "MoE", "moe", "moe_", "mlp_norm", _ROUTER, True
     keys = """moe_shared_expert_intermediate_size moe_latent_size moe_router_topk moe_router_score_function
-        moe_router_enable_expert_bias moe_router_num_groups moe_router_group_topk"""
+        moe_router_enable_expert_bias moe_router_num_groups moe_router_group_topk moe_shared_expert_gate"""
 
     @classmethod
     def owns(cls, name: str) -> bool:
@@ -47,7 +47,7 @@ class MixtureOfExperts(DecoderLayer):
     def other_parameters(self) -> int:
         """The router's balancing biases are buffers that no gradient reaches."""
         model = self.model
-        has_gate = model.moe_shared_expert_intermediate_size and self.cfg.get("model.moe_shared_expert_gate")
+        has_gate = model.moe_shared_expert_intermediate_size and model.moe_shared_expert_gate
         router = (model.num_moe_experts or 0) * (model.hidden_size + model.add_bias_linear)
         return super().other_parameters() + router + (model.hidden_size if has_gate else 0)
 
@@ -58,7 +58,10 @@ class MixtureOfExperts(DecoderLayer):
         choices, outputs = ctx.sp_tokens * (model.num_moe_experts or 0), 0.0
         yield Tensor("scores, balancing scores, map", choices, 2 * FP32.bytes + 1, recomputed_by=_MOE, scope=_ROUTER)
         if model.moe_shared_expert_intermediate_size:
-            yield from mlp.mlp_tensors(ctx, self.weights[2:4], ("moe", "shared_experts"), _ROUTER)
+            modules = ("moe", "shared_experts")
+            yield from mlp.mlp_tensors(ctx, self.weights[2:4], modules, _ROUTER)
+            if model.moe_shared_expert_gate:
+                yield Tensor("shared output", ctx.stream, ctx.plain.bytes, recomputed_by=modules, scope=_ROUTER)
             outputs += ctx.stream
         else:
             yield Tensor("gradients", 2 * ctx.stream, plain, "workspace", scope=_ROUTER)

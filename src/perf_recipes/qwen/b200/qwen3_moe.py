@@ -123,3 +123,15 @@ def qwen3_235b_a22b_pretrain_128gpu_b200_fp8mx_deepep_dev_config() -> ConfigCont
     cfg = vary(common.qwen3_235b_dev(tp=2, pp=4, vp=2, ep=16), batch=3072, micro=3)
     tuning.dispatch(cfg, "deepep", sms=20)
     return cfg
+
+
+@recipe
+def qwen3_next_80b_a3b_pretrain_64gpu_b200_bf16_config() -> ConfigContainer:
+    """Qwen3-Next on 64 GPUs in BF16."""
+    return common.qwen3_next_tuned("bf16", ep=64)
+
+
+@recipe
+def qwen3_next_80b_a3b_pretrain_64gpu_b200_fp8mx_config() -> ConfigContainer:
+    """Qwen3-Next on 64 GPUs in MXFP8."""
+    return common.qwen3_next_tuned("fp8mx", ep=64)

@@ -105,3 +105,15 @@ def qwen3_235b_a22b_pretrain_128gpu_b300_fp8mx_hybridep_dev_config() -> ConfigCo
     tuning.layer_graphs(cfg, "attn", "moe_router")
     cfg.model.cuda_graph_warmup_steps = 2
     return cfg
+
+
+@recipe
+def qwen3_next_80b_a3b_pretrain_64gpu_b300_bf16_config() -> ConfigContainer:
+    """Qwen3-Next on 64 GPUs in BF16."""
+    return common.qwen3_next_tuned("bf16", ep=64)
+
+
+@recipe
+def qwen3_next_80b_a3b_pretrain_64gpu_b300_fp8mx_config() -> ConfigContainer:
+    """Qwen3-Next on 64 GPUs in MXFP8."""
+    return common.qwen3_next_tuned("fp8mx", ep=64, micro=2)

@@ -165,3 +165,15 @@ def qwen3_235b_a22b_pretrain_128gpu_gb200_fp8mx_partial_cg_dev_config() -> Confi
     cfg.model.cuda_graph_warmup_steps = 2
     cfg.dist.distributed_timeout_minutes = 220
     return cfg
+
+
+@recipe
+def qwen3_next_80b_a3b_pretrain_64gpu_gb200_bf16_config() -> ConfigContainer:
+    """Qwen3-Next on 64 GPUs in BF16."""
+    return common.qwen3_next_on_racks("bf16", micro=2)
+
+
+@recipe
+def qwen3_next_80b_a3b_pretrain_64gpu_gb200_fp8mx_config() -> ConfigContainer:
+    """Qwen3-Next on 64 GPUs in MXFP8."""
+    return common.qwen3_next_on_racks("fp8mx", micro=2)

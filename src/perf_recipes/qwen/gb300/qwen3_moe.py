@@ -124,3 +124,15 @@ def qwen3_235b_a22b_pretrain_128gpu_gb300_fp8mx_paged_stash_dev_config() -> Conf
     cfg.model.update(cuda_graph_warmup_steps=2, moe_paged_stash=True, moe_paged_stash_buffer_size_factor_cuda=1.0)
     cfg.dist.distributed_timeout_minutes = 220
     return cfg
+
+
+@recipe
+def qwen3_next_80b_a3b_pretrain_64gpu_gb300_bf16_config() -> ConfigContainer:
+    """Qwen3-Next on 64 GPUs in BF16."""
+    return common.qwen3_next_on_racks("bf16", micro=4)
+
+
+@recipe
+def qwen3_next_80b_a3b_pretrain_64gpu_gb300_fp8mx_config() -> ConfigContainer:
+    """Qwen3-Next on 64 GPUs in MXFP8."""
+    return common.qwen3_next_on_racks("fp8mx", micro=4)

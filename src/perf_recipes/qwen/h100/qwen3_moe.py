@@ -105,3 +105,18 @@ def qwen3_235b_a22b_pretrain_256gpu_h100_bf16_hybridep_dev_config() -> ConfigCon
     tuning.layer_graphs(cfg, "moe_router", "moe_preprocess")
     tuning.recompute(cfg, "moe_act", "layernorm")
     return cfg
+
+
+@recipe
+def qwen3_next_80b_a3b_pretrain_128gpu_h100_bf16_config() -> ConfigContainer:
+    """Qwen3-Next on 128 GPUs in BF16: four experts on each, reached by NCCL's all-to-all."""
+    cfg = common.qwen3_next_tuned("bf16", ep=128)
+    tuning.all_to_all(cfg)
+    cfg.env_vars["CUDA_DEVICE_MAX_CONNECTIONS"] = 32
+    return cfg
+
+
+@recipe
+def qwen3_next_80b_a3b_pretrain_128gpu_h100_fp8cs_config() -> ConfigContainer:
+    """Qwen3-Next on 128 GPUs in FP8 with current scaling."""
+    return vary(qwen3_next_80b_a3b_pretrain_128gpu_h100_bf16_config(), "fp8cs")

@@ -4,12 +4,12 @@ They allocate what the real kernels return, keep their cheap checks, and compute
 libraries' own.
 """
 
-from perf_recipes.rehearsal.stand_ins import apex, cudnn, deep_ep, engine, inline, library, mamba, triton
+from perf_recipes.rehearsal.stand_ins import apex, cudnn, deep_ep, engine, fla, inline, library, mamba, triton
 
 
 def install(engine_folder: str) -> None:
     """Call this before Megatron-Core is imported, which looks for each library once."""
     library.pose_versions()
-    for module in (triton, apex, cudnn, deep_ep, mamba, inline):
+    for module in (triton, apex, cudnn, deep_ep, mamba, fla, inline):
         module.install()
     engine.install(engine_folder)

@@ -13,6 +13,7 @@ from perf_recipes.rehearsal.ledger import LEDGER
 VERSIONS = {
     "causal-conv1d": "1.6.1",
     "deep-ep": "1.2.1",
+    "fla-core": "0.5.1",
     "mamba-ssm": "2.3.1",
     "nvidia-cudnn-frontend": "1.35.1",
 }

@@ -1,8 +1,8 @@
 """The `config.json` of one of our configs, and how a config differs from the model that a `config.json` describes."""
 
 from perf_recipes.config import ConfigContainer, moe_layer_mask
-from perf_recipes.config.hf_architectures import Values, architecture, family_of
-from perf_recipes.config.layers import decoder_symbols, mamba_heads, window_mask
+from perf_recipes.config.hf_architectures import Values, architecture, family_of, is_mixtral
+from perf_recipes.config.layers import decoder_symbols, delta_net_mask, mamba_heads, window_mask
 from perf_recipes.config.values import show
 
 # What Transformers' classes have no setting for, and each family's exceptions.
@@ -43,7 +43,9 @@ _SIGMOID = _ROUTED | {"moe_router_score_function": "sigmoid", "moe_router_enable
 _HYBRID: Values = {"gated_linear_unit": False, "position_embedding_type": "none"}
 _FAMILIES: dict[str, Values] = {
     "Llama": {},
-    "Qwen3 MoE": _ROUTED | {"qk_layernorm": True},
+    "Qwen3 MoE": _ROUTED,
+    "Qwen3-Next": _ROUTED
+    | dict.fromkeys(("layernorm_zero_centered_gamma", "attention_output_gate", "moe_shared_expert_gate"), True),
     "GPT-OSS": _ROUTED
     | {"add_bias_linear": True, "add_qkv_bias": True, "glu_linear_offset": 1.0, "softmax_type": "learnable"}
     | {"yarn_mscale": None, "yarn_mscale_all_dim": None},
@@ -66,6 +68,8 @@ def differences(cfg: ConfigContainer, document: Values) -> dict[str, str]:
         "mamba_num_heads": mamba_heads(cfg),
         "add_qkv_bias": model.add_qkv_bias or model.add_bias_linear,
         "window_attn_skip_freq": window_mask(cfg),
+        "window_size": model.window_size if any(window_mask(cfg)) else None,
+        "linear_attention_freq": delta_net_mask(cfg),
     }
     described = ConfigContainer()
     described.model.update(**values)
@@ -92,7 +96,7 @@ def differences(cfg: ConfigContainer, document: Values) -> dict[str, str]:
 
 def _idle(cfg: ConfigContainer) -> set[str]:
     """The fields that do not change the logits of this config."""
-    model, idle = cfg.model, {"attention_dropout", "mtp_num_layers"}
+    model, idle = cfg.model, {"attention_dropout", "moe_input_jitter_eps", "mtp_num_layers"}
     if "-" not in decoder_symbols(cfg):
         idle.add("ffn_hidden_size")
     if not model.rope_scaling:
@@ -147,7 +151,17 @@ def _llama(cfg: ConfigContainer) -> _Described:
         "original_max_position_embeddings": 8192,
     }
     values = _transformer(cfg, scaling if cfg.model.rope_scaling else None)
-    return ("qwen3", "Qwen3", values) if cfg.model.qk_layernorm else ("llama", "Llama", values)
+    model, windows = cfg.model, _windows(cfg)
+    if model.qk_layernorm or model.add_qkv_bias:
+        kinds = ["sliding_attention" if window else "full_attention" for window in window_mask(cfg)]
+        values |= windows | {"use_sliding_window": True, "layer_types": kinds} if windows["sliding_window"] else {}
+        return ("qwen3", "Qwen3", values) if model.qk_layernorm else ("qwen2", "Qwen2", values)
+    return ("mistral", "Mistral", values | windows) if windows["sliding_window"] else ("llama", "Llama", values)
+
+
+def _windows(cfg: ConfigContainer) -> Values:
+    window = cfg.model.window_size
+    return {"sliding_window": window[0] + 1 if window and any(window_mask(cfg)) else None}
 
 
 def _qwen3_moe(cfg: ConfigContainer) -> _Described:
@@ -160,7 +174,31 @@ def _qwen3_moe(cfg: ConfigContainer) -> _Described:
         "decoder_sparse_step": 1,
         "mlp_only_layers": [layer for layer, is_moe in enumerate(moe_layer_mask(cfg)) if not is_moe],
     }
-    return "qwen3_moe", "Qwen3Moe", values
+    if is_mixtral(cfg):
+        own = {"num_local_experts": model.num_moe_experts, "num_experts_per_tok": model.moe_router_topk}
+        width = {"intermediate_size": model.moe_ffn_hidden_size or model.ffn_hidden_size}
+        return "mixtral", "Mixtral", _transformer(cfg) | _windows(cfg) | own | width
+    windows = _windows(cfg)
+    return (
+        "qwen3_moe",
+        "Qwen3Moe",
+        values | (windows | {"use_sliding_window": True} if windows["sliding_window"] else {}),
+    )
+
+
+def _qwen3_next(cfg: ConfigContainer) -> _Described:
+    model = cfg.model
+    sizes = "num_key_heads num_value_heads key_head_dim value_head_dim conv_kernel_dim"
+    values = _qwen3_moe(cfg)[2] | {f"linear_{name}": cfg.get(f"model.linear_{name}") for name in sizes.split()}
+    values |= {
+        "layer_types": ["linear_attention" if is_delta else "full_attention" for is_delta in delta_net_mask(cfg)],
+        "partial_rotary_factor": model.rotary_percent,
+        "num_experts": model.num_moe_experts or 1,
+        "moe_intermediate_size": model.moe_ffn_hidden_size or model.ffn_hidden_size,
+        "shared_expert_intermediate_size": model.moe_shared_expert_intermediate_size or 1,
+        "use_sliding_window": False,
+    }
+    return "qwen3_next", "Qwen3Next", values
 
 
 def _gpt_oss(cfg: ConfigContainer) -> _Described:
@@ -247,6 +285,7 @@ def _nemotron_h(cfg: ConfigContainer) -> _Described:
 _WRITERS = {
     "Llama": _llama,
     "Qwen3 MoE": _qwen3_moe,
+    "Qwen3-Next": _qwen3_next,
     "GPT-OSS": _gpt_oss,
     "DeepSeek-V3": _deepseek_v3,
     "Nemotron-H": _nemotron_h,

@@ -223,6 +223,7 @@ def _tensors(
             raise ConfigError(
                 f"{source} is damaged at tensor {name} ({cause}). Export an earlier checkpoint."
             ) from None
+        pieces = [piece + link.plus if link.plus else piece for piece, link in zip(pieces, parts, strict=True)]
         yield name, torch.stack([piece.t() for piece in pieces]) if parts[0].stacked else torch.cat(pieces)
         if progress:
             progress(done, len(by_name))

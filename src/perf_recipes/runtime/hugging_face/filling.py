@@ -82,6 +82,7 @@ class _Source:
                 part = self._files.expert(link.name, weight.expert or 0)[start:stop]
             else:
                 part = self._files.rows(link.name, link.at + start, link.at + stop)
+            part = part.float() - link.plus if link.plus else part
             values[rows[wanted]] = part[:, *columns][wanted - start].to(values.dtype)
         return values
 

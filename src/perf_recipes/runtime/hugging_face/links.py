@@ -1,9 +1,11 @@
 """Where each row of a checkpoint's weights stands in the published Hugging Face files. Both directions use it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 
 from perf_recipes.config import ConfigContainer, expert_tensor_parallel_size
+from perf_recipes.config.hf_architectures import is_mixtral
 from perf_recipes.config.layers import decoder_symbols, mamba_heads
 from perf_recipes.config.model import ModelConfig
 
@@ -23,6 +25,7 @@ class Link:
 
     Attributes:
         stacked: Their tensor has every expert along its first axis, each transposed.
+        plus: Their values are ours plus this.
     """
 
     weight: Weight
@@ -30,6 +33,7 @@ class Link:
     rows: Sequence[int]
     at: int = 0
     stacked: bool = False
+    plus: float = 0
 
 
 type _Links = Iterator[Link]
@@ -53,10 +57,11 @@ def _model(cfg: ConfigContainer) -> _Links:
         if hybrid:
             block = _Block(cfg, index, f"backbone.layers.{index}.", "norm", "mixer")
         else:
-            norm, body = ("input_layernorm", "self_attn") if symbol == "*" else ("post_attention_layernorm", "mlp")
+            norm = "post_attention_layernorm" if index % 2 else "input_layernorm"
+            body = {"*": "self_attn", "G": "linear_attn"}.get(symbol, "block_sparse_moe" if is_mixtral(cfg) else "mlp")
             block = _Block(cfg, index // 2, f"model.layers.{index // 2}.", norm, body)
         attention = block.latent_attention if model.multi_latent_attention else block.attention
-        yield from {"*": attention, "-": block.dense, "E": block.moe, "M": block.mamba}[symbol]()
+        yield from {"*": attention, "-": block.dense, "E": block.moe, "M": block.mamba, "G": block.delta_net}[symbol]()
     if hybrid:
         yield Link(Weight("decoder.final_norm.weight"), "backbone.norm_f.weight", hidden)
     else:
@@ -81,17 +86,20 @@ class _Block:
         return Link(Weight(key, self._layer), self._norm_name, range(self._hidden))
 
     def _linear(self, key: str, name: str, rows: int | Sequence[int], expert: int | None = None) -> _Links:
-        for kind in ("weight", "bias") if self._model.add_bias_linear else ("weight",):
+        has_bias = self._model.add_bias_linear or (self._model.add_qkv_bias and key.endswith("linear_qkv"))
+        for kind in ("weight", "bias") if has_bias else ("weight",):
             yield self._link(f"{key}.{kind}", f"{name}.{kind}", rows, expert)
 
     def attention(self) -> _Links:
-        """Megatron-Core stores one group after another: its query heads, its key and its value."""
+        """Megatron-Core stores one group after another: its query heads, any gates for them, its key and its value."""
         model, head = self._model, self._model.kv_channels
-        queries = model.num_attention_heads // model.num_query_groups * head
-        starts = range(0, model.num_query_groups * (queries + 2 * head), queries + 2 * head)
+        sharing, copies = model.num_attention_heads // model.num_query_groups, 1 + model.attention_output_gate
+        width = copies * sharing + 2
+        queries = [one + copy * sharing for one in range(sharing) for copy in range(copies)]  # each before its gate
         yield self._norm("self_attention.linear_qkv.layer_norm_weight")
-        for name, offset, size in (("q", 0, queries), ("k", queries, head), ("v", queries + head, head)):
-            rows = [start + offset + row for start in starts for row in range(size)]
+        for name, places in (("q", queries), ("k", [width - 2]), ("v", [width - 1])):
+            heads = [group * width + place for group in range(model.num_query_groups) for place in places]
+            rows = [one * head + row for one in heads for row in range(head)]
             yield from self._linear("self_attention.linear_qkv", f"{name}_proj", rows)
         yield from self._linear("self_attention.linear_proj", "o_proj", self._hidden)
         for name in "qk" if model.qk_layernorm else "":
@@ -121,9 +129,10 @@ class _Block:
             yield self._link(f"self_attention.linear_{key}", f"{name}.weight", rows)
 
     def _mlp(self, key: str, name: str, parts: list[Sequence[int]], outputs: int, expert: int | None = None) -> _Links:
-        for kind, rows in zip(("gate", "up")[-len(parts) :], parts, strict=True):
-            yield from self._linear(f"{key}linear_fc1", f"{name}{kind}_proj", rows, expert)
-        yield from self._linear(f"{key}linear_fc2", f"{name}down_proj", outputs, expert)
+        *first, last = ("w1", "w3", "w2") if is_mixtral(self._cfg) else ("gate_proj", "up_proj", "down_proj")
+        for kind, rows in zip(first[-len(parts) :], parts, strict=True):
+            yield from self._linear(f"{key}linear_fc1", name + kind, rows, expert)
+        yield from self._linear(f"{key}linear_fc2", name + last, outputs, expert)
 
     def _parts(self, width: int) -> list[Sequence[int]]:
         """The rows of an MLP's first linear: the gate's if it has one, then the rest."""
@@ -164,7 +173,10 @@ class _Block:
         for expert in range(count):
             yield from self._mlp("mlp.experts.experts.", f"experts.{expert}.", parts, outputs, expert)
         if shared := model.moe_shared_expert_intermediate_size:
-            yield from self._mlp("mlp.shared_experts.", "shared_experts.", self._parts(shared), self._hidden)
+            name = "shared_expert." if model.moe_shared_expert_gate else "shared_experts."
+            yield from self._mlp("mlp.shared_experts.", name, self._parts(shared), self._hidden)
+            if model.moe_shared_expert_gate:
+                yield self._link("mlp.shared_experts.gate_weight", "shared_expert_gate.weight", 1)
 
     def _stacked_experts(self, count: int, parts: list[Sequence[int]]) -> _Links:
         """GPT-OSS, whose gate and linear half alternate row by row."""
@@ -190,6 +202,32 @@ class _Block:
         whole = {"A_log": heads, "D": heads, "dt_bias": heads, "norm.weight": inner, "out_proj.weight": self._hidden}
         for name, rows in whole.items():
             yield self._link(f"mixer.{name}", name, rows)
+
+    def delta_net(self) -> _Links:
+        """Transformers stores the input projection by key head, and a checkpoint by part, under keys of their own."""
+        model, groups = self._model, self._model.linear_num_key_heads
+        keys, sharing = model.linear_key_head_dim, model.linear_num_value_heads // groups
+        values = sharing * model.linear_value_head_dim
+        mixed = {"query": keys, "key": keys, "value": values}
+        yield self._norm("self_attention.in_proj.layer_norm_weight")
+        for key, name, parts, repeats in (
+            ("in_proj", "in_proj_qkvz", mixed | {"z": values}, groups),
+            ("in_proj", "in_proj_ba", {"beta": sharing, "alpha": sharing}, groups),
+            ("conv1d", "conv1d", {part: groups * size for part, size in mixed.items()}, 1),
+        ):
+            at = 0
+            for group, (part, size) in product(range(repeats), parts.items()):
+                rows = range(group * size, (group + 1) * size)
+                yield self._link(f"self_attention.{key}.weight.{part}", f"{name}.weight", rows, at=at)
+                at += size
+        for name, count in {
+            "A_log": groups * sharing,
+            "dt_bias": groups * sharing,
+            "out_proj.weight": self._hidden,
+        }.items():
+            yield self._link(f"self_attention.{name}", name, count)
+        norm = self._link("self_attention.out_norm.weight", "norm.weight", model.linear_value_head_dim)
+        yield replace(norm, plus=1)  # This one norm of theirs is not centred on zero.
 
 
 def weight_at(key: str, offset: Sequence[int]) -> tuple[Weight, int]:

@@ -107,6 +107,11 @@ PATCHES: tuple[Patch, ...] = (
         "For packed sequences the mixer demands causal_conv1d even when given another scan.",
     ),
     Patch(f"{_MAMBA}:ExtendedRMSNorm", lambda _: GroupNorm, "The mixer's norm is mamba_ssm's."),
+    Patch(
+        "megatron.core.ssm.gated_delta_net.common:HAVE_FLA",
+        lambda _: True,
+        "The gated delta net demands flash-linear-attention even when given other kernels.",
+    ),
     Patch(f"{_BUFFERS}:dist_reduce_scatter_func", _unless_alone, _SELF_COPY),
     Patch(f"{_BUFFERS}:dist_all_gather_func", _unless_alone, _SELF_COPY),
     Patch(f"{_DISPATCHER}:permute", _permuting_by_rows, "Its backward pass scatters."),

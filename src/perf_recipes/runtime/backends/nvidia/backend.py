@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from megatron.core import tuning
 from megatron.core.extensions.transformer_engine import HAVE_TE
+from megatron.core.models.gpt import experimental_attention_variant_module_specs as variant_specs
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.utils import get_te_version
 
+from perf_recipes.config.layers import has_delta_net
 from perf_recipes.errors import ConfigError
 from perf_recipes.runtime.backends.base import Backend, StepDuties, TrainingParts
 from perf_recipes.runtime.backends.nvidia import userbuffers, weight_shards
@@ -54,7 +56,10 @@ class NvidiaBackend(Backend):
         weight_shards.configure(self.cfg, config, groups)
 
     def gpt_specs(self, config: Any, vp_stage: int | None) -> tuple[Any, Any]:
-        if config.num_moe_experts:
+        if has_delta_net(self.cfg):
+            decoder = variant_specs.get_transformer_block_with_experimental_attention_variant_spec(config, vp_stage)
+            last_layer = variant_specs.get_transformer_layer_with_experimental_attention_variant_spec(config)[-1]
+        elif config.num_moe_experts:
             options = {"use_transformer_engine": True, "qk_l2_norm": config.qk_l2_norm}
             decoder = gpt_layer_specs.get_gpt_decoder_block_spec(config, vp_stage=vp_stage, **options)
             # An MTP layer copies the model's last layer, which may be on another stage.

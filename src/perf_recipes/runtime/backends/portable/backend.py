@@ -33,7 +33,7 @@ class PortableBackend(Backend):
         return self.device.type == "cuda" and can_compile()
 
     def model_settings(self) -> dict[str, Any]:
-        return {"transformer_impl": "local"}
+        return {"transformer_impl": "local", "gdn_kernel_backend": "torch"}
 
     def gpt_specs(self, config: Any, vp_stage: int | None) -> tuple[Any, Any]:
         decoder = specs.gpt_spec(config, vp_stage)

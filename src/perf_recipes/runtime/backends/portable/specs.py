@@ -8,9 +8,11 @@ from functools import partial
 from typing import Any
 
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.models.gpt.experimental_attention_variant_module_specs import get_linear_attention_pattern
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec_for_backend
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
 from megatron.core.ops.norm.torch_norm import L2Norm
+from megatron.core.ssm.gated_delta_net import GatedDeltaNetSubmodules
 from megatron.core.ssm.mamba_layer import MambaLayer, MambaLayerSubmodules
 from megatron.core.ssm.mamba_mixer import MambaMixer, MambaMixerSubmodules
 from megatron.core.ssm.mlp_layer import MLPLayer
@@ -30,6 +32,7 @@ from megatron.core.transformer.multi_token_prediction import (
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import MoETransformerLayer, get_transformer_layer_offset
 
+from perf_recipes.runtime.backends.portable.delta_net import DeltaNet
 from perf_recipes.runtime.backends.portable.mamba import ConvScan
 from perf_recipes.runtime.backends.portable.mlp import SharedExperts
 from perf_recipes.runtime.backends.portable.provider import PortableSpecProvider
@@ -89,8 +92,10 @@ def hybrid_spec(config: TransformerConfig) -> ModuleSpec:
 def _decoder_layer(config: TransformerConfig, index: int) -> ModuleSpec:
     pattern = config.moe_layer_freq
     is_moe = config.num_moe_experts and (index % pattern == 0 if isinstance(pattern, int) else pattern[index])
-    attention = _latent_attention(config) if config.multi_latent_attention else _attention(config)
-    return _layer(TransformerLayer, attention, _moe(config) if is_moe else _dense(config))
+    attention = _latent_attention if config.multi_latent_attention else _attention
+    if config.experimental_attention_variant and get_linear_attention_pattern(config)[index]:
+        attention = _delta_net
+    return _layer(TransformerLayer, attention(config), _moe(config) if is_moe else _dense(config))
 
 
 def _layer(module: type, *halves: _Half) -> ModuleSpec:
@@ -144,6 +149,18 @@ def _latent_attention(config: TransformerConfig) -> _Half:
         "self_attention.kv_layernorm.": "self_attention.linear_kv_up_proj.layer_norm_",
     }
     return _attention_fields(provider, MLASelfAttention, submodules), keys
+
+
+def _delta_net(config: TransformerConfig) -> _Half:
+    provider = PortableSpecProvider(config)
+    submodules = GatedDeltaNetSubmodules(
+        in_proj=provider.column_parallel_linear(),
+        out_norm=provider.layer_norm(),
+        out_proj=provider.row_parallel_linear(),
+    )
+    fields = _attention_fields(provider, DeltaNet, submodules)
+    fields["self_attention"].params = {}
+    return fields, {"input_layernorm.": "self_attention.in_proj.layer_norm_"}
 
 
 def _mlp_linears(provider: PortableSpecProvider) -> MLPSubmodules:
