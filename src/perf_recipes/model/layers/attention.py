@@ -100,8 +100,7 @@ class Attention(DecoderLayer):
             if self.cfg.get(_CP_METHOD) == "a2a":
                 yield Tensor("output before the exchange back", output, plain, recomputed_by=core)
         yield Tensor("gradients", workspace + (output if "core_attn" in ctx.recomputed else 0), plain, "workspace")
-        if model.cuda_graph_impl == "transformer_engine":
-            yield Tensor("attention mask", ctx.tokens * model.seq_length, 1, "graph")
+        yield from self._graph_mask()
         yield from self._graph_output()
 
     def operations(self) -> Iterator[Operation]:

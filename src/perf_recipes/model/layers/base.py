@@ -153,6 +153,11 @@ class DecoderLayer(Layer):
         """Its sizes in a local proxy. Each dict is applied, but for the keys that were typed, before the next."""
         yield from ()
 
+    def _graph_mask(self) -> Iterator[Tensor]:
+        """Transformer Engine's graphs take an attention mask, whether or not the layer reads it."""
+        if self.model.cuda_graph_impl == "transformer_engine":
+            yield Tensor("attention mask", self.ctx.tokens * self.model.seq_length, 1, "graph")
+
     def _graph_output(self) -> Iterator[Tensor]:
         """In a hybrid each layer is a graph of its own, and one graph's output is copied to the next one's input."""
         if self.model.hybrid_layer_pattern is not None and self.ctx.is_graphed("mlp", "moe", "moe_router"):

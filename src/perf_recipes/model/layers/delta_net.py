@@ -78,6 +78,7 @@ class GatedDeltaNet(DecoderLayer):
         yield Tensor("gated output", values, second.format.one_way, recomputed_by=output)
         states = 2 * values * model.linear_key_head_dim / _CHUNK
         yield Tensor("gradients and chunks' states", states + 5 * repeated + 4 * values, plain, "workspace")
+        yield from self._graph_mask()
 
     def operations(self) -> Iterator[Operation]:
         ctx, ranks, (first, second) = self.ctx, self.model.context_parallel_size, self.weights

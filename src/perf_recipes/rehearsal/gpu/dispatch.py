@@ -200,6 +200,8 @@ def _data_dependent(func: Any, args: Any, kwargs: Any) -> Any:
     LEDGER.read_on_host()
     if func is _aten.masked_select.default and ROUTING.gathered_for:  # the routed tokens' probabilities
         return empty([LEDGER.routed_rows or 0], args[0].dtype)
+    if LEDGER.routed_rows and _picks_received_choices(func, args):
+        return empty([LEDGER.routed_rows], args[0].dtype)
 
     def stand_in(tensor: torch.Tensor) -> torch.Tensor:
         if not is_meta(tensor) or values.is_known(tensor):
@@ -208,6 +210,14 @@ def _data_dependent(func: Any, args: Any, kwargs: Any) -> Any:
 
     result = func(*tree_map_only(_Tensor, stand_in, args), **kwargs)
     return tree_map_only(_Tensor, lambda tensor: empty(tensor.shape, tensor.dtype), result)
+
+
+def _picks_received_choices(func: Any, args: Any) -> bool:
+    """Unfused, DeepEP's dispatcher masks out the choices of other ranks' experts, and numbers the rows of the rest."""
+    if func is _aten.index.Tensor:
+        mask = args[1][0]
+        return mask is not None and mask.shape[1:] == (ROUTING.topk,) and not values.is_known(mask)
+    return func is _aten.repeat_interleave.Tensor and not values.is_known(args[0])
 
 
 def _read_scalar(func: Any, args: Any, kwargs: Any) -> Any:
