@@ -12,8 +12,10 @@ from support.user_code import Journal
 
 from perf_recipes.cli import main
 from perf_recipes.config import flops_per_token, save_config
+from perf_recipes.errors import ConfigError
 from perf_recipes.runtime import forward_step, train
 from perf_recipes.runtime.checkpoints.batch_change import samples_read
+from perf_recipes.runtime.checkpoints.compatibility import following_checkpoint
 from perf_recipes.runtime.checkpoints.store import Manifest
 from perf_recipes.runtime.watching.dashboards import scalars
 
@@ -82,6 +84,18 @@ def test_a_length_in_samples_keeps_its_schedule_and_validation_when_the_batch_do
     report = report_of(tmp_path / "run", capsys)
     assert (report["result"], report["total_steps"]) == ("PASSED", 7)
     assert report["tokens_per_s_per_gpu"] == pytest.approx(8 * 16 / report["step_s"])
+
+
+def test_the_batch_changes_at_a_resume_only_when_asked(launch, tmp_path):
+    launch("run", "-ms 1")
+
+    def resumed(words):
+        return following_checkpoint(resolved(f"{tmp_path / 'tiny.yaml'} {words}"), tmp_path / "run").config.train
+
+    assert [resumed(words).global_batch_size for words in ("-ng 2", "-ng 2 -gb 16")] == [8, 16]
+    assert resumed("-gb 4 train.train_samples=40").train_iters == 1 + 8
+    with pytest.raises(ConfigError, match="ends at step 9"):
+        resumed("-gb 4 train.train_samples=40 -ms 10")
 
 
 def test_a_ramped_run_resumes_bit_for_bit_and_tells_the_truth(launch, tmp_path, capsys):

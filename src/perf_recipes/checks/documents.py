@@ -61,7 +61,8 @@ def _obstacles(cfg: ConfigContainer) -> Iterator[tuple[str, object, object, str]
     unfused = nvidia and cfg.get(kernel) in ("local", "unfused")
     yield kernel, unfused, "auto", "packed sequences require fused or flash attention"
     # Its fallback pads every document to the full length, and builds each one's scores.
-    hopper = nvidia and cfg.target.gpu and GPUS[cfg.target.gpu].capability == HOPPER and cfg.get(kernel) != "flash"
+    capability = GPUS[cfg.target.gpu].compute_capability if cfg.target.gpu else None
+    hopper = nvidia and capability == HOPPER and cfg.get(kernel) != "flash"
     why = "on Hopper, Transformer Engine turns off deterministic fused attention for packed sequences of a real size"
     if cfg.get(mode := "model.deterministic_mode"):
         yield mode, hopper, False, why

@@ -17,6 +17,18 @@ from perf_recipes.runtime.trainer import Trainer
 type _Step = tuple[int, StepRecord | None, float | None]
 """A step's number, record and validation loss."""
 
+_DECLARED = "perf_recipes/callbacks"
+
+
+def declare(callbacks: Sequence[object]) -> None:
+    """Tell the other ranks, through the job's store. They must all meet before any builds its `CallbackRunner`."""
+    if callbacks and dist.get_world_size() > 1:
+        dist.distributed_c10d._get_default_store().add(_DECLARED, 1)
+
+
+def _declared() -> bool:
+    return dist.get_world_size() > 1 and dist.distributed_c10d._get_default_store().add(_DECLARED, 0) > 0
+
 
 class CallbackRunner:
     """Every rank makes the same calls, though each may have other callbacks. If none has any, they cost nothing."""
@@ -24,7 +36,7 @@ class CallbackRunner:
     def __init__(self, callbacks: Sequence[object], trainer: Trainer, saver: Saver, checkpoints: Path) -> None:
         self._callbacks, self._trainer, self._saver, self._checkpoints = callbacks, trainer, saver, checkpoints
         self._config = trainer.cfg.copy()
-        self._active = self._on_any_rank(bool(callbacks))
+        self._active = bool(callbacks) or _declared()
         self._now: _Step = (trainer.steps_done, None, None)
         self._saving: _Step | None = None
         self._saved: Path | None = None

@@ -144,6 +144,10 @@ class StepData:
         """In a full global batch."""
         return self.batches.last // math.prod(self._turns)
 
+    def has(self, step: int) -> bool:
+        """Other data may end with the run. Mock data never does, so a benchmark's last step is like the rest."""
+        return step <= self._steps or isinstance(self._samples, SyntheticTokens)
+
     def continue_from(self, steps: int, samples: int) -> None:
         """Go on after `steps`, which read `samples`. All ranks must call it together."""
         counted = self.batches.samples_after(self._steps)

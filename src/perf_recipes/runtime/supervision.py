@@ -10,7 +10,7 @@ from perf_recipes.config import ConfigContainer
 from perf_recipes.errors import RunStopped, TrainingError
 from perf_recipes.runtime import distributed, peak_memory, transport
 from perf_recipes.runtime.backends.base import Backend
-from perf_recipes.runtime.callback_runner import CallbackRunner
+from perf_recipes.runtime.callback_runner import CallbackRunner, declare
 from perf_recipes.runtime.checkpoints import resume, store
 from perf_recipes.runtime.checkpoints.saver import Saver, connect_writers
 from perf_recipes.runtime.faults import overflows
@@ -26,10 +26,13 @@ from perf_recipes.runtime.watching import watching
 
 
 def supervise(
-    cfg: ConfigContainer, backend: Backend, stops: Stops, log: RunLog, user: UserCode
+    cfg: ConfigContainer, backend: Backend, stops: Stops, log: RunLog, user: UserCode | None = None
 ) -> tuple[list[StepRecord], bool]:
     """Train from wherever the run folder stands, or raise `RunStopped`. Also returns whether the run is finished."""
-    with distributed.joined(cfg, backend.ranks, backend.device), guarded(cfg, stops, log) as watchdog:
+    user = user or UserCode()
+    with distributed.joined(cfg, backend.ranks, backend.device), contextlib.ExitStack() as stack:
+        declare(user.callbacks)
+        watchdog = stack.enter_context(guarded(cfg, stops, log))  # where all ranks meet
         log.folder = distributed.from_first_rank(lambda: log.folder)  # a default name holds each rank's own time
         log.hosts(watchdog.hosts)
         if backend.device.type == "cuda" and len(set(watchdog.hosts)) > 1:

@@ -145,9 +145,7 @@ class Trainer:
         )
 
     def _load_ahead(self) -> None:
-        """A dataset need not have samples beyond the run's last step."""
-        more = self.steps_done < self.cfg.train.train_iters
-        self._microbatches = self.data.load(self.steps_done + 1) if more else []
+        self._microbatches = self.data.load(self.steps_done + 1) if self.data.has(self.steps_done + 1) else []
 
     def _statistics(self, updated: bool, zeros: float | None) -> dict[str, float]:
         """Each is read on the host, so there is none unless the config asks. QK clipping goes with its logits."""
