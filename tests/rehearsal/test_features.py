@@ -105,7 +105,7 @@ def test_it_rehearses(line, expected):
     for rank in result.ranks:
         assert (rank.graph_replays > 0) >= (model.cuda_graph_impl != "none")
         assert (rank.offloaded_gib > 0) == (model.cpu_offloading or model.fine_grained_activation_offloading)
-        if model.cuda_graph_impl == "full_iteration" or not model.num_moe_experts:
+        if model.cuda_graph_impl == "full_iteration" or model.moe_paged_stash or not model.num_moe_experts:
             assert rank.host_reads == 0
         else:  # a dispatcher without a fixed capacity waits for its token counts
             assert rank.host_reads > 0

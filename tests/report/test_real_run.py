@@ -11,6 +11,7 @@ from support import injector
 from support.commands import ROOT, metrics
 
 from perf_recipes import ConfigError
+from perf_recipes.cli import main
 from perf_recipes.config import flops_per_token, load_config, save_config
 from perf_recipes.report import report
 
@@ -92,3 +93,12 @@ def test_cut_metrics_fall_back_on_the_log_and_a_newer_format_is_refused(real, co
     (copy / "metrics.jsonl").write_text(text.replace('"format_version": 1', '"format_version": 2'))
     with pytest.raises(ConfigError, match="format version 2"):
         report(copy)
+
+
+def test_a_changed_log_level_is_no_error(tmp_path, capsys):
+    line = "iteration 1/ 1 | elapsed time per iteration (ms): 5.0 | lm loss: 2.0 |"
+    (tmp_path / "a.log").write_text(
+        f"  env_vars.TORCH_CPP_LOG_LEVEL: ERROR -> null (not used by a local proxy)\n{line}\n"
+    )
+    main(["report", str(tmp_path / "a.log")])
+    assert "looks fatal" not in capsys.readouterr().out

@@ -61,7 +61,10 @@ def report_of(path, capsys, *words):
     return json.loads(capsys.readouterr().out)["runs"][0]
 
 
-@pytest.mark.parametrize(("kind", "later", "steps"), [("mock", 8, 5), ("text", 8, 5), ("blend", 8, 5), ("blend", 2, 5)])
+@pytest.mark.parametrize(
+    ("kind", "later", "steps"),
+    [("mock", 8, 5), ("text", 8, 5), pytest.param("blend", 8, 5, marks=pytest.mark.sweep), ("blend", 2, 5)],
+)
 def test_a_resume_with_another_batch_reads_on_where_the_run_stood(launch, tmp_path, kind, later, steps):
     source = data(kind, tmp_path)
     _, unbroken, _ = launch("unbroken", f"{source} -gb 4 -ms 9")

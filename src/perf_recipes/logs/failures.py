@@ -72,6 +72,7 @@ _TROUBLE = _words(
 _WARNING = re.compile(r"(?i:\bwarn(?:ing)?\b)|[a-z]Warning: |(?<!\w)W\d{3,4} \d\d:|^wandb: ")
 _ROUTINE = re.compile(r"\b(?:INFO|DEBUG)\b|(?<!\w)I\d{3,4} \d\d:|\[NeMo [IW] ")
 _HARMLESS = re.compile(
+    r"^\s*env_vars\.\w{1,80}: \S{1,40} -> |"  # a run's list of what it changed, such as a log level of ERROR
     rf"\w \.{{3,}} |^\w+_\w+: \w+$|{_XID}(?:43|45|63|92|121|137)\b|Non-?fatal|Unable to register cu|\braise [A-Za-z]"
     r"|\bframe #\d+: |pip's dependency resolver|fatal: (?:not a git repository|detected dubious ownership)"
     r"|(?i:\b(?:ignor(?:ed|ing)|retry(?:ing)?|fall(?:ing|s)? ?back|skipping|optional"
