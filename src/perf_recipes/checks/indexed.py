@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from perf_recipes.config import ConfigContainer
+from perf_recipes.config.batches import BatchSchedule
 from perf_recipes.data import splits
 from perf_recipes.data.index_file import DamagedIndexError, IndexedFiles
 from perf_recipes.findings import Problem, Rule, setting
@@ -94,7 +95,7 @@ def _size(cfg: ConfigContainer, files: IndexedFiles, running: bool) -> Iterator[
 def _repeats(cfg: ConfigContainer, opened: list[IndexedFiles]) -> Iterator[Problem]:
     samples = [(_tokens(cfg, files, "train") - 1) // cfg.model.seq_length for files in opened]
     weights = cfg.dataset.weights or samples
-    per_weight = cfg.train.train_iters * cfg.train.global_batch_size / sum(weights)
+    per_weight = BatchSchedule.of(cfg).samples_after(cfg.train.train_iters) / sum(weights)
     passes, prefix = max(
         (per_weight * weight / count, files.prefix)
         for weight, count, files in zip(weights, samples, opened, strict=True)

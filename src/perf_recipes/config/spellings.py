@@ -78,6 +78,9 @@ _REFUSED: dict[str, tuple[str, ...]] = {
         "checkpoint.save_optim",
         "checkpoint.save_rng",
     ),
+    "the batch rises evenly here. Set train.rampup_batch_size=[FIRST,INCREMENT,SAMPLES], or resume with another -gb": (
+        "train.step_batch_size_schedule",
+    ),
     "every run writes its config to config.yaml in its directory. For a copy, give --save_config_filepath": (
         "logger.save_config_filepath",
     ),

@@ -13,8 +13,9 @@ from perf_recipes.config.storage import ADDED_KEYS
 from perf_recipes.errors import ConfigError
 from perf_recipes.model.spec import ModelSpec
 from perf_recipes.resolve import Resolution
+from perf_recipes.resolve.saving import resume_without_fsdp
 from perf_recipes.resolve.shape import follow_vocabulary
-from perf_recipes.runtime.checkpoints import batch_change, origin, store
+from perf_recipes.runtime.checkpoints import batch_change, lineage, origin, store
 
 _INTERLEAVED = ("model.moe_mlp_glu_interleave_size", "model.moe_shared_expert_glu_interleave_size")
 
@@ -71,16 +72,23 @@ def problems(cfg: ConfigContainer, run_folder: Path) -> Iterator[Problem]:
 def following_checkpoint(resolution: Resolution, run_folder: Path) -> Resolution:
     """A run that resumes goes on as it began, though a default may have changed since. The argument is left alone."""
     try:
-        found = _first_readable(candidates(resolution.config, run_folder))
+        resumable = candidates(resolution.config, run_folder)
+        found = _first_readable(resumable or pretrained_candidates(resolution.config)[:1])
     except ConfigError:
         return resolution  # `problems` reports it
     if not found:
         return resolution
     resolution = copy.deepcopy(resolution)
     resolution.absorb_assignments()
-    for key in (*ADDED_KEYS, *(key for key in _INTERLEAVED if resolution.config.get(key) is None)):
-        resolution.adapt(key, found[1].get(key), f"the value in the checkpoint being resumed, {found[0]}")
-    batch_change.follow_batch(resolution, *found)
+    why = f"the value in the checkpoint being {'resumed' if resumable else 'loaded'}, {found[0]}"
+    if resolution.config.dataset.kind == "indexed":  # whose tokenizer may have chosen it
+        resolution.adapt("model.vocab_size", found[1].model.vocab_size, why)
+    if resumable:
+        if lineage.of_checkpoint(found[0]).began_without_fsdp:
+            resume_without_fsdp(resolution, found[1], why)
+        for key in (*ADDED_KEYS, *(key for key in _INTERLEAVED if resolution.config.get(key) is None)):
+            resolution.adapt(key, found[1].get(key), why)
+        batch_change.follow_batch(resolution, *found)
     follow_vocabulary(resolution)  # the tensor-parallel size may be another
     resolution.mark()
     return resolution

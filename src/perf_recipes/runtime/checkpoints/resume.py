@@ -51,7 +51,8 @@ def start(trainer: Trainer, run_folder: Path, log: RunLog) -> None:
 
             for line in load_pretrained(cfg, trainer.model):
                 log.event(line)
-        trainer.optimizer.reload_model_params()
+        if not cfg.ddp.use_megatron_fsdp:  # whose main weights were the ones loaded
+            trainer.optimizer.reload_model_params()
 
 
 @contextlib.contextmanager
