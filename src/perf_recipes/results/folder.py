@@ -23,6 +23,7 @@ FORMAT_VERSION = 1
 NO_EFFECT_ON_SPEED = (
     *("target.recipe", "target.mode", "scheduler.", "logger.", "checkpoint.", "rng.", "tokenizer.", "dist.distributed"),
     *("dist.hang", "train.train_iters", "train.eval", "train.exit", "optimizer.lr", "optimizer.min_lr"),
+    "model.max_position_embeddings",
 )
 _RESUMED = re.compile(r"\] resumed after step (\d{1,12}) ")
 _CHANGED = re.compile(r"(?:checkpoint:|;) (\w+\.\w+) was (.*?) and is ")

@@ -67,6 +67,7 @@ def test_a_stopped_run_resumes_bit_for_bit(cfg, tmp_path):
     assert "resumed after step 2" in finish(cfg, tmp_path / "cut", ranks=2)
     assert figures(tmp_path / "cut") == figures(tmp_path / "whole")
     assert_identical(tmp_path / "cut", tmp_path / "whole")
+    assert load_config(tmp_path / "cut" / store.CONFIG).ddp.use_megatron_fsdp
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", pytest.param("SIGUSR1", marks=sweep)])
@@ -98,6 +99,18 @@ def test_four_ranks_with_tensor_parallelism_exchange_checkpoints_with_two(family
     assert_continues(
         tmp_path / "source", four_steps(family, **TP, **EP if family != "llama" else {}), tmp_path / "four", ranks=4
     )
+
+
+@sweep
+def test_the_vocabulary_may_be_padded_otherwise(tmp_path):
+    """To 320 rows under tensor parallelism, and to 288 without."""
+    first, second = (four_steps("llama", vocab_size=280, should_pad_vocab=True, **split) for split in (TP, {}))
+    finish(first, tmp_path / "first", ranks=2)
+    second.optimizer.update(lr=1e-30, min_lr=0.0)  # so that the weights stay
+    finish(second, tmp_path / "second", "--load_dir", tmp_path / "first", "-ms", "5", ranks=2)
+    before, after = (tensors(tmp_path / run)["output_layer.weight"] for run in ("first", "second"))
+    assert (len(before), len(after)) == (320, 288)
+    assert after.equal(before[:288])
 
 
 @sweep

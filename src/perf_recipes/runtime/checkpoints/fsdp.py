@@ -112,7 +112,7 @@ class FsdpState:
                 _set_moment(optimizer.optimizer, main, name, values.to(main.device))
         self._room.clear()
         if optimizer:
-            _set_step(optimizer, updates)
+            _set_step(optimizer.optimizer, updates)
         self._fsdp.install_optimized_model_weights()  # these two are how the optimizer ends a step
         self._fsdp.start_param_sync()
 
@@ -206,12 +206,11 @@ def _set_moment(inner: Any, main: Any, name: str, values: torch.Tensor) -> None:
         _local(inner.state[main][name]).copy_(values)
 
 
-def _set_step(optimizer: Any, updates: int) -> None:
+def _set_step(inner: Any, updates: int) -> None:
     """Torch's Adam counts steps by parameter, and Transformer Engine's by group: on the GPU, if it is graphed."""
-    inner = optimizer.optimizer
     if isinstance(inner, torch.optim.Adam | torch.optim.AdamW):
         for main, state in inner.state.items():
             state["step"] = torch.tensor(float(updates), device=main.device)
-    elif optimizer.config.optimizer != "sgd":
+    else:
         for group in inner.param_groups:
             group["step"] = torch.tensor([updates], dtype=torch.int, device="cuda") if inner.capturable else updates
