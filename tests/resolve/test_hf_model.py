@@ -22,6 +22,13 @@ MODELS = {
         "qwen3_30b_a3b_pretrain_8gpu_b200_bf16",
         {**GROUPED, **ROUTED, "num_experts": 8, "mlp_only_layers": [0]},
     ),
+    "qwen2": (LLAMA, {**GROUPED, "use_sliding_window": True, "max_window_layers": 1}),
+    "mistral": (LLAMA, GROUPED),
+    "mixtral": ("qwen3_30b_a3b_pretrain_16gpu_h100_bf16", {**GROUPED, "num_local_experts": 8}),
+    "qwen3_next": (
+        "qwen3_next_80b_a3b_pretrain_64gpu_b200_bf16",
+        {**GROUPED, **ROUTED, "num_hidden_layers": 5, "num_experts": 32, "linear_num_key_heads": 8},
+    ),
     "gpt_oss": ("gpt_oss_120b_pretrain_64gpu_b200_bf16", {**GROUPED, "num_local_experts": 8}),
     "deepseek_v3": (
         DEEPSEEK,
@@ -46,6 +53,30 @@ def test_the_parameters_are_those_of_transformers_and_the_tuning_stays(kind, tmp
     assert parameter_count(cfg) == sum(parameter.numel() for parameter in model.parameters())
     assert check(resolution).errors == []
     assert (cfg.train, cfg.model.cuda_graph_impl) == (tuned.train, tuned.model.cuda_graph_impl)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("target", ["", "-g gb200 -c fp8_mx", "-g a100"])
+def test_with_no_recipe_named_one_of_its_family_is_chosen(kind, target, tmp_path):
+    wide = {"hidden_size": 1024, "intermediate_size": 1024, "head_dim": 128, "num_hidden_layers": 32}
+    wide |= {"num_attention_heads": 8, "num_key_value_heads": 8, "moe_intermediate_size": 512, "vocab_size": 2560}
+    sizes = (
+        MODELS[kind][1]
+        | wide
+        | ({"mamba_num_heads": 64, "moe_shared_expert_intermediate_size": 512} if kind == "nemotron_h" else {})
+    )
+    transformers.AutoConfig.for_model(kind, **sizes).save_pretrained(tmp_path)
+    resolution = resolved(f"--hf-model {tmp_path} {target}")
+    assert [error.message for error in check(resolution, ask_megatron=False).errors] == []
+    assert resolution.config.target.gpu == (target.split() or ["", "h100"])[1]
+    assert f"takes the tuning of {resolution.config.target.recipe}" in resolution.notes[0]
+
+
+@pytest.mark.parametrize(("layers", "hidden", "model"), [(16, 2048, "_8b_"), (80, 8192, "llama3_70b")])
+def test_the_chosen_recipe_is_for_a_model_of_about_its_size(layers, hidden, model, tmp_path):
+    sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": hidden * 7 // 2}
+    path = folder(tmp_path, **sizes, num_attention_heads=hidden // 128, num_key_value_heads=8, head_dim=128)
+    assert model in resolved(f"--hf-model {path}").config.target.recipe
 
 
 def folder(tmp_path, **changes):

@@ -5,6 +5,7 @@ import dataclasses
 import shlex
 from collections.abc import Iterator
 
+from perf_recipes.accept import exemplar
 from perf_recipes.accept.cluster import Cluster
 from perf_recipes.accept.groups import all_nodes
 from perf_recipes.accept.layouts import Layout, layout_of
@@ -18,27 +19,10 @@ from perf_recipes.launch.clouds import network_of
 from perf_recipes.plan import tune
 from perf_recipes.resolve import resolve
 
-SUITES = ("quick", "standard", "exemplar")
+SUITES = ("quick", "standard", *exemplar.SUITES)
 _SMALL = ("llama3_8b", "qwen3_30b_a3b")
 _LARGE = (("llama31_405b", "llama3_70b"), ("deepseek_v3", "qwen3_235b_a22b", "gpt_oss_120b"))
 """A dense model and an MoE: the first of each that the cluster can hold."""
-_EXEMPLAR_GPUS = 512
-_BLACKWELLS = ("gb300", "gb200", "b300", "b200")
-# NVIDIA/exemplar-performance, exemplar.yaml of release 26.06.
-_EXEMPLAR = {
-    "deepseek_v3": dict.fromkeys(_BLACKWELLS, "bf16 fp8 nvfp4") | {"b200": "bf16 fp8"},
-    "gpt_oss_120b": dict.fromkeys((*_BLACKWELLS, "h100"), "bf16"),
-    "kimi_k2": dict.fromkeys(_BLACKWELLS, "fp8"),
-    "llama31_405b": dict.fromkeys(_BLACKWELLS, "fp8 nvfp4"),
-    "llama3_70b": dict.fromkeys(_BLACKWELLS, "fp8 nvfp4") | {"h100": "bf16 fp8"},
-    "nemotronh_56b": dict.fromkeys((*_BLACKWELLS, "h100"), "fp8"),
-    "nemotron_3_super": dict.fromkeys(_BLACKWELLS, "bf16") | dict.fromkeys(("gb300", "b200"), "bf16 fp8"),
-    "qwen3_235b_a22b": dict.fromkeys((*_BLACKWELLS, "h100"), "bf16"),
-}
-_NO_EXEMPLAR_PASS = (
-    "These are the workloads of NVIDIA's Exemplar suite, release 26.06. Its baselines are not public and NVIDIA "
-    "reviews the logs itself, so no result here is an Exemplar pass."
-)
 _ON_CPU = "--proxy local -gn 1 -ms 12 -sl 32 mixed_precision.bf16=false"
 _RETARGETED = {"h200": ["target.gpu=h200"], "a100": ["target.gpu=a100"]}
 """GPUs that have no recipes of their own take the H100's."""
@@ -49,7 +33,7 @@ def make_plan(cluster: Cluster, suite: str = "quick", site: Site | None = None) 
     if suite not in SUITES:
         raise ConfigError(f"There is no suite {suite}. Choose from {', '.join(SUITES)}.", ["--suite"])
     notes = list[str]()
-    more = [] if suite == "quick" else _large(cluster) if suite == "standard" else _exemplar(cluster, notes)
+    more = [] if suite == "quick" else _large(cluster) if suite == "standard" else _exemplar(cluster, suite, notes)
     plan = AcceptancePlan(suite, cluster, [*_small(cluster, suite, notes), *more], notes=notes)
     if suite == "standard":
         plan = dataclasses.replace(plan, load="15m", pair_rounds=3, repeats=2)
@@ -78,9 +62,7 @@ def _large(cluster: Cluster) -> list[Workload]:
 
 
 def _candidates(model: str, cluster: Cluster, precision: str = "") -> list[list[str]]:
-    retarget = _RETARGETED.get(cluster.gpu, [])
-    if cluster.gpu == "a100":
-        precision, retarget = "bf16", [*retarget, *["model.moe_flex_dispatcher_backend=null"] * (model[0] != "l")]
+    retarget, precision = _RETARGETED.get(cluster.gpu, []), "bf16" if cluster.gpu == "a100" else precision
     recipes = list_recipes(gpu="h100" if retarget else cluster.gpu)
     plain = [one for one in recipes if one.model == model and not one.variant and one.precision.startswith(precision)]
     return [[recipe.name, *retarget] for recipe in plain]
@@ -127,20 +109,20 @@ def _shrunk(model: str, cluster: Cluster) -> Layout | None:
     return None
 
 
-def _exemplar(cluster: Cluster, notes: list[str]) -> list[Workload]:
-    wanted = [(model, one) for model, gpus in _EXEMPLAR.items() for one in gpus.get(cluster.gpu, "").split()]
-    nodes = _EXEMPLAR_GPUS // cluster.gpus_per_node
+def _exemplar(cluster: Cluster, suite: str, notes: list[str]) -> list[Workload]:
+    wanted = exemplar.workloads(suite, cluster.gpu)
+    nodes = exemplar.NUM_GPUS // cluster.gpus_per_node
     if not wanted:
         raise ConfigError(
             f"NVIDIA's Exemplar suite has no workloads for {cluster.gpu}. Use --suite standard.", ["--suite"]
         )
     if cluster.nodes < nodes:
         raise ConfigError(
-            f"The Exemplar suite's workloads run on {_EXEMPLAR_GPUS} GPUs, which is {nodes} nodes of {cluster.gpu}, "
+            f"The Exemplar suite's workloads run on {exemplar.NUM_GPUS} GPUs, which is {nodes} nodes of {cluster.gpu}, "
             f"but the cluster has {cluster.nodes}. Use --suite standard.",
             ["--suite"],
         )
-    notes.append(_NO_EXEMPLAR_PASS)
+    notes.append(exemplar.no_pass(suite))
     workloads = []
     for model, precision in wanted:
         own = next(_own_size(model, cluster, precision), None)
@@ -151,7 +133,7 @@ def _exemplar(cluster: Cluster, notes: list[str]) -> list[Workload]:
         elif (
             own and list(layout.args[:-2]) == words
         ):  # At its own size it is held to what is published, or is the base.
-            workloads.append(Workload(shlex.join(words), [*sorted({own.cfg.target.num_gpus, _EXEMPLAR_GPUS})]))
+            workloads.append(Workload(shlex.join(words), [*sorted({own.cfg.target.num_gpus, exemplar.NUM_GPUS})]))
         else:
-            workloads.append(Workload(shlex.join(layout.args), [_EXEMPLAR_GPUS]))
+            workloads.append(Workload(shlex.join(layout.args), [exemplar.NUM_GPUS]))
     return workloads

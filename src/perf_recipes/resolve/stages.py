@@ -102,8 +102,8 @@ def select_recipe(args: argparse.Namespace) -> Resolution:
     elif args.recipe is None:
         from perf_recipes.resolve.hf_recipe import suitable_recipe
 
-        revision = getattr(args, "hf_revision", None)
-        name = suitable_recipe(args.hf_model, revision, gpu, precision or "bf16", args.num_gpus)
+        gpu, precision = gpu or "h100", precision or "bf16"
+        name = suitable_recipe(args.hf_model, getattr(args, "hf_revision", None), gpu, precision, args.num_gpus)
         resolution = Resolution(catalog.load_recipe(name))
         resolution.notes.append(f"No recipe was named, so {args.hf_model} takes the tuning of {name}.")
     else:
@@ -112,7 +112,7 @@ def select_recipe(args: argparse.Namespace) -> Resolution:
     if gpu and gpu != resolution.config.target.gpu:
         resolution.set_typed("target.gpu", gpu, "-g")
     if precision and precision != precision_of(resolution.config):
-        retarget.change_precision(resolution, precision, f"follows -c {args.compute_dtype}")
+        retarget.change_precision(resolution, precision, f"follows -c {precision.replace('fp8', 'fp8_')}")
     resolution.mark()
     return resolution
 
