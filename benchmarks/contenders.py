@@ -30,8 +30,8 @@ def contenders(cfg: ConfigContainer, *, compiled: bool) -> dict[str, Contender]:
         found[name] = functools.partial(peer_steps, build=functools.partial(build, **settings), compiled=False)
         if compiled and settings.get("experts_implementation") != "eager":
             found[f"{name}, compiled"] = functools.partial(found[name], compiled=True)
-    # Its Mamba layers need mamba_ssm, and its own attention kernel does not take latent attention's arguments.
-    if cfg.model.hybrid_layer_pattern is None and not cfg.model.multi_latent_attention:
+    # Its Mamba and delta net layers need other libraries, and its attention kernel does not take latent attention.
+    if not (cfg.model.hybrid_layer_pattern or cfg.model.linear_attention_freq or cfg.model.multi_latent_attention):
         found["Megatron-Core (local specs)"] = _stock_megatron
     return found
 

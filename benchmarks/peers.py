@@ -20,7 +20,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))  # the peer is the mod
 from support.transformers_models import transformers_model
 
 # Imported now, or their code would count as training memory.
-for _family in ("llama", "deepseek_v3", "nemotron_h", "qwen3_moe", "gpt_oss"):
+for _family in ("llama", "deepseek_v3", "nemotron_h", "qwen3_moe", "qwen3_next", "gpt_oss"):
     importlib.import_module(f"transformers.models.{_family}.modeling_{_family}")
 _HAS_TORCHTITAN = importlib.util.find_spec("torchtitan") is not None
 if _HAS_TORCHTITAN:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from perf_recipes.config import ConfigContainer
-from perf_recipes.config.arithmetic import EP, TP
+from perf_recipes.config.arithmetic import CP, EP, TP
 from perf_recipes.config.hf_architectures import Values, architecture, family_of
 from perf_recipes.data import hub
 from perf_recipes.errors import ConfigError
@@ -43,6 +43,9 @@ def take_architecture(resolution: Resolution, source: str) -> None:
         resolution.adapt(f"model.{name}", value, f"from the config.json of {source}")
     for ranks, count in ((EP, "model.num_moe_experts"), (TP, "model.num_attention_heads")):
         resolution.adapt(ranks, math.gcd(cfg.get(ranks), cfg.get(count) or 0), f"must divide {count}")
+    if cfg.model.window_size and cfg.get(CP) > 1:
+        method = "all_gather" if cfg.model.num_query_groups % (cfg.get(TP) * cfg.get(CP)) else "a2a"
+        resolution.adapt("model.cp_comm_type", method, "a ring does not support sliding windows")
 
 
 @contextlib.contextmanager
