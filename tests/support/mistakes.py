@@ -15,6 +15,8 @@ PATTERN = "model.hybrid_layer_pattern"
 STEP_OVERLAP = "optimizer.overlap_param_gather_with_optimizer_step=true"
 
 MISTAKES = {
+    "delta-net-kernel": "qwen3_next_80b_a3b_pretrain_64gpu_b200_bf16 --deterministic model.gdn_kernel_backend=fla",
+    "delta-net": "qwen3_next_80b_a3b_pretrain_64gpu_b200_bf16 model.linear_attention_freq=5 model.mtp_num_layers=1",
     "untuned": f"{H100} -g h200",
     "proxy-of-pretrained": f"{LLAMA} --proxy local --pretrained_checkpoint meta-llama/Meta-Llama-3-8B",
     "rank-grid": f"{DEEPSEEK} -ng 128",

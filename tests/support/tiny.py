@@ -86,6 +86,8 @@ def qwen_next():
         "linear_key_head_dim": 8,
         "linear_value_head_dim": 4,
     }
+    # Its own balancing loss counts the microbatches so far, and so depends on the number of data-parallel ranks.
+    sizes["moe_router_load_balancing_type"] = "aux_loss"
     return _shrink(qwen3_next_80b_a3b(), **_EXPERTS, **sizes, linear_attention_freq=[1, 1, 1, 0], moe_router_topk=2)
 
 

@@ -80,6 +80,9 @@ def needs(cfg: ConfigContainer) -> Iterator[Need]:
         yield from _experts(cfg)
     if "G" in layers:  # flash-linear-attention's kernels, whichever one runs the rule
         yield Need("The gated delta net", "model.experimental_attention_variant", _PORTABLE, {FLA: ""})
+        if cfg.get(key := "model.gdn_kernel_backend") == "transformer_engine":
+            libraries = {ENGINE: "2.20", CUDNN_FRONTEND: "", CUTLASS_DSL: ""}
+            yield Need("cuDNN's delta rule", key, f"{key}=fla", libraries)
     if "M" in layers:
         yield from _mamba(cfg)
 

@@ -4,7 +4,7 @@ from itertools import cycle, islice
 
 from perf_recipes.config import ConfigContainer, balanced_layout, parse_layout
 from perf_recipes.config.arithmetic import PP, TP, VP, is_interleaved, pipeline_stages
-from perf_recipes.config.layers import decoder_symbols
+from perf_recipes.config.layers import decoder_symbols, mtp_symbols
 from perf_recipes.config.layout import LAYOUT_KEY
 from perf_recipes.errors import ConfigError
 from perf_recipes.resolve.resolution import Resolution
@@ -35,7 +35,11 @@ def follow_depth(resolution: Resolution) -> None:
     for key in ("model.window_attn_skip_freq", "model.linear_attention_freq"):
         if isinstance(entries := resolution.config.get(key), list) and entries:
             repeated = list(islice(cycle(entries), model.num_layers))
+            if key == "model.linear_attention_freq" and len(entries) != model.num_layers:
+                repeated[-1] = entries[-1]  # which multi-token prediction copies
             resolution.adapt(key, repeated, f"one entry for each of the {model.num_layers} layers")
+    if "G" in mtp_symbols(resolution.config):
+        resolution.adapt("model.mtp_num_layers", 0, "multi-token prediction cannot copy a gated delta net")
     for key in ("model.cpu_offloading_num_layers", "mixed_precision.num_layers_at_end_in_bf16"):
         before, depth = resolution.original.get(key), resolution.original.model.num_layers
         if before > 1 and model.num_layers < depth and resolution.config.get(key):

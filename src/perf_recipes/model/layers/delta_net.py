@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.arithmetic import CP, TP
-from perf_recipes.config.layers import has_delta_net
+from perf_recipes.config.layers import has_delta_net, mtp_symbols
 from perf_recipes.findings import Problem, Rule, must_divide, setting
 from perf_recipes.model.context import Matrix, Width
 from perf_recipes.model.kernels import elementwise, linear, tensor_parallel
@@ -115,6 +115,14 @@ class GatedDeltaNet(DecoderLayer):
             ranks = math.gcd(heads, cfg.get(TP))
             fix = {TP: ranks, CP: math.gcd(heads // ranks, cfg.get(CP))}
             yield DELTA_NET.error((_KEY_HEADS, TP, CP), message, {k: v for k, v in fix.items() if v != cfg.get(k)})
+        if self.symbol in mtp_symbols(cfg):
+            key = "model.mtp_num_layers"
+            message = (
+                f"{setting(cfg, key)} copies the last layer, which {_LAYERS} makes a gated delta net, "
+                "and Megatron-Core "
+                f"requires attention there. Try {key}=0."
+            )
+            yield DELTA_NET.error((key, _LAYERS), message, {key: 0})
         if cfg.get(key := "model.activation_func") != "silu":
             message = f"The gated delta net's convolution requires {key}=silu, not {cfg.get(key)}. Try {key}=silu."
             yield DELTA_NET.error((key, _LAYERS), message, {key: "silu"})

@@ -10,7 +10,7 @@ from perf_recipes.rehearsal.gpu import values
 from perf_recipes.rehearsal.gpu.driver import nothing
 from perf_recipes.rehearsal.gpu.memory import empty, like
 from perf_recipes.rehearsal.ledger import LEDGER, Role
-from perf_recipes.rehearsal.stand_ins.library import VERSIONS, counted, provide, require
+from perf_recipes.rehearsal.stand_ins.library import VERSIONS, absent, counted, provide, require
 from perf_recipes.rehearsal.stand_ins.mamba import count_scan
 
 _ROW_MULTIPLE = 256
@@ -143,5 +143,5 @@ def install() -> None:
         heur_mode=types.SimpleNamespace(A=0),
     )
     provide("cudnn.linear_attention")
-    provide("cudnn.linear_attention.ops")
+    provide("cudnn.linear_attention.ops", gated_delta_net=absent("cuDNN's delta rule"))
     vars(torch.ops.cudnn).update(mamba2_fwd=counted("cudnn.mamba2_fwd", _scan_forward))

@@ -72,6 +72,7 @@ def _unit(x: torch.Tensor) -> Any:
 
 def _delta_rule(q: Any, k: Any, v: Any, g: Any, beta: Any, cu_seqlens: Any = None, **options: Any) -> tuple[Any, None]:
     require(q.shape == k.shape and v.shape[2] % q.shape[2] == 0, "value heads must be a multiple of key heads")
+    require(k.shape[3] <= 256, "the kernel does not support keys wider than 256")
     require(cu_seqlens is None or len(q) == 1, "packed sequences must have a batch size of 1")
     return _DeltaRule.apply(q, k, v, g, beta), None
 

@@ -7,7 +7,17 @@ remains is between things that the user typed, and `perf_recipes.checks` reports
 from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer
-from perf_recipes.resolve.conflicts import backend, experts, graphs, layers, memory, optimizer, parallel, precision
+from perf_recipes.resolve.conflicts import (
+    backend,
+    delta_net,
+    experts,
+    graphs,
+    layers,
+    memory,
+    optimizer,
+    parallel,
+    precision,
+)
 from perf_recipes.resolve.conflicts.conflict import Conflict
 from perf_recipes.resolve.resolution import Resolution
 
@@ -45,5 +55,5 @@ def _next_remedy(resolution: Resolution) -> tuple[str, Conflict] | None:
 
 def find_conflicts(cfg: ConfigContainer) -> Iterator[Conflict]:
     """Every conflict in the config. The backend's come first, so that theirs is the reason given."""
-    for topic in (backend, precision, optimizer, parallel, layers, experts, memory, graphs):
+    for topic in (backend, precision, optimizer, parallel, layers, delta_net, experts, memory, graphs):
         yield from topic.conflicts(cfg)

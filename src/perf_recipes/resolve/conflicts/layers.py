@@ -118,7 +118,8 @@ def _attention_backend(cfg: ConfigContainer) -> Iterator[Conflict]:
         yield Conflict(rule, f"fused attention requires {FUSED_ATTENTION}", {key: "auto"}, (BF16,))
     model, key = cfg.model, "model.fused_single_qkv_rope"
     if not model.multi_latent_attention:
-        why = "fusing the QKV split with rotary embeddings requires"
+        why, gate = "fusing the QKV split with rotary embeddings requires", "model.attention_output_gate"
+        yield from requires(cfg, ROPE_FUSION, key, not cfg.get(gate), f"{why} attention without a gate", gate)
         met = model.position_embedding_type != "none" and not cfg.get("model.no_rope_freq")
         yield from requires(cfg, ROPE_FUSION, key, met, f"{why} them in every layer", "model.position_embedding_type")
         met = model.normalization == "RMSNorm" and model.position_embedding_type == "rope"
