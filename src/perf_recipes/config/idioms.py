@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from perf_recipes.config.precisions import FORMAT_KEYS, SECTION, named_precision
-from perf_recipes.config.values import show
+from perf_recipes.config.values import conform, show
 from perf_recipes.errors import ConfigError
 
 LAYOUT_SYMBOLS = {"embedding": "E", "decoder": "t", "mtp": "m", "loss": "L"}
@@ -90,12 +90,18 @@ def _no_overlap(value: object) -> dict[str, object]:
     return dict(_NO_OVERLAP)
 
 
+def _padded_layout(value: object) -> dict[str, object]:
+    padded = conform("optimizer.use_layer_wise_param_layout", value, bool)
+    return {"optimizer.layer_wise_param_layout": "padded" if padded else "compact"}
+
+
 SHORTHANDS: dict[str, Callable[[object], dict[str, object]]] = {
     SECTION: named_precision,
     "comm_overlap": _no_overlap,
     "env_vars": _variables,
     "dataset.data_path": _data_path,
     "dataset.blend": _blend,
+    "optimizer.use_layer_wise_param_layout": _padded_layout,
 }
 
 

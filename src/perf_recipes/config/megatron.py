@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from perf_recipes.config.container import ConfigContainer
 from perf_recipes.config.layers import has_delta_net
+from perf_recipes.config.optimizers import is_layer_wise, optimizer_name
 from perf_recipes.config.standing import OURS
 
 # Names that Megatron-Core has deprecated for another spelling, which is passed instead.
@@ -46,6 +47,12 @@ def megatron_settings(cfg: ConfigContainer, section: Literal["model", "ddp", "op
             settings |= {"experimental_attention_variant": "gdn", "hetereogenous_dist_checkpoint": True}
         if cfg.model.moe_flex_dispatcher_backend is None:
             del settings["moe_flex_dispatcher_backend"]
+    if section == "optimizer":
+        settings["optimizer"] = optimizer_name(cfg)
+        if is_layer_wise(cfg):
+            settings |= {"use_layer_wise_distributed_optimizer": True, "use_distributed_optimizer": False}
+        else:
+            del settings["layer_wise_param_layout"]  # Megatron-Core refuses any but its own default.
     if section == "optimizer" and not (cfg.mixed_precision.fp8 or cfg.mixed_precision.fp4):
         settings["fp8_recipe"] = None  # The optimizer takes any recipe to mean that weights are quantized.
     return settings

@@ -64,7 +64,8 @@ class OptimizerConfig(MegatronSection):
 
     NAME = "optimizer"
 
-    optimizer: Literal["adam", "sgd"] = "adam"
+    optimizer: Literal["adam", "sgd", "muon", "dist_muon"] = "adam"
+    """Muon updates the layers' matrices and leaves the rest to Adam. `dist_muon` is Muon that is always sharded."""
     lr: NonNegative = 3e-4
     min_lr: NonNegative = 3e-5
     adam_beta1: Fraction = 0.9
@@ -74,6 +75,8 @@ class OptimizerConfig(MegatronSection):
     """The schedule's `start_weight_decay` and `end_weight_decay` are what is applied; they follow a typed value."""
     clip_grad: NonNegative = 1.0
     use_distributed_optimizer: bool = True
+    layer_wise_param_layout: Literal["compact", "padded"] = "compact"
+    """Sharded Muon's buffers: gradients are all-reduced, or padded into equal shards and reduce-scattered."""
     overlap_param_gather_with_optimizer_step: bool = False
     use_precision_aware_optimizer: bool = False
     """Transformer Engine's Adam, which can keep its state in the narrower types below."""

@@ -6,6 +6,7 @@ from itertools import chain
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.arithmetic import data_parallel_size, weight_shards
+from perf_recipes.config.optimizers import is_layer_wise, is_sharded
 from perf_recipes.errors import ConfigError
 from perf_recipes.model.parallel import rank_groups
 from perf_recipes.model.precision import gradient_format, plain_format
@@ -64,11 +65,10 @@ def _messages(spec: ModelSpec) -> Iterator[tuple[str, str, float, str]]:
     dense /= weight_shards(cfg)
     for name, held in (("dp", dense), ("edp", experts)):
         bucket = held // max(len(layers), 1) if cfg.ddp.use_megatron_fsdp else min(held, _bucket(cfg, dense + experts))
-        if cfg.optimizer.use_distributed_optimizer or cfg.ddp.use_megatron_fsdp:
-            yield name, "reduce_scatter", bucket * gradient_format(cfg).bytes, "gradients"
+        whole = not is_sharded(cfg) or (is_layer_wise(cfg) and cfg.optimizer.layer_wise_param_layout == "compact")
+        yield name, "all_reduce" if whole else "reduce_scatter", bucket * gradient_format(cfg).bytes, "gradients"
+        if is_sharded(cfg):
             yield name, "all_gather", bucket * width, "weights"
-        else:
-            yield name, "all_reduce", bucket * gradient_format(cfg).bytes, "gradients"
 
 
 def _bucket(cfg: ConfigContainer, held: float) -> float:

@@ -26,6 +26,8 @@ FETCHED = "PERF_RECIPES_FETCHED"
 """The variable that tells a job where its clone and its --package already are."""
 REQUIREMENTS = {
     "megatron-core": f"=={MEGATRON}",
+    "emerging-optimizers": "==0.3.*",
+    "absl-py": ">=1",
     "hydra-core": ">=1.3.2,<1.4",
     "omegaconf": ">=2.2,<2.4",
     "antlr4-python3-runtime": "==4.9.*",

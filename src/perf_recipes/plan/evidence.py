@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer
+from perf_recipes.config.optimizers import uses_muon
 from perf_recipes.model.spec import ModelSpec
 from perf_recipes.plan.hardware import hardware_of
 from perf_recipes.plan.pricing import fitted, measured_as
@@ -22,6 +23,7 @@ def features_of(cfg: ConfigContainer) -> set[str]:
         "a hybrid (Mamba) model with pipeline parallelism": model.is_hybrid_model
         and model.pipeline_model_parallel_size > 1,
         "NVFP4 experts in a non-hybrid model": has_experts and cfg.mixed_precision.fp4 and not model.is_hybrid_model,
+        "Muon": uses_muon(cfg),
         "deterministic kernels": cfg.get("model.deterministic_mode"),
         "optimizer CPU offload": cfg.get("optimizer.optimizer_cpu_offload"),
     }

@@ -107,6 +107,10 @@ class CostModel:
         moving = work[f"{kind}.nvlink"] / k["nvlink"] + work[f"{kind}.network"] / k["network"]
         return moving + work[f"{kind}.calls"] * k["collective_s"]
 
+    def orthogonalizing(self, update: Load) -> float:
+        """Muon's matmuls, and what tensor-parallel ranks exchange for them."""
+        return self._matmuls(update, "matmul") + (self.transfer(update, "muon") if "muon.calls" in update else 0.0)
+
     def straggling(self, num_gpus: int) -> float:
         """The share of time lost to the slowest of so many GPUs."""
         return self.k["straggling"] * math.log2(num_gpus)
@@ -156,7 +160,7 @@ def step_parts(workload: Workload, costs: CostModel) -> dict[str, float]:
     # The last bucket goes round its ring in the open; and rings that leave a domain at every hop crowd the switches.
     parts["dp"] = parts["dp"] + k["ring_hop_s"] * workload.replicas[0] + k["congestion"] * update["congested"]
     updating = update["optimizer"] + update["optimizer_offload"] + update["buffers"] * k["buffers_cost"]
-    parts["optimizer"] = updating / k["hbm"] + k["step_s"]
+    parts["optimizer"] = updating / k["hbm"] + k["step_s"] + costs.orthogonalizing(update)
     return parts
 
 

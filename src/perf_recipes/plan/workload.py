@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from perf_recipes.config import ConfigContainer, arithmetic
+from perf_recipes.memory.muon import muon_shares
 from perf_recipes.model.layers.base import Layer
 from perf_recipes.model.parallel import replicas
 from perf_recipes.model.spec import Block, ModelSpec, rank_parameters
@@ -50,7 +51,8 @@ def workload_of(spec: ModelSpec, hardware: Hardware) -> Workload:
     counted = {stage: Counter((*stage, HANDOVER) if ranks > 1 else stage) for stage in dict.fromkeys(spec.stages)}
     blocks = {block: block_load(spec, hardware, block) for block in dict.fromkeys(chain(*counted.values()))}
     held = (spec.held(chain(*chunks)) for chunks in dict.fromkeys(map(spec.chunks, range(ranks))))
-    update = hardware.load(update_work(cfg, max((rank_parameters(cfg, one) for one in held), key=sum)), cfg)
+    fullest = max(held, key=lambda one: sum(rank_parameters(cfg, one)))
+    update = hardware.load(update_work(cfg, rank_parameters(cfg, fullest), muon_shares(cfg, fullest)), cfg)
     stages, microbatches = [counted[stage] for stage in spec.stages], max(arithmetic.num_microbatches(cfg), 1)
     routing = spec.load_spread(), [replicas(cfg, routed=routed).ranks for routed in (False, True)]
     return Workload(

@@ -1,5 +1,7 @@
 """The settings that go with a feature that the user turned on or off."""
 
+from perf_recipes.config.optimizers import LAYER_WISE, is_layer_wise, uses_muon
+from perf_recipes.resolve.conflicts.muon import MUON_UNDER_FSDP
 from perf_recipes.resolve.resolution import Resolution
 from perf_recipes.tuning import precision_of
 
@@ -51,6 +53,7 @@ def follow_data(resolution: Resolution) -> None:
 def follow_typed_features(resolution: Resolution) -> None:
     """Apply each changed feature's companions. `settle_conflicts` then turns off what cannot run."""
     cfg = resolution.config
+    _follow_optimizer(resolution)
     for key, (when_on, when_off) in _COMPANIONS.items():
         if resolution.changed(key):
             for companion, value in (when_on if cfg.get(key) else when_off).items():
@@ -66,6 +69,22 @@ def follow_typed_features(resolution: Resolution) -> None:
     if wants_precision_aware and cfg.target.backend != "portable" and not resolution.saved:
         why = "the default for BF16 with Adam on the NVIDIA backend"
         resolution.adapt("optimizer.use_precision_aware_optimizer", True, why)
+
+
+def _follow_optimizer(resolution: Resolution) -> None:
+    """Sharding has a switch for any optimizer and one for Muon alone, and lasts through a change of optimizer."""
+    cfg, kind, distributed = resolution.config, "optimizer.optimizer", "optimizer.use_distributed_optimizer"
+    if not uses_muon(cfg):
+        if is_layer_wise(resolution.original) and cfg.optimizer.optimizer == "adam":
+            resolution.adapt(distributed, True, f"follows {kind}")
+        return
+    for key, other in ((distributed, LAYER_WISE), (LAYER_WISE, distributed)):
+        if resolution.is_typed(key) and not cfg.get(key):
+            resolution.adapt(other, False, f"follows {key}")
+    if not cfg.mixed_precision.bf16 and resolution.changed("mixed_precision.bf16", kind):
+        resolution.adapt("optimizer.muon_fp32_matmul_prec", "highest", "follows mixed_precision.bf16")
+    if cfg.ddp.use_megatron_fsdp and resolution.adapt("ddp.use_megatron_fsdp", False, MUON_UNDER_FSDP):
+        resolution.adapt(distributed, True, f"follows {kind}")
 
 
 def _follow_recompute(resolution: Resolution) -> None:

@@ -157,7 +157,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--model_name",
         "--model_family_name",
         metavar="FAMILY",
-        help="deepseek, llama3, llama31, nemotronh, qwen3 or gpt_oss",
+        help="deepseek, kimi, llama3, llama31, nemotronh, qwen3 or gpt_oss",
     )
     add("-s", "--model_size", metavar="SIZE", help="with -m, takes the full-scale recipe: v3, 8b, 70b, 56b")
     add(

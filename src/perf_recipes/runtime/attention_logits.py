@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from megatron.core.transformer.attention import Attention
 
+from perf_recipes.runtime.optimizer import has_one_owner, optimizer_parts
+
 _QUERY_AND_KEY_PROJECTIONS = ("linear_qkv", "linear_q_proj", "linear_q_up_proj", "linear_kv_up_proj")
 
 
@@ -16,7 +18,7 @@ class AttentionLogits:
 
     def __init__(self, chunks: list[Any], optimizer: Any, groups: Any, device: torch.device) -> None:
         self._layers = [module for chunk in chunks for module in chunk.modules() if isinstance(module, Attention)]
-        self._optimizers = getattr(optimizer, "chained_optimizers", [optimizer])
+        self._optimizers = optimizer_parts(optimizer)
         self._replicas, self._device = groups.dp_cp, device
 
     def reset(self) -> None:
@@ -45,7 +47,8 @@ class AttentionLogits:
         So it is given a column of ones for that copy, and the scales that it leaves there are applied to the shard.
         """
         weights = [getattr(layer, name).weight for name in _QUERY_AND_KEY_PROJECTIONS if hasattr(layer, name)]
-        shards = {weight: weight.main_param for weight in weights if getattr(weight, "main_param_sharded", False)}
+        sharded = (one for one in weights if getattr(one, "main_param_sharded", False) and not has_one_owner(one))
+        shards = {weight: weight.main_param for weight in sharded}
         for weight in shards:
             weight.main_param = torch.ones(len(weight), 1, device=self._device)
         yield

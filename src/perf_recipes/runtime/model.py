@@ -10,6 +10,7 @@ from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.training.models.dist_utils import unimodal_build_distributed_models
 
 from perf_recipes.config import ConfigContainer, full_hybrid_pattern, padded_vocab_size
+from perf_recipes.config.optimizers import is_layer_wise
 from perf_recipes.runtime.backends.base import Backend
 from perf_recipes.runtime.megatron_config import ddp_config
 
@@ -24,6 +25,8 @@ def build_model(cfg: ConfigContainer, config: Any, backend: Backend, groups: Any
             ddp_config(cfg),
             overlap_param_gather_with_optimizer_step=cfg.optimizer.overlap_param_gather_with_optimizer_step,
             use_megatron_fsdp=cfg.ddp.use_megatron_fsdp,
+            use_layer_wise_distributed_optimizer=is_layer_wise(cfg),
+            layer_wise_param_layout=cfg.optimizer.layer_wise_param_layout,
         )
     return chunks
 

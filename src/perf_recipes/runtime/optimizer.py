@@ -7,12 +7,16 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.batches import BatchSchedule, schedule_counts_samples, schedule_in_samples
+from perf_recipes.config.optimizers import uses_muon
 from perf_recipes.runtime.backends.base import Backend
 from perf_recipes.runtime.megatron_config import optimizer_config
+from perf_recipes.runtime.patches.muon_import import import_muon
 
 
 def build_optimizer(cfg: ConfigContainer, backend: Backend, chunks: list[Any]) -> Any:
     """The optimizer over this rank's model chunks."""
+    if uses_muon(cfg):
+        import_muon()
     config = optimizer_config(cfg)
     by_group = get_standard_config_overrides(config)
     if (model := chunks[0].config).use_mup:  # the model has scaled its initial weights and its logits already
@@ -20,6 +24,18 @@ def build_optimizer(cfg: ConfigContainer, backend: Backend, chunks: list[Any]) -
     return backend.build_optimizer(
         lambda: get_megatron_optimizer(config, chunks, by_group, use_gloo_process_groups=False)
     )
+
+
+def optimizer_parts(optimizer: Any) -> list[Any]:
+    """The optimizers that hold parameters. Megatron-Core chains them, and sharded Muon is a chain within the chain."""
+    if not hasattr(optimizer, "chained_optimizers"):
+        return [optimizer]
+    return [part for link in optimizer.chained_optimizers for part in optimizer_parts(link)]
+
+
+def has_one_owner(parameter: Any) -> bool:
+    """Whether one data-parallel rank holds all of its optimizer state, as under sharded Muon, and the others none."""
+    return getattr(parameter, "is_managed_by_layer_wise_optimizer", False)
 
 
 def build_schedule(cfg: ConfigContainer, optimizer: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Literal
 
 from perf_recipes.checks import Findings, Problem, check
 from perf_recipes.config import ConfigContainer, parameter_count
+from perf_recipes.config.optimizers import uses_muon
 from perf_recipes.resolve import Resolution, derive
 from perf_recipes.resolve.resolution import begin_stage
 from perf_recipes.resolve.stages import Subject, as_typed, resolved
@@ -92,7 +93,12 @@ def _machine_problems(cfg: ConfigContainer, ranks: Ranks) -> Iterator[Problem]:
             f"Training needs Megatron-Core {MEGATRON} (found {found or 'none'}). To use that version without changing "
             f"the installed one, run: {OVERLAY}",
         )
-    if cfg.target.backend != "portable":
+    if uses_muon(cfg) and not machine.installed("triton"):
+        message = (
+            "Muon's library, emerging-optimizers, imports triton. Install triton, or add: optimizer.optimizer=adam"
+        )
+        yield Problem(("optimizer.optimizer",), message)
+    if cfg.target.backend != "portable" or uses_muon(cfg):
         where = f"On node {machine.node_name()}: " * (ranks.world_size > ranks.local_world_size)
         yield from (replace(one, message=where + one.message) for one in missing(cfg, Software.here()))
     if ranks.world_size != cfg.target.num_gpus:

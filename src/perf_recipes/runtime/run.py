@@ -180,6 +180,7 @@ def _without_known_noise(cfg: ConfigContainer) -> Iterator[None]:
     ]
     if cfg.target.backend == "portable":
         known += ["Transformer Engine and Apex are not installed", "Only transformer-engine>=", "Apex is not installed"]
+        known += ["SequentialMLP is deprecated"]  # Muon's experts
     hidden = ("GPTModel IS DEPRECATED", "No CUDA runtime is found")
     loggers = [logging.getLogger(name) for name in ("megatron.core.models.gpt.gpt_model", "torch.utils.cpp_extension")]
 

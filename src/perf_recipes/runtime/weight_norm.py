@@ -7,12 +7,14 @@ import torch.distributed as dist
 from megatron.core.tensor_parallel import param_is_not_gtp_duplicate, param_is_not_tensor_parallel_duplicate
 from megatron.core.transformer.module import param_is_not_shared
 
+from perf_recipes.runtime.optimizer import optimizer_parts
+
 
 @torch.no_grad()
 def weight_norm(optimizer: Any, device: torch.device) -> float:
     """Over the optimizer's copies, each counted once as for the gradient norm. Every rank must call it."""
     total = torch.zeros((), device=device)
-    for part in getattr(optimizer, "chained_optimizers", [optimizer]):
+    for part in optimizer_parts(optimizer):
         squares = torch.zeros((), device=device)
         for weight in part.get_parameters():
             if _counts_here(weight, part):

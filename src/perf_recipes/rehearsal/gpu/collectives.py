@@ -56,7 +56,10 @@ def run(func: Any, args: Any, kwargs: Any) -> Any:
     group = _c10d.ProcessGroup.unbox(args[position])
     buffers = [tree_leaves(arg) for arg in args[:position]]
     sizes = [sum(tensor.nbytes for tensor in tensors) for tensors in buffers]
-    _check_sizes(op, sizes, group.size())
+    if op == "all_gather" and len(buffers[0]) == group.size():  # NCCL takes a list of unequal parts
+        _check_sizes(op, [buffers[0][group.rank()].nbytes, sizes[1]], 1)
+    else:
+        _check_sizes(op, sizes, group.size())
     enter(
         op, group, 0 if op == "barrier" else max(sizes), *([] if op == "barrier" else [buffers, args[position + 1 :]])
     )

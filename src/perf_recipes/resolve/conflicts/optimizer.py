@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.arithmetic import VP, is_interleaved
+from perf_recipes.config.optimizers import is_sharded
 from perf_recipes.findings import Rule
-from perf_recipes.resolve.conflicts import fsdp
+from perf_recipes.resolve.conflicts import fsdp, muon
 from perf_recipes.resolve.conflicts.conflict import (
     BF16,
     DISTRIBUTED_OPTIMIZER,
@@ -41,9 +42,12 @@ _KIND, _ON_HOST = "optimizer.optimizer", "optimizer.optimizer_cpu_offload"
 
 def conflicts(cfg: ConfigContainer) -> Iterator[Conflict]:
     """The optimizer's kind and Megatron-FSDP come first, since they decide whether there is a distributed optimizer."""
-    if cfg.optimizer.optimizer != "adam" and not cfg.get(PRECISION_AWARE):  # which has a rule of its own
+    if cfg.optimizer.optimizer == "sgd" and not cfg.get(PRECISION_AWARE):  # which has a rule of its own
         for key in (FSDP, DISTRIBUTED_OPTIMIZER):
-            yield from requires(cfg, SHARDED_ADAM, key, False, "sharding the optimizer's state requires Adam", _KIND)
+            yield from requires(
+                cfg, SHARDED_ADAM, key, False, "sharding the optimizer's state requires Adam or Muon", _KIND
+            )
+    yield from muon.conflicts(cfg)
     yield from fsdp.conflicts(cfg)
     yield from _state(cfg)
     yield from _collectives(cfg)
@@ -51,7 +55,7 @@ def conflicts(cfg: ConfigContainer) -> Iterator[Conflict]:
 
 def _state(cfg: ConfigContainer) -> Iterator[Conflict]:
     optimizer, precision = cfg.optimizer, cfg.mixed_precision
-    sharded = optimizer.use_distributed_optimizer or cfg.ddp.use_megatron_fsdp
+    sharded = is_sharded(cfg)
     for key, name in (
         (GATHER_OVERLAP, "overlapping the parameter gather"),
         (PRECISION_AWARE, "the precision-aware optimizer"),

@@ -9,6 +9,7 @@ from typing import Any
 from perf_recipes.checks import Problem
 from perf_recipes.config import ConfigContainer, load_config
 from perf_recipes.config.arithmetic import expert_tensor_parallel_size
+from perf_recipes.config.optimizers import optimizer_name
 from perf_recipes.config.storage import ADDED_KEYS
 from perf_recipes.errors import ConfigError
 from perf_recipes.model.spec import ModelSpec
@@ -116,7 +117,8 @@ def _mismatches(saved: ConfigContainer, cfg: ConfigContainer, path: Path, *, res
             f"The expert weights in {path} use a different row order: {'; '.join(changed.values())}. Restore the "
             "checkpoint's value, or convert the weights with `perf-recipes export` and --pretrained_checkpoint.",
         )
-    if resuming and saved.get(key := "optimizer.optimizer") != cfg.get(key):
+    if resuming and optimizer_name(saved) != optimizer_name(cfg):
+        key = "optimizer.optimizer"
         yield Problem(
             (key,),
             f"The run in {path} cannot resume with {key}={cfg.get(key)}. Set {key}={saved.get(key)}, or start a "

@@ -17,6 +17,8 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.utils import unwrap_model
 
+from perf_recipes.runtime.optimizer import has_one_owner, optimizer_parts
+
 Tensors = dict[str, torch.Tensor]
 
 
@@ -24,8 +26,7 @@ class OptimizerState:
     """A view of one rank's optimizer. `weights` is the model's sharded state dict, whose sharding the state takes."""
 
     def __init__(self, optimizer: Any, chunks: list[Any], weights: dict[str, Any]) -> None:
-        parts = getattr(optimizer, "chained_optimizers", [optimizer])
-        self._parts = [part for part in parts if not part.is_stub_optimizer]
+        self._parts = [part for part in optimizer_parts(optimizer) if not part.is_stub_optimizer]
         self._chunks = chunks
         self._sharding = {
             get_checkpoint_parameter_id(entry.data): entry
@@ -43,7 +44,7 @@ class OptimizerState:
             state = _read(part, parameter, held) if held else {}
             if not isinstance(part, DistributedOptimizer):
                 copies = {name: values.to("cpu", copy=True) for name, values in state.items()}
-                shards[number] = self._sharded(parameter, copies, None)
+                shards[number] = self._sharded(parameter, copies, 0 if has_one_owner(parameter) else None)
                 continue
             group = part.data_parallel_group
             loads = taken.setdefault(group, [0] * group.size())
@@ -104,10 +105,11 @@ class OptimizerState:
         """Optimizers make their state at their first step. Torch's counts steps by parameter, and NVIDIA's by group."""
         for part in self._parts:
             inner = part.optimizer
-            if isinstance(inner, torch.optim.Adam | torch.optim.AdamW) or part.config.optimizer == "sgd":
+            is_adam = "exp_avg" in state_names(part)
+            if isinstance(inner, torch.optim.Adam | torch.optim.AdamW) or not is_adam:
                 for main in part.get_parameters():
                     inner.state[main] = {name: torch.zeros_like(main) for name in state_names(part)[1:]}
-                    if part.config.optimizer != "sgd":
+                    if is_adam:
                         inner.state[main]["step"] = torch.tensor(float(updates), device=main.device)
             elif isinstance(part, DistributedOptimizer):
                 skeleton = part.state_dict()
@@ -148,6 +150,8 @@ def state_names(part: Any) -> tuple[str, ...]:
     """The main weight, then the moments."""
     if part.config.optimizer == "sgd":
         return ("param", "momentum_buffer") if part.config.sgd_momentum else ("param",)
+    if hasattr(part.optimizer, "orthogonalize"):  # Muon. The Adam beside it has the same config.
+        return "param", "momentum_buffer"
     return "param", "exp_avg", "exp_avg_sq"
 
 

@@ -160,6 +160,14 @@ def _gathering_uneven_parts(real: Callable[..., torch.Tensor]) -> Callable[..., 
     return gather
 
 
+def _gather_matrices(
+    own: torch.Tensor, sizes: list[int], group: Any, *, out: torch.Tensor | None = None, async_op: bool = False
+) -> tuple[list[torch.Tensor], Any]:
+    whole = own.new_empty(sum(sizes)) if out is None else out[: sum(sizes)]
+    copies, each = own.detach().repeat(len(sizes)), [len(own)] * len(sizes)
+    return list(whole.split(sizes)), torch.distributed.all_to_all_single(whole, copies, sizes, each, group, async_op)
+
+
 def torch_views() -> list[Patch]:
     """One patch for each Megatron-Core module that imports torch, and for what they keep on a device."""
     for name in _LATE_MODULES:
@@ -188,6 +196,11 @@ PATCHES = (
         "megatron.core.tensor_parallel.mappings:_gather_along_first_dim",
         _gathering_uneven_parts,
         "gloo gathers only equal parts, and the ranks that split an expert receive unequal numbers of tokens",
+    ),
+    Patch(
+        "megatron.core.distributed.param_gather:all_gather_v",
+        lambda _: _gather_matrices,
+        "gloo gathers only equal parts, and the ranks that share Muon own matrices of unequal sizes",
     ),
     Patch(
         "megatron.core.distributed.fsdp.mcore_adapter_v1:DeviceMesh",

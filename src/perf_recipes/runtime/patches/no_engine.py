@@ -34,6 +34,18 @@ def _refill_storage(released: torch.Tensor, rebuilt: torch.Tensor) -> None:
     released.untyped_storage().copy_(source)
 
 
+def _wrapping_fp32(layer_wise: Any) -> Any:
+    from megatron.core.optimizer.optimizer import FP32Optimizer
+
+    def build(optimizers: list[Any], config: Any, groups: Any, **rest: Any) -> Any:
+        if not config.bf16:
+            pairs = zip(optimizers, rest["init_state_fn_list"], strict=True)
+            optimizers = [FP32Optimizer(optimizer, config, init_state) for optimizer, init_state in pairs]
+        return layer_wise(optimizers, config, groups, **rest)
+
+    return build
+
+
 _CLIP = "megatron.core.optimizer.clip_grads"
 _PER_TENSOR = "without Transformer Engine or Apex, clipping reads one norm per parameter on the host"
 
@@ -67,5 +79,10 @@ WHILE_BUILDING_OPTIMIZER = (
         "megatron.core.optimizer:USING_PYTORCH_OPTIMIZER",
         lambda _: True,
         "where Transformer Engine is installed its Adam would be used, which needs CUDA",
+    ),
+    Patch(
+        "megatron.core.optimizer:LayerWiseDistributedOptimizer",
+        _wrapping_fp32,
+        "it gives Muon the wrapper that copies and measures gradients only in BF16",
     ),
 )

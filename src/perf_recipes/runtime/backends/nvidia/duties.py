@@ -13,6 +13,7 @@ from perf_recipes.config import ConfigContainer
 from perf_recipes.runtime.backends.base import StepDuties, TrainingParts
 from perf_recipes.runtime.backends.nvidia import weight_shards
 from perf_recipes.runtime.backends.nvidia.graphs import LayerGraphs
+from perf_recipes.runtime.optimizer import optimizer_parts
 
 
 class NvidiaDuties(StepDuties):
@@ -30,9 +31,6 @@ class NvidiaDuties(StepDuties):
     def _graphed(self, wrapper: Any, function: Callable[..., Any]) -> Any:
         config = self._parts.config
         return wrapper(function, config.cuda_graph_warmup_steps, config.cuda_graph_use_single_mempool)
-
-    def _optimizers(self) -> list[Any]:
-        return list(getattr(self._parts.optimizer, "chained_optimizers", [self._parts.optimizer]))
 
     def forward_backward(self, schedule: Callable[..., Any]) -> Callable[..., Any]:
         config, chunks = self._parts.config, self._parts.chunks
@@ -58,7 +56,7 @@ class NvidiaDuties(StepDuties):
     def after_zeroing(self) -> None:
         # MXFP8 weights are gathered in the gradient buffer, so they can be put there only once it has been zeroed.
         if self._gathers_through_gradients and self._parts.gather.on:
-            for part in self._optimizers():
+            for part in optimizer_parts(self._parts.optimizer):
                 if isinstance(part, DistributedOptimizer):
                     part._copy_main_params_to_param_buffer()
 
@@ -71,7 +69,7 @@ class NvidiaDuties(StepDuties):
 
     def after_last_step(self) -> None:
         """A graph holds the buffers of NCCL and the dispatchers, which Megatron-Core would free before the graph."""
-        for part in self._optimizers():
+        for part in optimizer_parts(self._parts.optimizer):
             if getattr(part, "_cudagraphed_grad_copy", None):
                 part._cudagraphed_grad_copy = None
         if self._parts.config.cuda_graph_impl == "full_iteration":

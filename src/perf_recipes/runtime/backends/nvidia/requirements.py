@@ -58,7 +58,7 @@ def _nccl_version() -> str | None:
 def missing(cfg: ConfigContainer, software: Software) -> list[Problem]:
     """One problem for each feature that cannot run, with all that it lacks and a way to do without it."""
     problems = []
-    if software.capability is None:
+    if software.capability is None and cfg.target.backend != "portable":
         message = "The NVIDIA backend needs a CUDA GPU, and none is visible. Use --backend portable or --proxy local."
         problems.append(Problem(("target.backend",), message))
     for need, sentence in unmet(cfg, software):
@@ -68,7 +68,7 @@ def missing(cfg: ConfigContainer, software: Software) -> list[Problem]:
 
 def unmet(cfg: ConfigContainer, software: Software) -> Iterator[tuple[needs.Need, str]]:
     """Each feature that cannot run, and a sentence with all that it lacks."""
-    for need in needs.needs(cfg):
+    for need in needs.muon(cfg) if cfg.target.backend == "portable" else needs.needs(cfg):
         if lacks := list(_lacks(need, software)):
             yield need, f"{need.feature} needs {' and '.join(lacks)}."
 

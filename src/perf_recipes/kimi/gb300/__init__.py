@@ -1,0 +1,1 @@
+"""Kimi recipes for GB300."""

@@ -1,0 +1,1 @@
+"""Kimi recipes for Vera Rubin NVL72."""
