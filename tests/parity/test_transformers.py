@@ -31,6 +31,7 @@ MODELS = {
     "llama": (tiny.llama, {}),
     "llama with tied embeddings": (tiny.llama, {"share_embeddings_and_output_weights": True}),
     "deepseek": (tiny.deepseek, DEEPSEEK),
+    "kimi": (tiny.kimi, {"qk_pos_emb_head_dim": 16, "moe_grouped_gemm": True}),  # the layout that is converted here
     "nemotron-h": (tiny.hybrid, {"moe_latent_size": None, "calculate_per_token_loss": False}),
     "nemotron-h with latent moe": (tiny.hybrid, {}),
     "qwen3": (tiny.qwen, {}),

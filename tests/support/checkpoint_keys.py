@@ -45,4 +45,5 @@ def rehearsed(cfg, backend, ledger):
         }
         optimizer.restore(room, updates=7)
         found = shapes(started)
-        return found, {group["step"] for group in started.optimizer.param_groups if group["params"]}
+        by_adam = (group for group in started.optimizer.param_groups if group["params"] and "betas" in group)
+        return found, {group["step"] for group in by_adam}

@@ -25,12 +25,12 @@ def parameters_missing(cfg, result):
 
 
 def flops_ratio(cfg, result):
-    """Rehearsed FLOPs over the formula's, without the recompute, routers and padding that the formula leaves out."""
+    """Rehearsed FLOPs over the formula's, without the recompute, routers, padding and Muon that the formula leaves out."""
     counted = sum(
         matmul["flops"]
         for rank in result.ranks
         for matmul in rank.matmuls
-        if matmul["role"] not in ("recompute", "padding") and "router" not in matmul["name"]
+        if matmul["role"] not in ("recompute", "padding", "optimizer") and "router" not in matmul["name"]
     )
     tokens = cfg.train.global_batch_size // data_parallel_size(cfg) * cfg.model.seq_length
     sharing = cfg.model.tensor_model_parallel_size * cfg.model.context_parallel_size

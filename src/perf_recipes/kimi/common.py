@@ -59,6 +59,7 @@ def kimi_k2_tuned() -> ConfigContainer:
         bias_activation_fusion=True,
         bias_dropout_fusion=True,
         moe_router_fusion=True,
+        deallocate_pipeline_outputs=False,
         pipeline_model_parallel_layout="Et*4|(t*4|)*14tL",
     )
     recompute(cfg, "mla_up_proj")
@@ -66,6 +67,7 @@ def kimi_k2_tuned() -> ConfigContainer:
         optimizer="muon",
         use_distributed_optimizer=False,
         use_layer_wise_distributed_optimizer=True,
+        adam_beta2=0.999,
         muon_nesterov=True,
         muon_tp_mode="blockwise",
     )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.optimizers import is_layer_wise, uses_muon
-from perf_recipes.model.context import Matrix
+from perf_recipes.model.context import Matrix, Width
 from perf_recipes.model.layers.base import Layer
 from perf_recipes.model.layers.vocabulary import Embedding, Output
 from perf_recipes.model.parallel import replicas
@@ -30,15 +30,23 @@ class MuonShare(NamedTuple):
 
 
 def is_muon_matrix(cfg: ConfigContainer, layer: Layer, matrix: Matrix) -> bool:
-    """Routers are Muon's too, but are small enough to count with the parameters that Adam updates."""
+    """Whether Muon updates one of the layer's weights."""
     return uses_muon(cfg) and not isinstance(layer, Embedding | Output) and matrix.module != _LEFT_TO_ADAM
+
+
+def muon_routers(cfg: ConfigContainer, layer: Layer) -> list[Matrix]:
+    """The layer's router if Muon updates it. The layer itself counts that among its `other_parameters`."""
+    experts, ctx = max((matrix.experts for matrix in layer.weights), default=0), layer.ctx
+    if not (experts and uses_muon(cfg)) or cfg.get("model.moe_router_skip_muon"):
+        return []
+    return [Matrix("mlp.router", Width(experts, "num_moe_experts"), ctx.hidden, ctx.plain, ctx.plain)]
 
 
 def muon_shares(cfg: ConfigContainer, held: Counter[Layer]) -> list[MuonShare]:
     """For a rank that holds these layers. Empty without Muon."""
     groups: dict[bool, list[Matrix]] = {}
     for layer, times in held.items() if uses_muon(cfg) else ():
-        for matrix in (one for one in layer.weights if is_muon_matrix(cfg, layer, one)):
+        for matrix in [one for one in layer.weights if is_muon_matrix(cfg, layer, one)] + muon_routers(cfg, layer):
             copies = max(matrix.experts // cfg.model.expert_model_parallel_size, 1)
             groups.setdefault(bool(matrix.experts), []).extend([matrix] * times * copies)
     return [

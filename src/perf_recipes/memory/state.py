@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.optimizers import is_layer_wise
-from perf_recipes.memory.muon import MuonShare, is_muon_matrix, muon_shares, orthogonalized_shape, owners
+from perf_recipes.memory.muon import MuonShare, is_muon_matrix, muon_routers, muon_shares, orthogonalized_shape, owners
 from perf_recipes.model.layers.base import Layer
 from perf_recipes.model.parallel import replicas
 from perf_recipes.model.precision import FP32, MXFP8, Format, gradient_format, plain_format
@@ -78,8 +78,10 @@ class StateModel:
     def _by_format(self, layer: Layer) -> list[tuple[_Kind, float]]:
         """A layer's parameters on this rank."""
         if layer not in self._parameters:
-            found = [((self._plain, self._plain, False, False), float(layer.other_parameters()))]
-            for matrix in layer.weights:
+            routers = muon_routers(self._cfg, layer)
+            others = layer.other_parameters() - sum(local_parameters(self._cfg, one)[0] for one in routers)
+            found = [((self._plain, self._plain, False, False), float(others))]
+            for matrix in layer.weights + routers:
                 (weights, biases), routed = local_parameters(self._cfg, matrix), bool(matrix.experts)
                 found.append(
                     ((matrix.format, matrix.stored, routed, is_muon_matrix(self._cfg, layer, matrix)), weights)

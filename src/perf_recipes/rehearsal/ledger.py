@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
-Role = Literal["forward", "recompute", "input gradient", "weight gradient", "padding"]
+Role = Literal["forward", "recompute", "input gradient", "weight gradient", "padding", "optimizer"]
 Phase = Literal["forward", "backward", "optimizer", "loop"]
 Call = Literal["kernel", "op", "collective", "wait", "host read", "host wait", "graph", "group"]
 
@@ -16,7 +16,7 @@ Call = Literal["kernel", "op", "collective", "wait", "host read", "host wait", "
 class Matmul(NamedTuple):
     """A kind of matrix product. `weight` is the shape, outputs by inputs, of the weight that it serves, if any."""
 
-    kind: Literal["linear", "experts", "attention", "scan"]
+    kind: Literal["linear", "experts", "attention", "scan", "Newton-Schulz"]
     weight: tuple[int, int] | None
     role: Role
     precision: str
@@ -171,6 +171,11 @@ class Ledger:
 
 def _in_backward() -> bool:
     return bool(sys.modules["torch"]._C._current_graph_task_id() != -1)
+
+
+def in_optimizer() -> bool:
+    """Whether the caller is a part of the optimizer's step."""
+    return _where(sys._getframe(1)).phase == "optimizer"
 
 
 def _where(frame: FrameType | None) -> HostRead:

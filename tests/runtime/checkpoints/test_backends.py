@@ -19,6 +19,7 @@ sweep = pytest.mark.sweep
         "llama3_8b_pretrain_8gpu_gb300_bf16",
         "deepseek_v3_pretrain_256gpu_gb300_bf16",
         "deepseek_v3_pretrain_256gpu_gb300_bf16 model.mla_down_proj_fusion=true",
+        "kimi_k2_pretrain_256gpu_gb300_bf16",
         "nemotron_3_super_pretrain_64gpu_gb300_bf16",
         "qwen3_30b_a3b_pretrain_8gpu_gb300_bf16",
         "gpt_oss_120b_pretrain_64gpu_gb300_bf16",

@@ -35,6 +35,8 @@ BREAKS = {
         _NO_CUDA,
     ),
     "torch:Tensor.record_stream": (2, {**_EP, "bf16": True, "overlap_moe_expert_parallel_comm": True}, "record_stream"),
+    f"{_CORE}distributed.param_gather:all_gather_v": (2, {"muon": True}, "invalid tensor size|Connection"),
+    f"{_CORE}optimizer:LayerWiseDistributedOptimizer": (1, {"muon": True}, "TensorParallelMuon|config"),
     "torch:Tensor.type": (1, {}, "torch.cuda.FloatTensor"),
     f"{_CORE}transformer.multi_token_prediction:is_inference_column_parallel_linear": (1, {}, "isinstance"),
     f"{_CORE}transformer.multi_latent_attention:QuantizedTensor": (1, {}, "isinstance"),
@@ -60,8 +62,8 @@ def test_every_patch_is_tested():
 @pytest.mark.parametrize("target", BREAKS)
 def test_training_goes_wrong_without(target):
     world_size, settings, error = BREAKS[target]
-    cfg = tiny.deepseek()
-    cfg.model.update(**{key: value for key, value in settings.items() if key != "use_megatron_fsdp"})
+    cfg = tiny.kimi() if "muon" in settings else tiny.deepseek()
+    cfg.model.update(**{key: value for key, value in settings.items() if key not in ("use_megatron_fsdp", "muon")})
     cfg.ddp.use_megatron_fsdp = "use_megatron_fsdp" in settings
     cfg.target.num_gpus = world_size
     if error:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from perf_recipes.rehearsal.ledger import LEDGER, Matmul
+from perf_recipes.rehearsal.ledger import LEDGER, Matmul, in_optimizer
 
 _aten: Any = torch.ops.aten
 _OPERANDS = {_aten.mm: 0, _aten.addmm: 1, _aten.addmm_: 1, _aten.bmm: 0, _aten.baddbmm: 1}
@@ -18,7 +18,9 @@ def count(func: Any, args: Any) -> None:
     first = _OPERANDS[func.overloadpacket]
     left, right = args[first : first + 2]
     precision, flops = PRECISIONS[left.dtype], 2 * left.numel() * right.shape[-1]
-    if left.dim() == 3:
+    if in_optimizer():
+        matmul = Matmul("Newton-Schulz", None, "optimizer", precision)
+    elif left.dim() == 3:
         matmul = Matmul("attention", None, "forward" if torch.is_grad_enabled() else "input gradient", precision)
     elif not left.is_contiguous() and left.stride(0) == 1:
         matmul = Matmul("linear", (left.shape[0], right.shape[1]), "weight gradient", precision)
