@@ -8,7 +8,7 @@ FROM ${NEMO}
 COPY pyproject.toml README.md LICENSE NOTICE /opt/perf-recipes/
 COPY src /opt/perf-recipes/src
 COPY scripts/performance /opt/perf-recipes/scripts/performance
-RUN python -m pip install --no-cache-dir --no-deps --target /opt/overlay megatron-core==0.21.0 \
+RUN python -m pip install --no-cache-dir --no-deps --target /opt/overlay megatron-core==0.21.0 emerging-optimizers==0.3.0 absl-py \
  && python -m pip install --no-cache-dir /opt/perf-recipes
 
 ENV PYTHONPATH=/opt/overlay:${PYTHONPATH}

@@ -3,7 +3,7 @@
 from perf_recipes.config import data_parallel_size, flops_per_token, parameter_count
 from perf_recipes.memory import estimate_memory
 from perf_recipes.rehearsal import rehearse
-from perf_recipes.rehearsal.sampling import first_rank_of
+from perf_recipes.rehearsal.sampling import fullest_rank_of
 from support.command_lines import resolved
 
 # NVIDIA's DeepSeek-V3 WorkloadRun guide.
@@ -14,9 +14,9 @@ GUIDE = """-a dummy -p dummy -m deepseek -s v3 -c bf16 -g gb300 -ng 64 -gn 4 -ms
 
 
 def every_stage(cfg):
-    """One rank from each pipeline stage, which between them hold the whole model. The job's last is one of them."""
-    earlier = range(cfg.model.pipeline_model_parallel_size - 1)
-    return [*(first_rank_of(cfg, stage) for stage in earlier), cfg.target.num_gpus - 1]
+    """One rank from each pipeline stage, which between them hold the whole model."""
+    *earlier, last = range(cfg.model.pipeline_model_parallel_size)
+    return [*(fullest_rank_of(cfg, stage) for stage in earlier), fullest_rank_of(cfg, last, cfg.target.num_gpus - 1)]
 
 
 def parameters_missing(cfg, result):

@@ -116,6 +116,8 @@ def _gpt_oss(model, common):
 def _deepseek_v3(model, common):
     # As in DeepSeek-V3's published config.json, so that our recipe's own YaRN settings are under test.
     yarn = {"factor": 40.0, "original_max_position_embeddings": 4096, "beta_fast": 32.0, "beta_slow": 1.0}
+    if "Kimi" in (model.hf_model_id or ""):  # and as in Kimi-K2's
+        yarn |= {"factor": 32.0, "beta_fast": 1.0, "rope_theta": 50000.0}
     return transformers.DeepseekV3Config(
         **common,
         **_routing(model),

@@ -3,14 +3,17 @@
 import re
 from dataclasses import dataclass
 
+from perf_recipes.config.optimizers import uses_muon
 from perf_recipes.errors import ConfigError
 from perf_recipes.launch import staging
 from perf_recipes.launch.job import Job
 from perf_recipes.launch.shell import failing, quote, wrapped
 from perf_recipes.launch.site import Site
+from perf_recipes.resolve.needs import EMERGING_OPTIMIZERS
 from perf_recipes.runtime.preflight import MEGATRON
 
 _SERIES = MEGATRON.rpartition(".")[0]
+_HAS_MUON = 'import emerging_optimizers as e; assert e.__version__ >= "0.3"'
 _HAS_MEGATRON = f'from importlib.metadata import version; assert version("megatron-core").startswith("{_SERIES}.")'
 _PIP = '"$python" -m pip install --quiet --target "$work/lib"'
 _HELPER = '!f() { echo username=git; echo "password=$GIT_TOKEN"; }; f'
@@ -51,7 +54,7 @@ def gathering(job: Job, sources: Sources) -> list[str]:
             "# perf-recipes and its Megatron-Core go first on PYTHONPATH; installed packages are not modified.",
         ]
         if sources.stage:
-            lines += _staged(sources.stage, sources.fills_stage)
+            lines += _staged(job, sources.stage, sources.fills_stage)
             path += ':"$libraries"'
         lines += [f'export PYTHONPATH={path}"${{PYTHONPATH:+:$PYTHONPATH}}"', _package(site, sources)]
         lines += [] if sources.stage else _from_the_index(job)
@@ -94,7 +97,7 @@ def _package(site: Site, sources: Sources) -> str:
     )
 
 
-def _staged(stage: str, fills: bool) -> list[str]:
+def _staged(job: Job, stage: str, fills: bool) -> list[str]:
     """The node names its own Python and processor, so a wrong guess of them at staging costs only a fetch."""
     wanted = [quote(name + versions) for name, versions in staging.REQUIREMENTS.items()]
     advice = (
@@ -102,9 +105,10 @@ def _staged(stage: str, fills: bool) -> list[str]:
         "CPU architecture differs"
     )
     complaint = f'echo "error: $libraries is missing." {quote(f"{advice}.")} >&2; exit 2'
+    probe = "; ".join([_HAS_MEGATRON, "import hydra", *[_HAS_MUON] * uses_muon(job.cfg)])
     lines = [
         f'libraries={stage}/{staging.LIBRARIES}-$("$python" -c {quote(staging.PLATFORM)})',
-        f'if [ ! -d "$libraries" ] && ! "$python" -c {quote(_HAS_MEGATRON + "; import hydra")} 2>/dev/null; then',
+        f'if [ ! -d "$libraries" ] && ! "$python" -c {quote(probe)} 2>/dev/null; then',
     ]
     if not fills:
         return [*lines, f"  {complaint}", "fi"]
@@ -129,6 +133,9 @@ def _from_the_index(job: Job) -> list[str]:
         "\"$python\" -c 'import hydra' 2>/dev/null ||",
         f"  {_PIP} {quote('hydra-core' + staging.REQUIREMENTS['hydra-core'])}",
     ]
+    if uses_muon(job.cfg):
+        wanted = " ".join(quote(name + staging.REQUIREMENTS[name]) for name in (EMERGING_OPTIMIZERS, "absl-py"))
+        lines += [f'"$python" -c {quote(_HAS_MUON)} 2>/dev/null ||', f"  {_PIP} --no-deps {wanted}"]
     if job.recipe_file or job.cfg.dataset.kind == "text":
         lines += ["\"$python\" -c 'import filetype' 2>/dev/null ||", f"  {_PIP} filetype backports.zstd"]
     return lines

@@ -22,6 +22,8 @@ class MuonShare(NamedTuple):
     """On each rank, before data parallelism shards them."""
     owned: Counter[Matrix]
     """Those of the rank that has most to update."""
+    owner: int
+    """That rank's place in its data-parallel group."""
 
     @property
     def owned_parameters(self) -> float:
@@ -50,7 +52,7 @@ def muon_shares(cfg: ConfigContainer, held: Counter[Layer]) -> list[MuonShare]:
             copies = max(matrix.experts // cfg.model.expert_model_parallel_size, 1)
             groups.setdefault(bool(matrix.experts), []).extend([matrix] * times * copies)
     return [
-        MuonShare(routed, sum(map(_size, matrices)), _fullest(matrices, owners(cfg, routed)))
+        MuonShare(routed, sum(map(_size, matrices)), *_fullest(matrices, owners(cfg, routed)))
         for routed, matrices in groups.items()
     ]
 
@@ -61,12 +63,13 @@ def owners(cfg: ConfigContainer, routed: bool) -> int:
     return group.ranks // group.weight_shards if is_layer_wise(cfg) else 1
 
 
-def _fullest(matrices: list[Matrix], ranks: int) -> Counter[Matrix]:
+def _fullest(matrices: list[Matrix], ranks: int) -> tuple[Counter[Matrix], int]:
     """Megatron-Core deals them out from the smallest, back and forth along the ranks."""
     hands = [Counter[Matrix]() for _ in range(min(ranks, len(matrices)))]
     for hand, matrix in zip(cycle(hands + hands[::-1]), sorted(matrices, key=_size)):
         hand[matrix] += 1
-    return max(hands, key=_parameters)
+    fullest = max(hands, key=_parameters)
+    return fullest, hands.index(fullest)
 
 
 def orthogonalized_shape(cfg: ConfigContainer, matrix: Matrix) -> tuple[float, float]:

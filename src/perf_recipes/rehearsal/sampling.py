@@ -2,11 +2,15 @@
 
 import copy
 from collections import Counter
+from itertools import chain
 
 from perf_recipes.config import ConfigContainer, data_parallel_size, num_microbatches
 from perf_recipes.config.arithmetic import is_interleaved
 from perf_recipes.config.layers import decoder_symbols, symbols_per_layer
+from perf_recipes.config.optimizers import is_layer_wise
+from perf_recipes.memory.muon import muon_shares
 from perf_recipes.model.pipeline import stages
+from perf_recipes.model.spec import ModelSpec
 from perf_recipes.rehearsal.ledger import Tally
 
 
@@ -20,6 +24,17 @@ def first_rank_of(cfg: ConfigContainer, stage: int) -> int:
     return stage * cfg.target.num_gpus // cfg.model.pipeline_model_parallel_size
 
 
+def fullest_rank_of(cfg: ConfigContainer, stage: int, otherwise: int | None = None) -> int:
+    """A stage's ranks are alike, and `otherwise` or the first serves, unless Muon shares out its matrices unevenly."""
+    first = first_rank_of(cfg, stage)
+    if is_layer_wise(cfg):
+        spec = ModelSpec(cfg)
+        for share in muon_shares(cfg, spec.held(chain(*spec.chunks(stage)))):
+            if not share.routed:
+                return first + share.owner * cfg.model.tensor_model_parallel_size
+    return first if otherwise is None else otherwise
+
+
 def telling_ranks(cfg: ConfigContainer) -> list[int]:
     """The first rank, the last, and the fullest one between them. The heaviest of all is one of the three.
 
@@ -29,7 +44,8 @@ def telling_ranks(cfg: ConfigContainer) -> list[int]:
     for stage in stages(cfg):
         loads[stage.rank] += symbols[width * stage.layers.start : width * stage.layers.stop]
     between = sorted(range(1, len(loads) - 1), key=lambda at: (loads[at].count("E"), len(loads[at])), reverse=True)[:1]
-    return sorted({0, cfg.target.num_gpus - 1, *(first_rank_of(cfg, stage) for stage in between)})
+    last = fullest_rank_of(cfg, len(loads) - 1, cfg.target.num_gpus - 1)
+    return sorted({last, *(fullest_rank_of(cfg, stage) for stage in (0, *between))})
 
 
 def steps_to_settle(cfg: ConfigContainer) -> int:
