@@ -123,8 +123,8 @@ def from_step_three(run, folder):
 def test_a_resumed_run_is_bit_identical(settings, tmp_path):
     cfg = six_steps(BF16 | settings)
     finish(cfg, whole := tmp_path / "whole", ranks=2)
-    respelt = "optimizer.optimizer=dist_muon"
-    assert "resumed after step 3" in finish(cfg, cut := from_step_three(whole, tmp_path / "cut"), respelt, ranks=2)
+    cut = from_step_three(whole, tmp_path / "cut")
+    assert "resumed after step 3" in finish(cfg, cut, "optimizer.optimizer=dist_muon", ranks=2)
     assert [row["loss"] for row in metrics(cut)] == [row["loss"] for row in metrics(whole)[3:]]
     assert_identical(cut, whole)
     saved = tensors(whole)

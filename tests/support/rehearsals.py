@@ -25,7 +25,7 @@ def parameters_missing(cfg, result):
 
 
 def flops_ratio(cfg, result):
-    """Rehearsed FLOPs over the formula's, without the recompute, routers, padding and Muon that the formula leaves out."""
+    """Rehearsed FLOPs over the formula's, less what that leaves out: recompute, routers, padding and Muon."""
     counted = sum(
         matmul["flops"]
         for rank in result.ranks
