@@ -9,6 +9,7 @@ from support.launches import command, written
 from perf_recipes.catalog import list_recipes
 from perf_recipes.cli import main
 from perf_recipes.launch.images import IMAGES, NEMO, choose_image, images_named
+from perf_recipes.launch.staging import REQUIREMENTS
 from perf_recipes.resolve import needs, resolve
 from perf_recipes.runtime.machine import release
 from perf_recipes.runtime.preflight import MEGATRON
@@ -23,6 +24,7 @@ def test_every_recipes_default_meets_its_needs_or_is_said_not_to():
         name, problems = choose_image(cfg, None)
         (image,) = images_named(name)
         has = {needs.ENGINE: image.engine, needs.CUDNN_FRONTEND: image.frontend, needs.NCCL: image.nccl}
+        has[needs.EMERGING_OPTIMIZERS] = REQUIREMENTS[needs.EMERGING_OPTIMIZERS].strip("=.*")  # which is staged
         wanted = [pair for need in needs.needs(cfg) for pair in need.libraries.items()]
         is_met = all(release(has.get(library) or "") >= release(least) for library, least in wanted)
         assert name == f"{NEMO}:{image.tag}"

@@ -81,7 +81,6 @@ def one_process(family):
     [
         ("kimi", NO_OVERLAP),
         ("kimi", ETP),
-        ("hybrid", EP),
         *(
             pytest.param(*case, marks=sweep)
             for case in (
@@ -91,6 +90,7 @@ def one_process(family):
                 ("kimi", ETP | {"optimizer.muon_tp_mode": "distributed"}),
                 ("kimi", {"model.pipeline_model_parallel_size": 2, "model.pipeline_model_parallel_layout": "E|ttttL"}),
                 ("llama", TP),
+                ("hybrid", EP),
                 ("hybrid", TP),
                 ("qwen-next", TP),
             )
@@ -132,7 +132,8 @@ def test_a_resumed_run_is_bit_identical(settings, tmp_path):
     assert saved["optimizer.state.exp_avg_sq.output_layer.weight"].any()
 
 
-@pytest.mark.parametrize(("ranks", "settings"), [(1, {}), pytest.param(4, ETP, marks=sweep)], ids=["one", "four"])
+@sweep
+@pytest.mark.parametrize(("ranks", "settings"), [(1, {}), (4, ETP)], ids=["one", "four"])
 def test_a_checkpoint_goes_on_with_another_number_of_ranks(ranks, settings, tmp_path):
     finish(six_steps({}), two := tmp_path / "two", ranks=2)
     finish(six_steps(settings), other := from_step_three(two, tmp_path / "other"), ranks=ranks)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.optimizers import is_layer_wise
 from perf_recipes.memory.muon import MuonShare, is_muon_matrix, muon_routers, muon_shares, orthogonalized_shape, owners
+from perf_recipes.model.context import Matrix
 from perf_recipes.model.layers.base import Layer
 from perf_recipes.model.parallel import replicas
 from perf_recipes.model.precision import FP32, MXFP8, Format, gradient_format, plain_format
@@ -110,9 +111,7 @@ class StateModel:
         """A main weight and a momentum for each matrix that the rank owns, and the larger of the step's two phases."""
         cfg, precision, shards = self._cfg, self._cfg.mixed_precision, self._replicas[share.routed].weight_shards
         owned = share.owned_parameters / shards
-        # The result and its two scaled copies, and under Nesterov the input.
-        largest = max(math.prod(orthogonalized_shape(cfg, matrix)) for matrix in share.owned)
-        working = largest * FP32.bytes * (3 + cfg.get("optimizer.muon_nesterov"))
+        working = max(_orthogonalizing_bytes(cfg, matrix) for matrix in share.owned)
         in_buffers = cfg.comm_overlap.overlap_param_gather or precision.reuse_grad_buf_for_mxfp8_param_ag
         if owners(cfg, share.routed) > 1 and cfg.optimizer.layer_wise_param_layout == "compact" and not in_buffers:
             working = max(working, share.parameters / shards * self._plain.bytes)  # Every owner's, as they arrive.
@@ -132,6 +131,13 @@ class StateModel:
         layers = [size(block.layers, self._gradient) for block in blocks.intersection(self._spec.decoder)]
         tables = [table for table in (self._spec.embedding, self._spec.output) if table in held]
         return 2 * max(layers, default=0) + size(tables, 0)
+
+
+def _orthogonalizing_bytes(cfg: ConfigContainer, matrix: Matrix) -> float:
+    """The result and its two scaled copies; or the gathered parts, their join, and the result in BF16 and in FP32."""
+    local, whole = matrix.outputs.local * matrix.inputs.local, math.prod(orthogonalized_shape(cfg, matrix))
+    nesterov = local if cfg.get("optimizer.muon_nesterov") else 0
+    return FP32.bytes * (nesterov + (3.5 if whole > local else 3) * whole)
 
 
 def _optimizer_bytes(cfg: ConfigContainer) -> tuple[float, float, float]:

@@ -30,6 +30,9 @@ _TP_MODE, _SPLIT = "optimizer.muon_tp_mode", "optimizer.muon_split_qkv"
 def conflicts(cfg: ConfigContainer) -> Iterator[Conflict]:
     """What Muon cannot run with, and then what its sharding cannot."""
     yield from requires(cfg, LAYER_WISE_MUON, LAYER_WISE, uses_muon(cfg), "layer-wise sharding requires Muon", _KIND)
+    if cfg.get(_TP_MODE) == "layer_sharded" and not is_layer_wise(cfg):
+        why = "the layer_sharded mode requires sharded Muon"
+        yield Conflict(MUON_SETTINGS, why, {_TP_MODE: "duplicated"}, (_KIND, LAYER_WISE))
     if not uses_muon(cfg):
         return
     for key, why in (
@@ -49,9 +52,6 @@ def conflicts(cfg: ConfigContainer) -> Iterator[Conflict]:
     if cfg.get(_TP_MODE) == "layer_sharded":
         why = "the layer_sharded mode cannot split the QKV weight"
         yield from requires(cfg, MUON_SETTINGS, _SPLIT, False, why, _TP_MODE)
-        if not is_layer_wise(cfg):
-            why = "the layer_sharded mode requires layer-wise sharding"
-            yield Conflict(MUON_SETTINGS, why, {_TP_MODE: "duplicated"}, (LAYER_WISE,))
     if is_layer_wise(cfg):
         yield from _layer_wise(cfg)
 

@@ -165,7 +165,8 @@ def _gather_matrices(
 ) -> tuple[list[torch.Tensor], Any]:
     whole = own.new_empty(sum(sizes)) if out is None else out[: sum(sizes)]
     copies, each = own.detach().repeat(len(sizes)), [len(own)] * len(sizes)
-    return list(whole.split(sizes)), torch.distributed.all_to_all_single(whole, copies, sizes, each, group, async_op)
+    work = torch.distributed.all_to_all_single(whole, copies, sizes, each, group, async_op)
+    return list(torch.split(whole, sizes)), work
 
 
 def torch_views() -> list[Patch]:
