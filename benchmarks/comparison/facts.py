@@ -16,6 +16,8 @@ from megatron.core.quantization.quant_config import RecipeConfig
 from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
 from megatron.core.utils import get_model_config, unwrap_model
 
+from perf_recipes.runtime.optimizer import optimizer_parts
+
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, enum.Enum)
 
 
@@ -67,7 +69,7 @@ def of_run(chunks: list[Any], optimizer: Any, schedule: Any, environment: dict[s
 
 
 def _parameter_groups(optimizer: Any) -> Iterator[tuple[str, Any]]:
-    for part, one in enumerate(getattr(optimizer, "chained_optimizers", [optimizer])):
+    for part, one in enumerate(optimizer_parts(optimizer)):
         yield f"parameter_groups.{part}", [type(one), type(one.optimizer)]
         for index, group in enumerate(one.param_groups):
             sizes = {"params": len(group["params"]), "numel": sum(weight.numel() for weight in group["params"])}

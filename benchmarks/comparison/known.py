@@ -45,6 +45,8 @@ ADOPTED: dict[str, dict[str, str]] = {
         "deepseek_v3_pretrain_64gpu_h100_(bf16|fp8cs)": """model.expert_model_parallel_size
             optimizer.optimizer_cpu_offload optimizer.optimizer_offload_fraction mixed_precision.fp8_param_gather
             optimizer.overlap_param_gather_with_optimizer_step""",
+        "kimi.*fp8cs": "mixed_precision.fp8_param_gather",
+        "kimi.*nvfp4": "mixed_precision.fp4_param_gather",
         "llama31_8b.*": "rerun_state_machine.check_for_nan_in_loss",
         "llama31_8b.*nvfp4": "env_vars.NVTE_DPA_FP8_RECIPE",
         "llama31_8b_pretrain_512.*": """model.tensor_model_parallel_size model.context_parallel_size
@@ -106,6 +108,7 @@ _IDLE: dict[str, Callable[[ConfigContainer], bool]] = {
     r"ddp\.megatron_fsdp_cuda_graph_mode": lambda cfg: cfg.get("ddp.megatron_fsdp_version") == 2,
     r"model\.(batch|overlap)_p2p_comm": lambda cfg: cfg.model.pipeline_model_parallel_size == 1,
     r"ddp\.align_param_gather|model\.param_sync_func": lambda cfg: not is_interleaved(cfg),
+    r"ddp\.align_param_gather": lambda cfg: not cfg.comm_overlap.overlap_param_gather,
     r"model\.wgrad_deferral_limit": lambda cfg: not cfg.get("model.defer_embedding_wgrad_compute"),
     r"model\.cpu_offloading_num_layers": lambda cfg: not cfg.model.cpu_offloading,
     r"model\.recompute_modules": lambda cfg: cfg.model.recompute_granularity != "selective",

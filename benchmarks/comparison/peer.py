@@ -16,11 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from perf_recipes.rehearsal import wheel
+from perf_recipes.runtime.patches.muon_import import import_muon
 
 VERSION = "0.8.0"
-_FAMILIES = ("deepseek", "gpt_oss", "llama", "nemotronh", "qwen")
+_FAMILIES = ("deepseek", "gpt_oss", "kimi", "llama", "nemotronh", "qwen")
 _BRIDGES = (
-    *("deepseek.deepseek_v3_bridge", "gpt_oss.gpt_oss_bridge", "llama.llama_bridge"),
+    *("deepseek.deepseek_v3_bridge", "gpt_oss.gpt_oss_bridge", "kimi.kimi_bridge", "llama.llama_bridge"),
     *("nemotronh.nemotron_h_bridge", "qwen.qwen3_moe_bridge", "qwen.qwen3_next_bridge"),
 )
 # Their __init__ imports every model that Bridge has. What is asked of them is looked up in these modules instead.
@@ -67,6 +68,7 @@ def load() -> None:
         package = sys.modules[name] = importlib.util.module_from_spec(spec)
         package.__getattr__ = _export
         setattr(sys.modules[spec.parent.rpartition(".")[0]], name.rpartition(".")[2], package)
+    import_muon()  # or it could not build that optimizer
     _loading = True
     for name in (*(f"models.{bridge}" for bridge in _BRIDGES), "training.pretrain", "training.gpt_step"):
         importlib.import_module(f"megatron.bridge.{name}")

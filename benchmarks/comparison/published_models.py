@@ -61,6 +61,21 @@ _DEEPSEEK = {
         "original_max_position_embeddings": 4096,
     },
 }
+_KIMI = _DEEPSEEK | {
+    "vocab_size": 163840,
+    "num_key_value_heads": 64,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 384,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 2.827,
+    "aux_loss_alpha": 0.001,
+    "num_nextn_predict_layers": 0,
+    "rope_theta": 50000.0,
+    "max_position_embeddings": 131072,
+    "rope_scaling": _DEEPSEEK["rope_scaling"] | {"factor": 32.0, "beta_fast": 1.0},
+    "architectures": ["KimiK2ForCausalLM"],  # the name that Bridge registers
+}
 _QWEN = {
     "architectures": ["Qwen3MoeForCausalLM"],
     "model_type": "qwen3_moe",
@@ -160,6 +175,7 @@ MODELS = {
     "meta-llama/Meta-Llama-3.1-8B": _sized(_LLAMA_31, 32, 4096, 14336, 32),
     "meta-llama/Meta-Llama-3.1-405B": _sized(_LLAMA_31, 126, 16384, 53248, 128),
     "deepseek-ai/DeepSeek-V3": _sized(_DEEPSEEK, 61, 7168, 18432, 128),
+    "moonshotai/Kimi-K2-Instruct": _sized(_KIMI, 61, 7168, 18432, 64),
     "Qwen/Qwen3-30B-A3B": _sized(_QWEN, 48, 2048, 6144, 32, moe_intermediate_size=768),
     "Qwen/Qwen3-235B-A22B": _sized(_QWEN, 94, 4096, 12288, 64, moe_intermediate_size=1536),
     "Qwen/Qwen3-Next-80B-A3B-Instruct": _sized(_QWEN_NEXT, 48, 2048, 5120, 16),

@@ -28,6 +28,7 @@ COVERING = [
     "deepseek_v3_pretrain_256gpu_gb300_fp8mx_hsdp",
     "deepseek_v3_pretrain_64gpu_gb300_fp8mx_mfsdpv2",
     "gpt_oss_20b_pretrain_8gpu_b300_nvfp4",
+    "kimi_k2_pretrain_256gpu_gb300_fp8mx",
     "llama31_8b_pretrain_512gpu_gb200_fp8cs",
     "nemotron_3_ultra_pretrain_256gpu_gb200_fp8mx",
     "qwen3_235b_a22b_pretrain_128gpu_b200_fp8mx_deepep_dev",

@@ -64,6 +64,8 @@ DEVIATIONS = {
         "model.persist_layer_norm": False,
         "optimizer.main_grads_dtype": "float32",
     },
+    "kimi.*": {"ddp.align_param_gather": False},
+    "kimi.*(fp8cs|nvfp4)": {"mixed_precision.fp8_param_gather": False, "mixed_precision.fp4_param_gather": False},
     "llama.*": {"model.should_pad_vocab": False},
     "llama31_8b.*": {
         "rerun_state_machine.check_for_nan_in_loss": False,

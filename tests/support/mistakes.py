@@ -8,6 +8,7 @@ MXFP8 = "llama3_8b_pretrain_8gpu_gb300_fp8mx"
 QWEN = "qwen3_30b_a3b_pretrain_8gpu_b200_bf16"
 QWEN_MX = "qwen3_30b_a3b_pretrain_8gpu_gb300_fp8mx"
 GPT_OSS = "gpt_oss_120b_pretrain_64gpu_b200_fp8mx"
+KIMI = "kimi_k2_pretrain_256gpu_gb300_fp8cs"
 ULTRA = "nemotron_3_ultra_pretrain_256gpu_gb300_fp8mx"
 OFFLOADING = "deepseek_v3_pretrain_64gpu_gb300_bf16_fsdp"
 LAYOUT = "model.pipeline_model_parallel_layout"
@@ -17,6 +18,11 @@ STEP_OVERLAP = "optimizer.overlap_param_gather_with_optimizer_step=true"
 MISTAKES = {
     "untuned": f"{H100} -g h200",
     "proxy-of-pretrained": f"{LLAMA} --proxy local --pretrained_checkpoint meta-llama/Meta-Llama-3-8B",
+    "layer-wise-muon": f"{LLAMA} optimizer.use_layer_wise_distributed_optimizer=true",
+    "muon-features": f"{KIMI} optimizer.optimizer_cuda_graph=true",
+    "muon-settings": f"{KIMI} optimizer.muon_tp_mode=layer_sharded optimizer.muon_split_qkv=true",
+    "layer-wise-features": f"{KIMI} -pp 2 ddp.num_distributed_optimizer_instances=2",
+    "layer-wise-weights": f"{KIMI} mixed_precision.fp8_param_gather=true",
     "rank-grid": f"{DEEPSEEK} -ng 128",
     "sequence-split": f"{H100} -sl 8190",
     "weight-shards": f"{ULTRA} model.tensor_parallel_num_weight_shards=48",

@@ -3,6 +3,7 @@
 from perf_recipes import tuning
 from perf_recipes.deepseek.common import deepseek_v3
 from perf_recipes.gpt_oss.common import gpt_oss_20b
+from perf_recipes.kimi.common import kimi_k2
 from perf_recipes.llama.common import llama3_8b
 from perf_recipes.nemotronh.common import nemotron_3_super
 from perf_recipes.qwen.common import qwen3_30b_a3b, qwen3_next_80b_a3b
@@ -60,6 +61,12 @@ def deepseek():
     )
 
 
+def kimi():
+    sizes = {"q_lora_rank": 24, "kv_lora_rank": 16, "qk_head_dim": 8, "qk_pos_emb_head_dim": 4, "v_head_dim": 8}
+    cfg = _shrink(kimi_k2(), **_EXPERTS, **sizes, num_query_groups=4, moe_layer_freq=[0, 1, 1, 1], moe_router_topk=2)
+    return with_muon(cfg)
+
+
 def hybrid():
     """Every kind of layer, latent MoE, and two MTP depths that share a layer."""
     return _shrink(
@@ -96,11 +103,19 @@ def gpt_oss():
 FAMILIES = {
     "llama": llama,
     "deepseek": deepseek,
+    "kimi": kimi,
     "hybrid": hybrid,
     "qwen": qwen,
     "gpt-oss": gpt_oss,
     "qwen-next": qwen_next,
 }
+
+
+def with_muon(cfg):
+    """In FP32 and on whole matrices, so that the update is the same in every layout."""
+    cfg.optimizer.update(optimizer="muon", muon_nesterov=True, muon_fp32_matmul_prec="highest")
+    cfg.model.moe_grouped_gemm = False
+    return cfg
 
 
 def with_fsdp(cfg, strategy="optim_grads_params"):

@@ -7,6 +7,7 @@ from perf_recipes.config import ConfigContainer
 from perf_recipes.config.arithmetic import CP, PP, TP, VP, is_interleaved, weight_shards
 from perf_recipes.config.documents import EOD_ID, MASKS
 from perf_recipes.config.layers import layer_symbols
+from perf_recipes.config.optimizers import LAYER_WISE, is_layer_wise, uses_muon
 from perf_recipes.config.standing import keys_of
 
 _PIPELINED = """pipeline_model_parallel_comm_backend batch_p2p_sync use_ring_exchange_p2p variable_seq_lengths
@@ -79,7 +80,7 @@ _CHOICES = {
     "model.moe_flex_dispatcher_backend=hybridep": keys_of(model="moe_hybridep_* moe_permute_fusion_into_hybridep"),
     "model.moe_flex_dispatcher_backend=ncclep": keys_of(model="moe_ncclep_*"),
     "mixed_precision.fp8_recipe=delayed": keys_of(model="fp8_margin fp8_amax_*"),
-    "optimizer.optimizer=adam": keys_of(optimizer="adam_* decoupled_weight_decay"),
+    "optimizer.muon_tp_mode=layer_sharded": keys_of(optimizer="muon_ns_batch_size muon_concurrent_groups"),
     "optimizer.optimizer=sgd": keys_of(optimizer="sgd_*"),
     "scheduler.lr_decay_style=WSD": keys_of(scheduler="lr_wsd_*"),
 }
@@ -145,5 +146,11 @@ def companions(cfg: ConfigContainer) -> Iterator[Companion]:
     ):
         yield Companion(keys_of(model=names), present, name, (cause,))
     yield Companion(keys_of(ddp="gtp_*"), weight_shards(cfg) > 1, "model.tensor_parallel_num_weight_shards")
+    for keys, present, name in (
+        (keys_of(optimizer="adam_* decoupled_weight_decay"), cfg.optimizer.optimizer != "sgd", "adam"),
+        (keys_of(optimizer="muon_*", model="moe_router_skip_muon"), uses_muon(cfg), "muon"),
+    ):
+        yield Companion(keys, present, f"optimizer.optimizer={name}", ("optimizer.optimizer",))
+    yield Companion(keys_of(optimizer="layer_wise_param_layout"), is_layer_wise(cfg), "sharded Muon", (LAYER_WISE,))
     on_nvidia = cfg.target.backend != "portable"
     yield Companion(keys_of(model=_NVIDIA_KERNELS), on_nvidia, "--backend nvidia")

@@ -59,6 +59,17 @@ OURS: dict[str, Any] = {
     "optimizer.store_param_remainders": bool,
     "optimizer.optimizer_cpu_offload": bool,
     "optimizer.optimizer_offload_fraction": Fraction,
+    "optimizer.use_layer_wise_distributed_optimizer": bool,
+    "optimizer.muon_momentum": Fraction,
+    "optimizer.muon_nesterov": bool,
+    "optimizer.muon_num_ns_steps": Size,
+    "optimizer.muon_coefficient_type": Literal["simple", "quintic", "polar_express", "cans", "aol", "deepseekv4"],
+    "optimizer.muon_fp32_matmul_prec": Literal["medium", "high", "highest"],
+    "optimizer.muon_scale_mode": Literal["spectral", "shape_scaling", "unit_rms_norm"],
+    "optimizer.muon_extra_scale_factor": NonNegative,
+    "optimizer.muon_tp_mode": Literal["blockwise", "duplicated", "distributed", "auto", "layer_sharded"],
+    "optimizer.muon_split_qkv": bool,
+    "optimizer.muon_scalar_optimizer": Literal["adam", "lion"],
 }
 """Keys that recipes and rules use, with the values that each takes. A config holds one only once it is set."""
 
@@ -90,6 +101,7 @@ PASSED_ON = frozenset(
         fp8_margin fp8_recipe_attrs fp4_recipe_attrs fp8_multi_head_attention cross_entropy_mxfp8_grad
         disable_parameter_transpose_cache
         use_grouped_gemm_for_shared_expert moe_shared_expert_glu_interleave_size
+        moe_router_skip_muon
         moe_shortcut_connection moe_shortcut_post_norm moe_shortcut_disable_mtp moe_shortcut_parallel
         moe_megakernel_backend moe_megakernel_backend_config moe_single_grouped_weight moe_single_grouped_bias
         moe_router_topk_limited_devices moe_router_padding_for_fp8 moe_router_bias_update_rate moe_router_force_biased
@@ -121,6 +133,7 @@ PASSED_ON = frozenset(
         decoupled_lr decoupled_min_lr rmsnorm_weight_decay_mult embedding_min_norm loss_scale
         decoupled_weight_decay sgd_momentum grad_norm_skip_threshold log_num_zeros_in_grad config_logger_dir
         use_torch_optimizer_for_cpu_offload overlap_cpu_optimizer_d2h_h2d pin_cpu_grads pin_cpu_params
+        muon_split_qkv_per_head muon_split_mla_qkv muon_use_syrk muon_ns_batch_size muon_concurrent_groups
         """,
     )
 )
@@ -170,14 +183,10 @@ _REFUSED = {
     ),
 }
 _HARMLESS = {
-    "it is for Muon, SOAP or Lion, and optimizer.optimizer is adam or sgd": keys_of(
-        model="moe_router_skip_muon",
+    "it is for adaptive Muon, SOAP or Lion, which are not supported": keys_of(
         optimizer="""
-        muon_momentum muon_split_qkv muon_split_qkv_per_head muon_split_mla_qkv muon_nesterov muon_scale_mode
-        muon_fp32_matmul_prec muon_coefficient_type muon_num_ns_steps muon_tp_mode muon_use_syrk muon_ns_batch_size
-        muon_extra_scale_factor muon_concurrent_groups muon_scalar_optimizer lion_beta1 lion_beta2 soap_shampoo_beta
-        soap_use_kl_shampoo adaptive_muon_moment2_method adaptive_muon_beta2 adaptive_muon_eps
-        use_layer_wise_distributed_optimizer layer_wise_param_layout
+        lion_beta1 lion_beta2 soap_shampoo_beta soap_use_kl_shampoo adaptive_muon_moment2_method adaptive_muon_beta2
+        adaptive_muon_eps
         """,
     ),
     "it is for FP16's dynamic loss scaling, and FP16 is not supported": keys_of(

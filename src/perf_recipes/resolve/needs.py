@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.arithmetic import weight_shards
 from perf_recipes.config.layers import layer_symbols
+from perf_recipes.config.optimizers import uses_muon
 
 ENGINE = "transformer-engine"
 DEEP_EP, DEEP_EP_2, HYBRID_EP = "DeepEP", "DeepEP 2 (ElasticBuffer)", "DeepEP with HybridEP (HybridEPBuffer)"
@@ -16,7 +17,9 @@ APEX = "Apex (fused_weight_gradient_mlp_cuda)"
 CUDNN_FRONTEND, CUTLASS_DSL = "nvidia-cudnn-frontend", "nvidia-cutlass-dsl"
 MAMBA, CONVOLUTION = "mamba-ssm", "causal-conv1d"
 NCCL, LIGER, FLA = "NCCL", "liger-kernel", "fla-core"
+EMERGING_OPTIMIZERS = "emerging-optimizers"
 LIBRARIES = (
+    EMERGING_OPTIMIZERS,
     ENGINE,
     NCCL,
     DEEP_EP,
@@ -73,6 +76,7 @@ def needs(cfg: ConfigContainer) -> Iterator[Need]:
     for key in ("model.cross_entropy_fusion_impl", "model.rmsnorm_impl"):
         if cfg.get(key) == "liger":
             yield Need("A Liger kernel", key, f"{key}=te", {LIGER: ""})
+    yield from muon(cfg)
     yield from unsafe_kernels(cfg)
     yield from _precision(cfg)
     layers = layer_symbols(cfg)
@@ -82,6 +86,14 @@ def needs(cfg: ConfigContainer) -> Iterator[Need]:
         yield Need("The gated delta net", "model.experimental_attention_variant", _PORTABLE, {FLA: ""})
     if "M" in layers:
         yield from _mamba(cfg)
+
+
+def muon(cfg: ConfigContainer) -> Iterator[Need]:
+    """These hold on the portable backend too."""
+    if uses_muon(cfg):
+        yield Need("Muon", "optimizer.optimizer", "optimizer.optimizer=adam", {EMERGING_OPTIMIZERS: "0.3"})
+        if cfg.get(key := "optimizer.muon_use_syrk"):
+            yield Need("Muon's SYRK kernel", key, f"{key}=false", {EMERGING_OPTIMIZERS: "0.4"})
 
 
 def unsafe_kernels(cfg: ConfigContainer) -> Iterator[Need]:
