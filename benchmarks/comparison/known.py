@@ -53,7 +53,8 @@ ADOPTED: dict[str, dict[str, str]] = {
         "qwen.*deepep_dev": "model.moe_flex_dispatcher_num_sms",
     },
     "Limits of Transformer Engine 2.20": {
-        "deepseek.*_(gb200|b300)_(fp8mx|fp8mx_large_scale|nvfp4)|deepseek.*(fullcg|128gpu_gb300_fp8mx_hsdp)": (
+        "deepseek_v4_flash.*_b.00_.*": "env_vars.NVTE_ALLOW_NONDETERMINISTIC_ALGO",
+        "deepseek_v3.*_(gb200|b300)_(fp8mx|fp8mx_large_scale|nvfp4)|deepseek.*(fullcg|128gpu_gb300_fp8mx_hsdp)": (
             "env_vars.NVTE_ALLOW_NONDETERMINISTIC_ALGO"
         ),
         "deepseek.*128gpu_gb300_fp8mx_hsdp": "model.recompute_modules",
@@ -65,11 +66,16 @@ ADOPTED: dict[str, dict[str, str]] = {
         "llama31_405b_pretrain_256gpu_b300.*": "env_vars.NCCL_IGNORE_CPU_AFFINITY",
         "gpt_oss_20b_pretrain_(8|72)gpu_gb.00_fp8mx": "env_vars.NVTE_CUTEDSL_FUSED_GROUPED_MLP",
         "gpt_oss_20b_pretrain_8gpu_vrnvl72_nvfp4": "env_vars.NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN",
+        "deepseek_v4_flash_pretrain_128gpu_b200_fp8mx": _DISPATCHER,
         "deepseek.*_b300_fp8mx_large_scale|qwen3_30b_a3b_pretrain_64gpu_b200_bf16": _DISPATCHER,
         "llama31_8b.*nvfp4|llama3_8b_pretrain_8gpu_gb200_nvfp4": "env_vars.NVTE_DPA_FP8_FORMAT",
         "deepseek.*(256gpu_gb300_fp8mx_hsdp|fullcg)": "env_vars.CUDNNFE_CLUSTER_OVERLAP_MARGIN",
     },
     "Router's number format": {"qwen.*_dev|deepseek.*gb300_fp8mx_(fsdp|hsdp|mfsdpv2)": "model.moe_router_dtype"},
+    "No balancing loss": {"deepseek_v4_pro.*bf16": "model.moe_router_load_balancing_type"},
+    "Sizes that DeepSeek-V4 does not use": {
+        "deepseek_v4_pro.*fp8mx.*": "model.kv_channels model.num_query_groups model.ffn_hidden_size"
+    },
     "Learning rate": {
         "gpt_oss_20b.*": "scheduler.lr_decay_iters",
         "nemotron_3_(super|ultra).*": "scheduler.lr_wsd_decay_iters",

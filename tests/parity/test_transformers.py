@@ -12,8 +12,7 @@ import torch.nn.functional as F
 import transformers
 from support import tiny
 from support.kernels import assert_close
-from support.runs import trainer
-from support.same_weights import set_weights
+from support.same_weights import train_one_step
 from support.transformers_models import transformers_model
 from support.transformers_weights import layer_to_transformers, to_transformers, weights_to_transformers
 
@@ -50,25 +49,6 @@ def config(name, **changes):
     cfg.train.update(global_batch_size=4, micro_batch_size=2)
     cfg.optimizer.clip_grad = 1e9
     return cfg
-
-
-def train_one_step(cfg, device):
-    """The starting weights, the batch, its logits, and the step's record and gradients."""
-    with trainer(cfg, device) as started:
-        set_weights(started)  # random throughout, norms and expert biases included
-        model = started.model[0].module
-        weights = {
-            name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items() if torch.is_tensor(tensor)
-        }
-        microbatches = started.data.load(1)
-        tokens, labels, positions = (
-            torch.cat([microbatch[key] for microbatch in microbatches]) for key in ("tokens", "labels", "position_ids")
-        )
-        with torch.no_grad():
-            logits = None if cfg.model.mtp_num_layers else model(tokens, positions, None)
-        record = started.step()
-        gradients = {name: weight.main_grad.clone() for name, weight in model.named_parameters()}
-    return weights, tokens.cpu(), labels.cpu(), logits, record, gradients
 
 
 def twin(cfg, weights):

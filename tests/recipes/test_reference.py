@@ -54,7 +54,7 @@ DEVIATIONS = {
     },
     "deepseek.*(256gpu_gb300_fp8mx_hsdp|fullcg)": {"env_vars.CUDNNFE_CLUSTER_OVERLAP_MARGIN": 0},
     "deepseek.*_b300_fp8mx_large_scale|qwen3_30b_a3b_pretrain_64gpu_b200_bf16": _NO_HYBRID_EP,
-    "deepseek.*_(gb200|b300)_(fp8mx|fp8mx_large_scale|nvfp4)|deepseek.*(fullcg|128gpu_gb300_fp8mx_hsdp)": {
+    "deepseek_v3.*_(gb200|b300)_(fp8mx|fp8mx_large_scale|nvfp4)|deepseek.*(fullcg|128gpu_gb300_fp8mx_hsdp)": {
         "env_vars.NVTE_ALLOW_NONDETERMINISTIC_ALGO": 1
     },
     "deepseek.*128gpu_gb300_fp8mx_hsdp": {"model.recompute_modules": ["layernorm", "mla_up_proj"]},
@@ -64,6 +64,17 @@ DEVIATIONS = {
         "model.persist_layer_norm": False,
         "optimizer.main_grads_dtype": "float32",
     },
+    "deepseek_v4_flash_pretrain_128gpu_b200_fp8mx": _NO_HYBRID_EP,
+    "deepseek_v4_pro.*bf16": {"model.moe_router_load_balancing_type": "none", "model.is_hybrid_model": True},
+    "deepseek_v4_pro.*fp8mx.*": {
+        "model.kv_channels": 512,
+        "model.num_query_groups": 1,
+        "model.ffn_hidden_size": 3072,
+        "model.qk_head_dim": 128,
+        "model.kv_lora_rank": 512,
+    },
+    "deepseek_v4_flash.*_b.00_.*": {"env_vars.NVTE_ALLOW_NONDETERMINISTIC_ALGO": 1},
+    "deepseek_v4_flash.*": {"optimizer.optimizer_offload_fraction": 0.0},
     "llama.*": {"model.should_pad_vocab": False},
     "llama31_8b.*": {
         "rerun_state_machine.check_for_nan_in_loss": False,
@@ -177,7 +188,10 @@ def as_we_spell_it(recipe):
         }
     if values["model.vocab_size"] is None:
         values["model.vocab_size"] = raw.get("tokenizer.vocab_size") or recipe["model"]["vocab_size"]
-    if layout := values[LAYOUT_KEY]:
+    if (pattern := values.get("model.hybrid_layer_pattern")) and values[LAYOUT_KEY]:  # It says the same twice.
+        stages = config.parse_layout(values.pop(LAYOUT_KEY))
+        assert [stage.count("t") for stage in stages] == list(map(len, pattern.split("|")))
+    elif layout := values[LAYOUT_KEY]:
         values[LAYOUT_KEY] = layout.replace("tttt", "t*4")
     return values
 
@@ -187,6 +201,8 @@ def as_we_spell_it(recipe):
 def test_values(name):
     ours, expected = load_recipe(name), as_we_spell_it(upstream()[name])
     assert bool(ours.model.quant_recipe) == bool(expected.pop("model.quant_recipe", None))  # Upstream names a file.
+    if ratios := expected.pop("model.csa_compress_ratios", None):
+        assert config.layers.compress_ratios(ours) == ratios
     expected |= {key: value for key, value in deviations(name).items() if not key.startswith("env_vars.")}
     assert {key: ours.get(key) for key in expected} == expected
     assert (ours.target.gpu, ours.target.num_gpus) == (upstream()[name]["gpu"], upstream()[name]["num_gpus"])

@@ -50,3 +50,22 @@ def train_from_seed(ranks, cfg):
 
 def figures(records):
     return [{"loss": r.loss, "grad norm": r.grad_norm, **r.other_losses} for r in records]
+
+
+def train_one_step(cfg, device, fill=set_weights):
+    """The starting weights, the batch, its logits, and the step's record and gradients."""
+    with trainer(cfg, device) as started:
+        fill(started)  # random throughout, norms and expert biases included
+        model = started.model[0].module
+        weights = {
+            name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items() if torch.is_tensor(tensor)
+        }
+        microbatches = started.data.load(1)
+        tokens, labels, positions = (
+            torch.cat([microbatch[key] for microbatch in microbatches]) for key in ("tokens", "labels", "position_ids")
+        )
+        with torch.no_grad():
+            logits = None if cfg.model.mtp_num_layers else model(tokens, positions, None)
+        record = started.step()
+        gradients = {name: weight.main_grad.clone() for name, weight in model.named_parameters()}
+    return weights, tokens.cpu(), labels.cpu(), logits, record, gradients

@@ -2,6 +2,7 @@
 
 from perf_recipes import tuning
 from perf_recipes.deepseek.common import deepseek_v3
+from perf_recipes.deepseek.v4 import deepseek_v4_flash
 from perf_recipes.gpt_oss.common import gpt_oss_20b
 from perf_recipes.llama.common import llama3_8b
 from perf_recipes.nemotronh.common import nemotron_3_super
@@ -60,6 +61,38 @@ def deepseek():
     )
 
 
+def deepseek_v4():
+    """Each kind of attention, one hashed router, and one token in nine that sees an H layer's pooled key.
+
+    With few indexer heads, many keys would score exactly zero, and which of those is chosen is arbitrary.
+    """
+    cfg = _shrink(
+        deepseek_v4_flash(),
+        **_EXPERTS,
+        hybrid_layer_pattern="WECEHE",
+        num_layers=6,
+        seq_length=144,
+        num_query_groups=1,
+        q_lora_rank=24,
+        v_head_dim=16,
+        qk_pos_emb_head_dim=8,
+        csa_window_size=8,
+        output_projection_groups=2,
+        output_projection_lora_rank=8,
+        dsa_indexer_n_heads=24,
+        dsa_indexer_head_dim=12,
+        dsa_indexer_topk=6,
+        dsa_indexer_loss_coeff=0.1,
+        mhc_sinkhorn_iterations=3,
+        moe_router_topk=2,
+        moe_router_load_balancing_type="seq_aux_loss",
+        moe_num_hash_layers=1,
+        hash_moe_vocab_size=256,
+    )
+    cfg.set("model.dsa_kernel_backend", "none")
+    return cfg
+
+
 def hybrid():
     """Every kind of layer, latent MoE, and two MTP depths that share a layer."""
     return _shrink(
@@ -100,6 +133,7 @@ FAMILIES = {
     "qwen": qwen,
     "gpt-oss": gpt_oss,
     "qwen-next": qwen_next,
+    "deepseek-v4": deepseek_v4,
 }
 
 

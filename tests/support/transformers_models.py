@@ -23,6 +23,8 @@ def transformers_config(cfg):
         "pad_token_id": None,
         "use_cache": False,
     }
+    if model.enable_mhc_connections:
+        return _deepseek_v4(model, common)
     if model.hybrid_layer_pattern is not None:
         return _nemotron_h(model, common)
     common.update(num_hidden_layers=model.num_layers, rms_norm_eps=model.layernorm_epsilon)
@@ -128,6 +130,33 @@ def _deepseek_v3(model, common):
         v_head_dim=model.v_head_dim,
         max_position_embeddings=163840,
         rope_parameters={"rope_type": "yarn", "rope_theta": 10000.0, "mscale": 1.0, "mscale_all_dim": 1.0, **yarn},
+    )
+
+
+def _deepseek_v4(model, common):
+    # YaRN is as in the published config.json, and the defaults are its rotary bases, scores and routing scale.
+    yarn = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 65536}
+    del common["intermediate_size"]
+    return transformers.DeepseekV4Config(
+        **common,
+        num_hidden_layers=model.num_layers // 2,
+        compress_ratios=[{"W": 0, "C": 4, "H": 128}[symbol] for symbol in model.hybrid_layer_pattern[::2]],
+        num_hash_layers=model.moe_num_hash_layers,
+        head_dim=model.v_head_dim,
+        qk_rope_head_dim=model.qk_pos_emb_head_dim,
+        q_lora_rank=model.q_lora_rank,
+        sliding_window=model.csa_window_size,
+        o_groups=model.output_projection_groups,
+        o_lora_rank=model.output_projection_lora_rank,
+        index_n_heads=model.dsa_indexer_n_heads,
+        index_head_dim=model.dsa_indexer_head_dim,
+        index_topk=model.dsa_indexer_topk,
+        hc_sinkhorn_iters=model.mhc_sinkhorn_iterations,
+        swiglu_limit=model.activation_func_clamp_value,
+        n_routed_experts=model.num_moe_experts,
+        moe_intermediate_size=model.moe_ffn_hidden_size,
+        num_experts_per_tok=model.moe_router_topk,
+        rope_parameters=yarn,
     )
 
 

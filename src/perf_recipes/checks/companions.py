@@ -6,7 +6,7 @@ from typing import NamedTuple
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.arithmetic import CP, PP, TP, VP, is_interleaved, weight_shards
 from perf_recipes.config.documents import EOD_ID, MASKS
-from perf_recipes.config.layers import layer_symbols
+from perf_recipes.config.layers import has_packed_rows, layer_symbols
 from perf_recipes.config.standing import keys_of
 
 _PIPELINED = """pipeline_model_parallel_comm_backend batch_p2p_sync use_ring_exchange_p2p variable_seq_lengths
@@ -145,5 +145,8 @@ def companions(cfg: ConfigContainer) -> Iterator[Companion]:
     ):
         yield Companion(keys_of(model=names), present, name, (cause,))
     yield Companion(keys_of(ddp="gtp_*"), weight_shards(cfg) > 1, "model.tensor_parallel_num_weight_shards")
+    packing = keys_of(model="max_seqlen_per_dp_cp_rank pad_packed_seq_alignment")
+    yield Companion(packing, has_packed_rows(cfg), "compressed attention under context parallelism", (CP,))
+    yield Companion(keys_of(optimizer="dsa_*"), "C" in layer_symbols(cfg), "C layers", ("model.hybrid_layer_pattern",))
     on_nvidia = cfg.target.backend != "portable"
     yield Companion(keys_of(model=_NVIDIA_KERNELS), on_nvidia, "--backend nvidia")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from perf_recipes.config import GPUS, ConfigContainer
 from perf_recipes.config.arithmetic import CP
 from perf_recipes.config.documents import ATTENTION, EOD_ID, LOSS, POSITIONS, masks
+from perf_recipes.config.layers import has_compressed_attention
 from perf_recipes.findings import Problem, Rule, setting
 from perf_recipes.resolve.needs import HOPPER
 
@@ -50,6 +51,8 @@ def problems(cfg: ConfigContainer) -> Iterator[Problem]:
 def _obstacles(cfg: ConfigContainer) -> Iterator[tuple[str, object, object, str]]:
     """A key, whether it is in the way, the value at which it is not, and why."""
     model, nvidia = cfg.model, cfg.target.backend != "portable"
+    variant = "model.experimental_attention_variant"
+    yield variant, has_compressed_attention(cfg), None, "compressed attention is not built with document masks here"
     yield CP, cfg.get(CP) > 1, 1, "context parallelism would have to pad each document to split it"
     graphs = "model.cuda_graph_impl"
     yield graphs, cfg.get(graphs) != "none", "none", "CUDA graphs cannot replay a changing number of documents"

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.layers import layer_symbols, window_mask
 from perf_recipes.findings import Problem, Rule, setting
+from perf_recipes.model.layers import KINDS
+from perf_recipes.model.spec import kinds_of
 from perf_recipes.resolve import Resolution
 
 IDLE_RECOMPUTE = Rule("idle-recompute", "policy")
@@ -12,14 +14,6 @@ IDLE_FEATURE = Rule("idle-feature", "policy")
 
 _RECOMPUTED, _GRANULARITY = "model.recompute_modules", "model.recompute_granularity"
 _MODULE_LISTS = (_RECOMPUTED, "model.offload_modules", "model.cuda_graph_modules")
-_MODULES = {
-    ("*", "attention"): "attn core_attn mla_up_proj attn_norm qkv_linear attn_proj",
-    ("-", "dense MLP"): "mlp",
-    ("E", "MoE"): "moe moe_act moe_router moe_preprocess shared_experts expert_fc1 fused_group_mlp",
-    ("M", "Mamba"): "mamba",
-    ("G", "gated delta net"): "gdn gdn_norm_out",
-}
-"""By a layer's symbol and name, its entries in those lists."""
 
 
 def problems(resolution: Resolution) -> Iterator[Problem]:
@@ -38,9 +32,9 @@ def _modules(cfg: ConfigContainer) -> Iterator[Problem]:
         yield IDLE_RECOMPUTE.warning(
             (_RECOMPUTED, _GRANULARITY), f"{message} Recompute mlp, moe_act or layernorm instead."
         )
-    absent = {
-        name: title for (symbol, title), names in _MODULES.items() if symbol not in layers for name in names.split()
-    }
+    kinds = kinds_of(cfg)
+    present = {name for symbol in kinds.keys() & layers for name in kinds[symbol].modules.split()}
+    absent = {name: kind.title for kind in reversed(KINDS) for name in kind.modules.split() if name not in present}
     if not model.moe_shared_expert_intermediate_size:
         absent.setdefault("shared_experts", "shared-expert")
     for key in _MODULE_LISTS:

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from perf_recipes.checks.companions import companions
 from perf_recipes.config import ConfigContainer
-from perf_recipes.config.layers import has_delta_net
+from perf_recipes.config.layers import has_compressed_attention, has_delta_net, layer_symbols
 from perf_recipes.config.megatron import foreign_settings
 from perf_recipes.config.standing import IGNORED, Ignored, keys_of
 from perf_recipes.findings import Problem, Rule, setting
@@ -42,19 +42,26 @@ def problems(resolution: Resolution, spec: ModelSpec) -> Iterator[Problem]:
 def _unsupported(cfg: ConfigContainer) -> Iterator[tuple[str, str]]:
     """Changes to the model or its training that another kind of model would make, and this one would not."""
     model, hybrid, latent = cfg.model, cfg.model.hybrid_layer_pattern is not None, cfg.model.multi_latent_attention
+    compressed = has_compressed_attention(cfg)
     odd_heads = model.attention_output_gate or model.num_query_groups < model.tensor_model_parallel_size
     for names, applies, why in (
         ("moe_shortcut_connection enable_mhc_connections", not hybrid, "only hybrid models implement it"),
         (
             "experimental_attention_variant",
-            not has_delta_net(cfg),
-            "only the gated delta net is built here, in a transformer with model.linear_attention_freq",
+            not (has_delta_net(cfg) or compressed),
+            "it is for a transformer with model.linear_attention_freq, or a hybrid with W, C or H layers",
         ),
         ("attention_output_gate", latent, "latent attention has no output gate"),
+        ("moe_num_hash_layers", not hybrid, "hash routing is built only in hybrid models"),
+        (
+            "window_size qk_clip log_max_attention_logit attn_logit_softcapping",
+            compressed,
+            "compressed attention does not read it",
+        ),
         ("rope_scaling", hybrid, "hybrid models do not read it"),
         (
             "multi_latent_attention",
-            hybrid and cfg.target.backend != "portable",
+            hybrid and ("*" in layer_symbols(cfg) if compressed else cfg.target.backend != "portable"),
             "a hybrid's * layers are ordinary attention",
         ),
         ("no_rope_freq softmax_scale qk_l2_norm add_qkv_bias", latent, "latent attention does not read it"),
@@ -74,11 +81,11 @@ def _unsupported(cfg: ConfigContainer) -> Iterator[tuple[str, str]]:
 
 def _unused(spec: ModelSpec, key: str) -> Iterator[Problem]:
     cfg, (section, _, name) = spec.cfg, key.partition(".")
-    for kind in KINDS:
-        if section == "model" and kind.owns(name) and not any(isinstance(layer, kind) for layer in spec.layers):
-            message = f"{setting(cfg, key)} has no effect, because the model has no {kind.title} layers. Remove it."
-            yield UNUSED_SETTING.warning((key,), message)
-            return
+    owners = tuple(kind for kind in KINDS if section == "model" and kind.owns(name))
+    if owners and not any(isinstance(layer, owners) for layer in spec.layers):
+        message = f"{setting(cfg, key)} has no effect, because the model has no {owners[0].title} layers. Remove it."
+        yield UNUSED_SETTING.warning((key,), message)
+        return
     for companion in companions(cfg):
         if not companion.present and any(fnmatchcase(key, pattern) for pattern in companion.keys):
             message = f"{setting(cfg, key)} has no effect without {companion.name}. Add that, or remove the setting."

@@ -1,11 +1,15 @@
 """Which kinds of layer a model has, in the symbols of a hybrid pattern: M Mamba-2, * attention, - MLP, E MoE.
 
-In a transformer, G is a gated delta net in attention's place.
+In a transformer, G is a gated delta net in attention's place. W, C and H are DeepSeek-V4's attention.
 """
 
+import re
 from itertools import chain, repeat
 
 from perf_recipes.config.container import ConfigContainer
+
+COMPRESSION = {"W": 0, "C": 4, "H": 128}
+"""How many tokens one compressed key stands for. W has only its window."""
 
 
 def symbols_per_layer(cfg: ConfigContainer) -> int:
@@ -68,6 +72,27 @@ def mtp_symbols(cfg: ConfigContainer) -> str:
 def layer_symbols(cfg: ConfigContainer) -> str:
     """The decoder's layers, then those of one multi-token prediction depth: every kind that the model has."""
     return decoder_symbols(cfg) + mtp_symbols(cfg)
+
+
+def has_compressed_attention(cfg: ConfigContainer) -> bool:
+    """Whether it is a hybrid with DeepSeek-V4's attention."""
+    return cfg.model.hybrid_layer_pattern is not None and not COMPRESSION.keys().isdisjoint(layer_symbols(cfg))
+
+
+def has_packed_rows(cfg: ConfigContainer) -> bool:
+    """Under context parallelism, compressed attention takes a microbatch only as one packed row, cut end to end."""
+    return cfg.model.context_parallel_size > 1 and has_compressed_attention(cfg)
+
+
+def compress_ratios(cfg: ConfigContainer) -> list[int]:
+    """For each layer of the decoder and of multi-token prediction; 0 for all but C and H."""
+    symbols = decoder_symbols(cfg) + mtp_symbols(cfg) * (cfg.model.mtp_num_layers or 0)
+    return [COMPRESSION.get(symbol, 0) for symbol in symbols]
+
+
+def pattern_units(symbols: str) -> list[str]:
+    """What stays together when a hybrid's depth changes: each layer, or DeepSeek-V4's pairs of attention and MoE."""
+    return re.findall(f"[{''.join(COMPRESSION)}]E|.", symbols)
 
 
 def full_hybrid_pattern(cfg: ConfigContainer) -> str:

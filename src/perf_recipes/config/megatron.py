@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from perf_recipes.config.container import ConfigContainer
-from perf_recipes.config.layers import has_delta_net
+from perf_recipes.config.layers import compress_ratios, has_compressed_attention, has_delta_net
 from perf_recipes.config.standing import OURS
 
 # Names that Megatron-Core has deprecated for another spelling, which is passed instead.
@@ -44,6 +44,8 @@ def megatron_settings(cfg: ConfigContainer, section: Literal["model", "ddp", "op
         settings["is_hybrid_model"] = cfg.model.hybrid_layer_pattern is not None
         if has_delta_net(cfg):  # Its layers differ in their weights, so each has its own keys in a checkpoint.
             settings |= {"experimental_attention_variant": "gdn", "hetereogenous_dist_checkpoint": True}
+        if has_compressed_attention(cfg):
+            settings["csa_compress_ratios"] = compress_ratios(cfg)
         if cfg.model.moe_flex_dispatcher_backend is None:
             del settings["moe_flex_dispatcher_backend"]
     if section == "optimizer" and not (cfg.mixed_precision.fp8 or cfg.mixed_precision.fp4):

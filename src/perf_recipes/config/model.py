@@ -18,7 +18,7 @@ OffloadModule = Literal[
     "attn_norm", "qkv_linear", "core_attn", "attn_proj", "mlp_norm", "expert_fc1", "moe_act", "fused_group_mlp"
 ]
 RecomputeModule = Literal[
-    "core_attn", "moe_act", "layernorm", "mla_up_proj", "mlp", "moe", "shared_experts", "gdn", "gdn_norm_out"
+    "core_attn", "moe_act", "layernorm", "mla_up_proj", "mlp", "moe", "shared_experts", "gdn", "gdn_norm_out", "mhc"
 ]
 
 
@@ -110,7 +110,8 @@ class ModelConfig(MegatronSection):
 
     # Other kinds of attention
     experimental_attention_variant: Literal["gated_delta_net", "gdn", "gdn2", "dsa", "dsv4_hybrid"] | None = None
-    """The first two are one: a gated delta net, in the layers that `linear_attention_freq` names."""
+    """The first two are one: a gated delta net, in the layers that `linear_attention_freq` names. The last is
+    DeepSeek-V4's attention, in a hybrid's W, C and H layers."""
     linear_attention_freq: Size | list[Literal[0, 1]] | None = None
     """One entry for each layer, 1 for the gated delta net; or n, for ordinary attention in every nth layer."""
     linear_num_key_heads: Size = 16
@@ -118,6 +119,31 @@ class ModelConfig(MegatronSection):
     linear_key_head_dim: Size = 128
     linear_value_head_dim: Size = 128
     linear_conv_kernel_dim: Size = 4
+
+    # Compressed attention, which also reads latent attention's q_lora_rank, v_head_dim, qk_pos_emb_head_dim and YaRN
+    csa_window_size: Size = 128
+    """How many of the latest tokens a query sees uncompressed, itself included."""
+    csa_compress_rotary_base: Annotated[float, Range(1)] = 40000.0
+    """Of the C and H layers, which alone use YaRN. W layers use `rotary_base`."""
+    output_projection_groups: Size = 8
+    output_projection_lora_rank: Size = 1024
+    """Each group of heads is narrowed to this width before the output projection."""
+    dsa_indexer_n_heads: Size | None = None
+    dsa_indexer_head_dim: Size | None = None
+    dsa_indexer_topk: Size | None = None
+    """How many compressed keys a C layer's indexer chooses for each query."""
+    dsa_indexer_loss_coeff: NonNegative | None = None
+    """The weight of the loss that teaches the indexer what attention looks at. Nothing else trains it."""
+    dsa_indexer_use_sparse_loss: bool = False
+    """That loss covers only the chosen keys."""
+
+    # Hyper-connections
+    enable_mhc_connections: bool = False
+    """Several residual streams, which each layer reads, writes and mixes by learned weights."""
+    mhc_num_residual_streams: Size = 4
+    mhc_sinkhorn_iterations: Size = 20
+    mhc_norm_eps_inside_sqrt: bool = False
+    """As in the released DeepSeek-V4. The fused kernels add it outside."""
 
     # Mixture of experts
     num_moe_experts: Size | None = None
@@ -142,6 +168,10 @@ class ModelConfig(MegatronSection):
     moe_aux_loss_coeff: NonNegative | list[NonNegative] = 0.0
     moe_router_force_load_balancing: bool = False
     """Route at random. Benchmarks get the even load of a trained router, but the model learns no routing."""
+    moe_num_hash_layers: Count = 0
+    """The first so many MoE layers look up each token's experts by its id."""
+    hash_moe_vocab_size: Size | None = None
+    """The rows of that table. It follows `vocab_size`."""
 
     # Multi-token prediction
     mtp_num_layers: Annotated[int, Range(0, MAX_LAYERS)] | None = None
@@ -153,7 +183,8 @@ class ModelConfig(MegatronSection):
 
     # Hybrid models
     hybrid_layer_pattern: str | None = None
-    """A symbol for each layer: M Mamba-2, * attention, - dense MLP, E MoE. A | starts the next pipeline stage."""
+    """A symbol for each layer: M Mamba-2, * attention, - dense MLP, E MoE; W windowed attention, and C and H with keys
+    compressed 4 and 128 times besides. A | starts the next pipeline stage."""
     is_hybrid_model: bool = False
     mamba_num_heads: Size | None = None
     """Without it, the inner width is twice `hidden_size`."""
@@ -198,6 +229,8 @@ class ModelConfig(MegatronSection):
     """What selective recompute redoes."""
     recompute_method: Literal["uniform", "block"] | None = None
     recompute_num_layers: Size | None = None
+    mhc_recompute_layer_num: Size | None = None
+    """How many layers' hyper-connections are recomputed together; null for a whole stage's."""
     cpu_offloading: bool = False
     cpu_offloading_num_layers: Count = 0
     fine_grained_activation_offloading: bool = False
@@ -216,6 +249,7 @@ class ModelConfig(MegatronSection):
     cross_entropy_loss_fusion: bool = False
     cross_entropy_fusion_impl: Literal["native", "te", "liger"] = "native"
     mla_down_proj_fusion: bool = False
+    use_fused_mhc: bool = False
     moe_grouped_gemm: bool = True
     moe_use_grouped_tensor: bool = False
     moe_permute_fusion: bool = False

@@ -2,6 +2,7 @@
 
 _OTHER_SPELLINGS: dict[str, tuple[str, ...]] = {
     "model.seq_length": ("dataset.seq_length", "dataset.sequence_length"),
+    "model.make_vocab_size_divisible_by": ("tokenizer.make_vocab_size_divisible_by",),
     "train.eval_interval": ("validation.eval_interval",),
     "train.eval_iters": ("validation.eval_iters",),
     "ddp.use_megatron_fsdp": ("dist.use_megatron_fsdp",),
@@ -101,6 +102,13 @@ _REFUSED: dict[str, tuple[str, ...]] = {
     "only Megatron-LM's own training loop reads it. Remove it": (
         "train.check_optimizer_step_success",
         "train.skip_sync_grad_norm_across_mp",
+    ),
+    "mock samples take their sizes from the model. Set model.vocab_size or model.cuda_graph_thd_max_packed_sequences": (
+        "dataset.vocab_size",
+        "dataset.metadata_capacity",
+    ),
+    "Megatron-Core 0.21 has no such field. Set optimizer.optimizer_cpu_offload": (
+        "optimizer.offload_optimizer_states",
     ),
     "it applies only to inference. Remove it": ("model.moe_pad_experts_for_cuda_graph_inference",),
     "the backend chooses the layers. Use --backend nvidia or --backend portable": (

@@ -30,6 +30,21 @@ OURS: dict[str, Any] = {
     "model.mamba_kernel_backend": Literal["triton", "cudnn"],
     "model.gdn_kernel_backend": Literal["fla", "torch", "transformer_engine"],
     "model.hetereogenous_dist_checkpoint": bool,
+    "model.dsa_kernel_backend": Literal[
+        "none", "tilelang", "cudnn", "min-memory-triton", "min-memory-torch", "reference"
+    ]
+    | None,
+    "model.mhc_recompute_attn_cuda_graph_split": bool,
+    "model.moe_megakernel_backend": Literal["mok"] | None,
+    "model.moe_megakernel_backend_config": dict[str, int | float] | None,
+    "model.moe_hybridep_routing_map_mode": Literal["indices", "bool"],
+    "model.batch_p2p_sync": bool,
+    "model.sequence_packing_scheduler": Literal["dp_balanced", "default_dynamic_cp"] | None,
+    "model.attention_cp_layout": Literal["contiguous", "zigzag"],
+    "model.linear_cp_layout": Literal["contiguous", "zigzag"],
+    "model.max_seqlen_per_dp_cp_rank": Size | None,
+    "model.pad_packed_seq_alignment": Size | Literal["max"] | None,
+    "model.cuda_graph_thd_max_packed_sequences": Size | None,
     "model.beta_fast": NonNegative,
     "model.beta_slow": NonNegative,
     "model.mscale": float,
@@ -74,7 +89,7 @@ PASSED_ON = frozenset(
         gtp_weight_remat_size expert_gtp_weight_remat_size gtp_expert_remat_nccl_ub tensor_parallel_num_sequence_shards
         tp_comm_bulk_dgrad tp_comm_overlap_ag tp_comm_overlap_rs tp_comm_overlap_rs_dgrad tp_comm_overlap_disable_qkv
         tp_comm_overlap_disable_fc1 symmetric_ar_type clone_scatter_output_in_embedding
-        pipeline_model_parallel_comm_backend variable_seq_lengths batch_p2p_sync use_ring_exchange_p2p
+        pipeline_model_parallel_comm_backend variable_seq_lengths use_ring_exchange_p2p
         overlap_p2p_comm_warmup_flush defer_embedding_wgrad_compute wgrad_deferral_limit
         hierarchical_context_parallel_sizes linear_cp_mode
         perform_initialization use_cpu_initialization embedding_init_method_std enable_autocast autocast_dtype
@@ -91,16 +106,14 @@ PASSED_ON = frozenset(
         disable_parameter_transpose_cache
         use_grouped_gemm_for_shared_expert moe_shared_expert_glu_interleave_size
         moe_shortcut_connection moe_shortcut_post_norm moe_shortcut_disable_mtp moe_shortcut_parallel
-        moe_megakernel_backend moe_megakernel_backend_config moe_single_grouped_weight moe_single_grouped_bias
+        moe_single_grouped_weight moe_single_grouped_bias
         moe_router_topk_limited_devices moe_router_padding_for_fp8 moe_router_bias_update_rate moe_router_force_biased
-        moe_num_hash_layers hash_moe_vocab_size moe_z_loss_coeff moe_input_jitter_eps moe_token_drop_policy
+        moe_z_loss_coeff moe_input_jitter_eps moe_token_drop_policy
         moe_apply_probs_on_input moe_use_norm_before_up_proj moe_virtual_expert_load_balance moe_ep_invariant_combine
         moe_hybridep_pad_uneven_dispatch_inputs moe_hybridep_num_blocks_permute moe_hybridep_num_blocks_unpermute
-        moe_hybridep_routing_map_mode moe_ncclep_zero_copy moe_paged_stash_page_size
+        moe_ncclep_zero_copy moe_paged_stash_page_size
         overlap_dispatch_backward_with_experts_wgrad ep_overlap_early_attn_memory_release
-        enable_mhc_connections mhc_num_residual_streams mhc_sinkhorn_iterations mhc_init_gating_factor use_fused_mhc
-        mhc_norm_eps_inside_sqrt mhc_keep_mappings_in_fp32 mhc_learned_output_contract mhc_fused_backend
-        mhc_recompute_layer_num mhc_recompute_attn_cuda_graph_split
+        mhc_init_gating_factor mhc_keep_mappings_in_fp32 mhc_learned_output_contract mhc_fused_backend csa_dense_mode
         mamba_training_ssm_states_dtype use_mamba_mem_eff_path
         distribute_saved_activations residual_stream_recompute_num_layers
         cpu_offloading_activations cpu_offloading_weights cpu_offloading_double_buffering
@@ -121,6 +134,7 @@ PASSED_ON = frozenset(
         decoupled_lr decoupled_min_lr rmsnorm_weight_decay_mult embedding_min_norm loss_scale
         decoupled_weight_decay sgd_momentum grad_norm_skip_threshold log_num_zeros_in_grad config_logger_dir
         use_torch_optimizer_for_cpu_offload overlap_cpu_optimizer_d2h_h2d pin_cpu_grads pin_cpu_params
+        dsa_indexer_clip_grad
         """,
     )
 )
@@ -136,11 +150,9 @@ class Ignored(NamedTuple):
 
 _REFUSED = {
     "only Megatron-LM's own training loop freezes the base model": keys_of(model="freeze_base_model_for_mtp"),
-    "sequence packing is not supported, and every sample has model.seq_length tokens": keys_of(
-        model="sequence_packing_scheduler dynamic_context_parallel"
-    ),
-    "each context-parallel rank is given its tokens in zigzag order": keys_of(
-        model="attention_cp_layout linear_cp_layout"
+    "every sample has model.seq_length tokens": keys_of(model="dynamic_context_parallel"),
+    "each layer's ratio is its symbol in model.hybrid_layer_pattern: W for 0, C for 4, H for 128": keys_of(
+        model="csa_compress_ratios"
     ),
     "Megatron-Core 0.21 never reads it": keys_of(model="apply_residual_connection_post_layernorm"),
     "Megatron-Core 0.21 never reads it; tokens are dropped by model.moe_expert_capacity_factor": keys_of(
@@ -191,24 +203,20 @@ _HARMLESS = {
         use_inference_optimized_layers nccl_all_reduce_for_prefill flash_decode mlp_chunks_for_prefill
         """
     ),
-    "it is for sparse, compressed or linear attention layers, which are not built here": keys_of(
+    "it is for kinds of sparse or linear attention that are not built here": keys_of(
         model="""
-        dsa_indexer_mode dsa_indexer_n_heads dsa_indexer_head_dim dsa_indexer_topk dsa_indexer_topk_freq
-        dsa_indexer_skip_topk_offset dsa_fwd_use_dense_attn dsa_reset_indexer_on_load dsa_indexer_loss_coeff
-        dsa_indexer_use_sparse_loss dsa_kernel_backend dsa_indexer_rope_interleaved dsa_indexer_rotate_activation
+        dsa_indexer_mode dsa_indexer_topk_freq
+        dsa_indexer_skip_topk_offset dsa_fwd_use_dense_attn dsa_reset_indexer_on_load
+        dsa_indexer_rope_interleaved dsa_indexer_rotate_activation
         dsa_indexer_scoring_relu dsa_indexer_qk_proj_use_quantization dsa_indexer_k_norm_epsilon dsa_indexer_kpool
         dsa_indexer_k_norm_fp32 dsa_indexer_weights_proj_use_quantization dsa_indexer_weights_proj_output_dtype
         dsa_indexer_kpool_use_quantization dsa_indexer_kpool_always_select_tail
-        csa_window_size csa_compress_ratios csa_compress_rotary_base csa_dense_mode
-        output_projection_groups output_projection_lora_rank
         gdn_conv_pad_alignment gdp_num_householder gdp_g_clamp_value gdp_cutedsl_kernel
         gdp_num_chunk_states_to_recompute
         """,
-        optimizer="dsa_indexer_clip_grad",
     ),
-    "it is for sequence packing, which is not supported": keys_of(
-        model="""max_seqlen_per_dp_cp_rank max_seq_length_per_sample min_dynamic_context_parallel_size
-        pad_packed_seq_alignment cuda_graph_thd_max_packed_sequences"""
+    "it is for samples of varying length, which are not supported": keys_of(
+        model="max_seq_length_per_sample min_dynamic_context_parallel_size"
     ),
     "it is for batch-invariant mode, which is not supported": keys_of(
         model="batch_invariant_backend batch_invariant_collective batch_invariant_peer_tp_size"

@@ -54,7 +54,7 @@ def _layer_footprint(layer: Layer) -> Footprint:
             workspace[is_graphed] = max(workspace[is_graphed], size)
         elif lifetime == "graph":
             graph_io += size if is_graphed else 0
-        elif lifetime != "library":  # Offloaded tensors are back for two layers at once.
+        elif lifetime not in ("library", "lasting"):  # Offloaded tensors are back for two layers at once.
             passing[is_graphed] += 2 * size if lifetime == "offloaded" else size
             paged += size if lifetime == "paged" else 0
     stashed = paged / (layer.model.moe_expert_rank_capacity_factor or 1)  # It holds only the rows that are used.
@@ -98,7 +98,7 @@ class ActivationModel:
                 units = [tuple(blocks[start : start + size]) for start in range(0, len(blocks), size)]
                 redone = max(self._whole(tuple(one for block in unit for one in block.layers)) for unit in set(units))
                 ctx = self._spec.embedding.ctx
-                yield Footprint(ctx.stream * ctx.plain.bytes, redone), len(units)
+                yield Footprint(ctx.residual * ctx.plain.bytes, redone), len(units)
                 continue
             for block, alike in groupby(run):
                 part = Footprint(0, self._whole(block.layers)) if block.offloaded else self._block(block.layers)

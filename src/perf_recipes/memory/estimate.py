@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from operator import add, itemgetter, mul
 from typing import Literal, NamedTuple
 
@@ -107,10 +107,11 @@ def memory_of(spec: ModelSpec) -> MemoryEstimate:
     cfg, ranks, schedule, doubt = spec.cfg, [], Schedule.of(spec.cfg), (0.0, "")
     state_of, activations = functools.cache(StateModel(spec).of), ActivationModel(spec)
     fixed, headroom = _fixed_buffers(spec.embedding.ctx), Headroom(spec)
+    lasting = functools.cache(functools.partial(_lasting, spec))
     capacity = GPUS[cfg.target.gpu].memory_gib if cfg.target.gpu and cfg.target.proxy != "local" else None
     for rank in range(schedule.ranks):
         state = state_of(chunks := spec.chunks(rank) or ((),))  # A config that is being resolved may leave one empty.
-        saved, peak = _peak(cfg, activations, chunks, in_flight(schedule, rank), state, fixed)
+        saved, peak = _peak(cfg, activations, chunks, in_flight(schedule, rank), state, fixed + lasting(chunks))
         peak = peak._replace(allocated=peak.allocated * headroom.imbalance)
         sizes = *state[:3], saved, peak.allocated - sum(state[:3]) - saved, peak.allocated
         margins = headroom.margins(peak)
@@ -172,12 +173,18 @@ def _peak(
     return kept + stash, Peak(allocated, eager, max(workspace), pool, max(logits), state.remainders_saved)
 
 
+def _lasting(spec: ModelSpec, chunks: tuple[tuple[Block, ...], ...]) -> float:
+    sizes = {one: size for one in spec.layers for lifetime, size, _ in one.allocations if lifetime == "lasting"}
+    held = spec.held(chain(*chunks)) if sizes else {}
+    return sum(count * sizes.get(layer, 0) for layer, count in held.items())
+
+
 def _fixed_buffers(ctx: Context) -> float:
     """Workspaces of matmuls, and hidden states on their way between ranks."""
     model, precision = ctx.cfg.model, ctx.cfg.mixed_precision
     gathered = ctx.tokens * model.hidden_size * ctx.plain.bytes
     size = gathered if model.sequence_parallel else 0
-    size += 2 * ctx.stream * ctx.plain.bytes if model.pipeline_model_parallel_size > 1 else 0
+    size += 2 * ctx.residual * ctx.plain.bytes if model.pipeline_model_parallel_size > 1 else 0
     if ctx.cfg.target.gpu:  # Transformer Engine's, torch's for each direction, and one for each stream of experts.
         size += _WORKSPACE * (3 + 4 * bool(model.num_moe_experts))
     if ctx.cfg.comm_overlap.tp_comm_overlap:  # A set of twelve, of which FP8 halves the eight that are gathered.

@@ -56,6 +56,9 @@ class Context:
         self.hidden = Width(model.hidden_size, "hidden_size")
         self.stream = self.sp_tokens * model.hidden_size
         """The values in one hidden state."""
+        self.streams = model.mhc_num_residual_streams if model.enable_mhc_connections else 1
+        self.residual = self.stream * self.streams
+        """The values that pass from one layer to the next."""
         modules = ("core_attn",) if model.recompute_modules is None else model.recompute_modules
         self.recomputed = frozenset(modules if model.recompute_granularity == "selective" else ())
         self.offloaded = frozenset(model.offload_modules or () if model.fine_grained_activation_offloading else ())

@@ -30,11 +30,11 @@ def linear(ctx: Context, matrix: Matrix) -> Work:
     return work
 
 
-def grouped_linear(ctx: Context, matrix: Matrix, rows: float) -> Work:
+def grouped_linear(ctx: Context, matrix: Matrix, rows: float, *, fused: bool = False) -> Work:
     """The same for each of a rank's experts, which share `rows`. Fused experts quantize as they write."""
     model, sides = ctx.cfg.model, (matrix.inputs.local, matrix.outputs.local)
     experts = matrix.experts // model.expert_model_parallel_size
-    fused = model.use_transformer_engine_op_fuser and model.moe_grouped_gemm
+    fused = fused or (model.use_transformer_engine_op_fuser and model.moe_grouped_gemm)
     rows += experts * EXPERT_ROWS / 2  # Padding wastes half a tile, on average.
     work = _matmuls(ctx, "fused" if fused else "grouped", matrix, rows, experts)
     quantized = rows * (max(sides) if fused else sum(sides))

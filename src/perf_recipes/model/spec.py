@@ -17,7 +17,7 @@ from perf_recipes.config.layers import (
     window_mask,
 )
 from perf_recipes.findings import Problem
-from perf_recipes.model import pipeline
+from perf_recipes.model import hyper_connections, pipeline
 from perf_recipes.model.context import Context, Matrix
 from perf_recipes.model.layers import KINDS
 from perf_recipes.model.layers.base import DecoderLayer, Layer
@@ -29,11 +29,7 @@ from perf_recipes.model.work import Collective
 _SHARED_KEYS = """num_layers hidden_size vocab_size share_embeddings_and_output_weights normalization activation_func
     gated_linear_unit add_bias_linear multi_latent_attention num_moe_experts mtp_use_repeated_layer
     layernorm_zero_centered_gamma"""
-_OTHER_ARCHITECTURES = (
-    "enable_mhc_connections",
-    "moe_shortcut_connection",
-    "moe_num_hash_layers",
-)
+_OTHER_ARCHITECTURES = ("moe_shortcut_connection",)
 
 
 class Block(NamedTuple):
@@ -116,7 +112,7 @@ class ModelSpec:
     def handover(self) -> Collective:
         """A hidden state on its way to the next stage, or its gradient on the way back."""
         ctx, ranks = self.embedding.ctx, self.cfg.model.pipeline_model_parallel_size
-        return Collective("pp", "sendrecv", ranks, self.cfg.target.num_gpus // ranks, ctx.stream * ctx.plain.bytes)
+        return Collective("pp", "sendrecv", ranks, self.cfg.target.num_gpus // ranks, ctx.residual * ctx.plain.bytes)
 
     def blocks(self) -> list[Block]:
         """All that a microbatch runs."""
@@ -157,6 +153,8 @@ class ModelSpec:
         """What decides the weights' shapes or their meaning, by key."""
         cfg, model = self.cfg, self.cfg.model
         values = {name: cfg.get(f"model.{name}") for name in _SHARED_KEYS.split()}
+        names = hyper_connections.KEYS.split()
+        values |= {name: getattr(model, name) for name in (names if model.enable_mhc_connections else names[:1])}
         values |= {"mtp_num_layers": self.depths, "window_size": model.window_size if any(window_mask(cfg)) else None}
         if model.hybrid_layer_pattern is not None:
             values |= {"hybrid_layer_pattern": decoder_symbols(cfg), "mtp_hybrid_override_pattern": mtp_symbols(cfg)}

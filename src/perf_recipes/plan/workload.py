@@ -53,9 +53,8 @@ def workload_of(spec: ModelSpec, hardware: Hardware) -> Workload:
     update = hardware.load(update_work(cfg, max((rank_parameters(cfg, one) for one in held), key=sum)), cfg)
     stages, microbatches = [counted[stage] for stage in spec.stages], max(arithmetic.num_microbatches(cfg), 1)
     routing = spec.load_spread(), [replicas(cfg, routed=routed).ranks for routed in (False, True)]
-    return Workload(
-        hardware, blocks, stages, update, ranks, microbatches, cfg.target.num_gpus, overlapped(cfg), *routing
-    )
+    hidden = overlapped(cfg).union(*(layer.hides() for layer in spec.layers))
+    return Workload(hardware, blocks, stages, update, ranks, microbatches, cfg.target.num_gpus, hidden, *routing)
 
 
 def overlapped(cfg: ConfigContainer) -> frozenset[str]:

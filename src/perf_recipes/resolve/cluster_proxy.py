@@ -8,7 +8,7 @@ import math
 
 from perf_recipes.config import GPUS, ConfigContainer, data_parallel_size, num_microbatches
 from perf_recipes.config.arithmetic import CP, EP, PP, TP, expert_tensor_parallel_size, weight_shards
-from perf_recipes.config.layers import decoder_symbols
+from perf_recipes.config.layers import decoder_symbols, pattern_units
 from perf_recipes.memory import estimate_memory, state_gib
 from perf_recipes.resolve import shape
 from perf_recipes.resolve.resolution import Resolution
@@ -66,14 +66,17 @@ def _shrink_depth(resolution: Resolution) -> None:
     cfg = resolution.config
     if resolution.is_typed("model.num_layers") or resolution.is_typed(shape.PATTERN):
         return
-    ranks, kinds = cfg.get(PP), len(set(decoder_symbols(cfg)))
+    units = set(pattern_units(decoder_symbols(cfg)))
+    ranks, kinds, step = cfg.get(PP), sum(map(len, units)), min(map(len, units), default=1)
     high = min(-(-cfg.model.num_layers // resolution.original.get(PP)) * ranks, cfg.model.num_layers)
     low = min(max(kinds, ranks), high)
     room = max(state_gib(resolution.original), GPUS[cfg.target.gpu].memory_gib / 3 if cfg.target.gpu else 0)
     while low < high:
         middle = (low + high + 1) // 2
         low, high = (middle, high) if _fits_at(cfg, middle, room) else (low, middle - 1)
-    resolution.adapt("model.num_layers", low, "about as many layers for each GPU as in the recipe, where they fit")
+    resolution.adapt(
+        "model.num_layers", low - low % step, "about as many layers for each GPU as in the recipe, where they fit"
+    )
 
 
 def _fits_at(cfg: ConfigContainer, depth: int, room_for_state: float) -> bool:

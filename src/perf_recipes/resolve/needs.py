@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.arithmetic import weight_shards
-from perf_recipes.config.layers import layer_symbols
+from perf_recipes.config.layers import has_compressed_attention, layer_symbols
 
 ENGINE = "transformer-engine"
 DEEP_EP, DEEP_EP_2, HYBRID_EP = "DeepEP", "DeepEP 2 (ElasticBuffer)", "DeepEP with HybridEP (HybridEPBuffer)"
@@ -16,6 +16,9 @@ APEX = "Apex (fused_weight_gradient_mlp_cuda)"
 CUDNN_FRONTEND, CUTLASS_DSL = "nvidia-cudnn-frontend", "nvidia-cutlass-dsl"
 MAMBA, CONVOLUTION = "mamba-ssm", "causal-conv1d"
 NCCL, LIGER, FLA = "NCCL", "liger-kernel", "fla-core"
+FLASH_MLA, HADAMARD, KITTENS = "FlashMLA", "fast-hadamard-transform", "Mixture-of-Kittens"
+MODULES = {APEX: "fused_weight_gradient_mlp_cuda", FLASH_MLA: "flash_mla", KITTENS: "mok"}
+"""Libraries that are built from source, and so are looked for by a module."""
 LIBRARIES = (
     ENGINE,
     NCCL,
@@ -29,6 +32,9 @@ LIBRARIES = (
     CONVOLUTION,
     LIGER,
     FLA,
+    FLASH_MLA,
+    HADAMARD,
+    KITTENS,
 )
 
 AMPERE, ADA, HOPPER, BLACKWELL = (8, 0), (8, 9), (9, 0), (10, 0)
@@ -82,6 +88,16 @@ def needs(cfg: ConfigContainer) -> Iterator[Need]:
         yield Need("The gated delta net", "model.experimental_attention_variant", _PORTABLE, {FLA: ""})
     if "M" in layers:
         yield from _mamba(cfg)
+    if has_compressed_attention(cfg) and cfg.get(key := "model.dsa_kernel_backend") != "none":
+        yield Need(
+            "Fused sparse attention",
+            key,
+            f"{key}=none",
+            dict.fromkeys((FLASH_MLA, CUDNN_FRONTEND, CUTLASS_DSL), ""),
+            HOPPER,
+        )
+    if "C" in layers and not cfg.get("model.csa_dense_mode"):
+        yield Need("Compressed attention's indexer", "model.hybrid_layer_pattern", _PORTABLE, {HADAMARD: ""})
 
 
 def unsafe_kernels(cfg: ConfigContainer) -> Iterator[Need]:
@@ -118,6 +134,9 @@ def _precision(cfg: ConfigContainer) -> Iterator[Need]:
 
 def _experts(cfg: ConfigContainer) -> Iterator[Need]:
     model = cfg.model
+    if cfg.get(key := "model.moe_megakernel_backend"):  # It takes the dispatcher's place.
+        yield Need("The expert megakernel", key, f"{key}=null", {KITTENS: ""}, BLACKWELL)
+        return
     static = model.moe_expert_rank_capacity_factor is not None
     if model.moe_token_dispatcher_type == "flex":
         all_to_all = f"{_DISPATCHER}=null" + (f" {_EAGER_MOE}" if static else "")

@@ -25,6 +25,7 @@ NVIDIA_ONLY: dict[str, dict[str, object]] = {
         "model.high_priority_a2a_comm_stream": False,
         "model.moe_expert_rank_capacity_factor": None,
         "model.moe_paged_stash": False,
+        "model.moe_megakernel_backend": None,
     },
     "the portable backend does not use Transformer Engine's or Apex's kernels": {
         "model.attention_backend": "auto",
@@ -35,6 +36,7 @@ NVIDIA_ONLY: dict[str, dict[str, object]] = {
         "model.cross_entropy_loss_fusion": False,
         "model.cross_entropy_fusion_impl": "native",
         "model.mla_down_proj_fusion": False,
+        "model.use_fused_mhc": False,
         "model.fused_single_qkv_rope": False,
         "model.fused_residual_rmsnorm": False,
         "model.moe_permute_fusion": False,

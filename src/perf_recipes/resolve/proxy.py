@@ -15,7 +15,7 @@ from perf_recipes.config.arithmetic import (
     pipeline_stages,
     round_up,
 )
-from perf_recipes.config.layers import decoder_symbols
+from perf_recipes.config.layers import decoder_symbols, has_compressed_attention, pattern_units
 from perf_recipes.model.spec import ModelSpec
 from perf_recipes.resolve.resolution import Resolution
 
@@ -50,7 +50,8 @@ def _share_ranks(resolution: Resolution, nproc: int) -> None:
     trial.model.update(**dict.fromkeys(free, 1))
     if not resolution.is_typed("model.expert_tensor_parallel_size") and model.expert_tensor_parallel_size:
         trial.model.expert_tensor_parallel_size = 1
-    fixed = _CP if trial.target.backend == "nvidia" else None  # its attention needs more key heads than a proxy has
+    # The NVIDIA backend's attention needs more key heads than a proxy has, and compressed attention its real sizes.
+    fixed = _CP if trial.target.backend == "nvidia" or has_compressed_attention(trial) else None
     growing = sorted((name for name in free if name != fixed), key=lambda name: not (wants_pipeline and name == _PP))
     for name in growing * nproc.bit_length():
         size = getattr(trial.model, name)
@@ -92,10 +93,10 @@ def _shrink_depth(resolution: Resolution) -> None:
     model, stages = cfg.model, pipeline_stages(cfg)
     if model.hybrid_layer_pattern is not None and resolution.is_typed("model.hybrid_layer_pattern"):
         return
-    _adapt_model(resolution, _SMALL, num_layers=round_up(4, stages))
+    kinds = "".join(dict.fromkeys(pattern_units(decoder_symbols(cfg)))) if model.hybrid_layer_pattern else ""
+    _adapt_model(resolution, _SMALL, num_layers=round_up(max(len(kinds), 4), stages))
     if model.hybrid_layer_pattern is not None:
-        kinds = itertools.cycle(dict.fromkeys(decoder_symbols(cfg)))
-        pattern = "".join(itertools.islice(kinds, model.num_layers))
+        pattern = "".join(itertools.islice(itertools.cycle(kinds), model.num_layers))
         _adapt_model(resolution, "each kind of layer, in the order of the full model", hybrid_layer_pattern=pattern)
     elif isinstance(model.moe_layer_freq, list):
         dense = int(0 in model.moe_layer_freq and model.num_layers > 1)

@@ -4,9 +4,10 @@ from itertools import cycle, islice
 
 from perf_recipes.config import ConfigContainer, balanced_layout, parse_layout
 from perf_recipes.config.arithmetic import PP, TP, VP, is_interleaved, pipeline_stages
-from perf_recipes.config.layers import decoder_symbols
+from perf_recipes.config.layers import decoder_symbols, has_compressed_attention, pattern_units
 from perf_recipes.config.layout import LAYOUT_KEY
 from perf_recipes.errors import ConfigError
+from perf_recipes.model.layers.moe_constraints import hashable_layers
 from perf_recipes.resolve.resolution import Resolution
 
 WEIGHT_SHARDS = "model.tensor_parallel_num_weight_shards"
@@ -40,7 +41,7 @@ def follow_depth(resolution: Resolution) -> None:
         before, depth = resolution.original.get(key), resolution.original.model.num_layers
         if before > 1 and model.num_layers < depth and resolution.config.get(key):
             resolution.adapt(key, before * model.num_layers // depth, f"scaled to {model.num_layers} layers")
-    if model.multi_latent_attention:
+    if model.multi_latent_attention and not has_compressed_attention(resolution.config):
         why = "latent attention has a key-value head for each query head"
         resolution.adapt("model.num_query_groups", model.num_attention_heads, why)
 
@@ -65,9 +66,12 @@ def _follow_pattern(resolution: Resolution, pattern: str) -> None:
         return
     if resolution.changed(PATTERN) and resolution.adapt("model.num_layers", len(layers), f"follows {PATTERN}"):
         return
-    resized = list(islice(cycle(layers), model.num_layers))
-    for kind in dict.fromkeys(layers):  # A kind that the cut lost takes the place of the last repeated one.
-        repeated = [index for index, other in enumerate(resized) if resized.count(other) > 1]
+    units = pattern_units(layers)
+    resized = pattern_units("".join(islice(cycle(layers), model.num_layers)))
+    for kind in dict.fromkeys(units):  # A kind that the cut lost takes the place of the last repeated one.
+        repeated = [
+            index for index, other in enumerate(resized) if resized.count(other) > 1 and len(other) == len(kind)
+        ]
         if kind not in resized and repeated:
             resized[repeated[-1]] = kind
     resolution.adapt(PATTERN, "".join(resized), f"one symbol for each of the {model.num_layers} layers")
@@ -85,6 +89,9 @@ def follow_parallelism(resolution: Resolution) -> None:
         _follow_layout(resolution)
     elif model.hybrid_layer_pattern.count("|") + 1 != pipeline_stages(cfg):
         _follow_splits(resolution)
+    if model.moe_num_hash_layers and model.hybrid_layer_pattern and resolution.changed("model.num_layers"):
+        room = min(model.moe_num_hash_layers, hashable_layers(cfg))
+        resolution.adapt("model.moe_num_hash_layers", room, "only the first pipeline stage has the tokens' ids")
     if resolution.changed(PP, VP):
         why = "an interleaved pipeline overlaps sends and receives, and a plain one batches them"
         resolution.adapt("model.overlap_p2p_comm", is_interleaved(cfg), why)
@@ -97,6 +104,8 @@ def follow_parallelism(resolution: Resolution) -> None:
 def follow_vocabulary(resolution: Resolution) -> None:
     """Recipes leave their vocabularies unpadded, which suits only those that split into aligned shares."""
     model = resolution.config.model
+    if model.moe_num_hash_layers:
+        resolution.adapt("model.hash_moe_vocab_size", model.vocab_size, "follows model.vocab_size")
     unit = model.tensor_model_parallel_size * (32 if model.fp8_output_proj else 16)
     if model.vocab_size % model.make_vocab_size_divisible_by or model.vocab_size % unit:
         resolution.adapt("model.should_pad_vocab", True, "the output layer's matmuls require aligned sizes")

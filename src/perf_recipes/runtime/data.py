@@ -18,9 +18,10 @@ from megatron.core.datasets.gpt_dataset import MockGPTLowLevelDataset
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.batches import BatchSchedule
 from perf_recipes.config.documents import masks
+from perf_recipes.config.layers import has_packed_rows
 from perf_recipes.data import splits
 from perf_recipes.data.splits import Split
-from perf_recipes.runtime.documents import DocumentMasks
+from perf_recipes.runtime.documents import DocumentMasks, whole_sample
 
 Batch = dict[str, Any]
 """Tensors of [micro batch, sequence]. Under attention masks they are one row, and there is `packed_seq_params`."""
@@ -136,6 +137,10 @@ class StepData:
         readers = groups.dp_gtp_remat  # ranks that only shard weights among themselves have their own samples too
         self._turn, self._turns = readers.rank(), (readers.size(), micro_batch)
         self._columns = _context_parallel_columns(cfg.model.seq_length, groups.cp.size(), groups.cp.rank())
+        self._packing = {}
+        if has_packed_rows(cfg):
+            self._columns = np.arange(cfg.model.seq_length).reshape(groups.cp.size(), -1)[groups.cp.rank()]
+            self._packing = {"packed_seq_params": whole_sample(cfg, device)}
         self._position_ids = torch.from_numpy(np.tile(self._columns, (micro_batch, 1))).to(device)
         self._loss_mask = torch.ones(self._position_ids.shape, device=device)
 
@@ -170,7 +175,7 @@ class StepData:
         tokens, labels, *masked = host.to(self._device, non_blocking=True)
         if self.masks:
             return self._masked(self.masks, [tokens, labels, masked[0], masked[1].float()], fields[-1], masked[2])
-        shared = {"position_ids": self._position_ids, "loss_mask": self._loss_mask}
+        shared = {"position_ids": self._position_ids, "loss_mask": self._loss_mask, **self._packing}
         return [{"tokens": x, "labels": y, **shared} for x, y in zip(tokens, labels, strict=True)]
 
     def _masked(
@@ -184,7 +189,7 @@ class StepData:
         columns: list[Any] = fields
         if self._cfg.dataset.reset_attention_mask:
             columns = [*(field.flatten(1)[:, None] for field in fields), masks.packed(documents, on_device)]
-        return [dict(zip(names, values, strict=False)) for values in zip(*columns, strict=True)]
+        return [dict(zip(names, values, strict=False)) | self._packing for values in zip(*columns, strict=True)]
 
     def _read(self, step: int) -> npt.NDArray[np.int64]:
         first = self.batches.samples_after(step - 1)

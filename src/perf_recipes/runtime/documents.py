@@ -83,6 +83,22 @@ class DocumentMasks:
             )
 
 
+def whole_sample(cfg: ConfigContainer, device: torch.device) -> PackedSeqParams:
+    """A packed row that is one sequence. CUDA graphs take a fixed number of boundaries, so the last is repeated."""
+    length, slots = cfg.model.seq_length, cfg.get("model.cuda_graph_thd_max_packed_sequences")
+    offsets = torch.tensor([0, *[length] * slots], dtype=torch.int32).to(device)
+    return PackedSeqParams(
+        qkv_format="thd",
+        cu_seqlens_q=offsets,
+        cu_seqlens_kv=offsets,
+        cu_seqlens_q_padded=offsets,
+        cu_seqlens_kv_padded=offsets,
+        max_seqlen_q=length,
+        max_seqlen_kv=length,
+        pad_between_seqs=False,
+    )
+
+
 def require_packing(chunk: torch.nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
     """A forward hook. A step that drops the boundaries would attend across documents, and across samples too."""
     if not any(isinstance(value, PackedSeqParams) for value in (*args, *keywords.values())):

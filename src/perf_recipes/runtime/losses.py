@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core.transformer.experimental_attention_variant.dsa import DSAIndexerLossLoggingHelper
 from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker, get_moe_metrics_tracker
 from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 
@@ -72,16 +73,22 @@ class LossMeter:
     """Gathers a step's losses from all ranks, with one collective and no read on the host."""
 
     def __init__(self, cfg: ConfigContainer, config: Any, groups: Any, device: torch.device) -> None:
-        destroy_moe_metrics_tracker()  # both trackers are process-wide, and sized by the first model that uses them
+        destroy_moe_metrics_tracker()  # the trackers are process-wide, and sized by the first model that uses them
         MTPLossLoggingHelper.reset_metrics_tracker()
+        DSAIndexerLossLoggingHelper.tracker.clear()
         self._device = device
         self._own = torch.zeros(0, device=device)
         self._stage_ranks: int = dist.get_world_size() // groups.pp.size()
         self._mtp_depth = config.mtp_num_layers or 0
         mtp_copies = min(self._mtp_depth, 1) if config.mtp_use_repeated_layer else self._mtp_depth
-        self._moe_layers = (decoder_symbols(cfg) + mtp_symbols(cfg) * mtp_copies).count("E")
+        layers = decoder_symbols(cfg) + mtp_symbols(cfg) * mtp_copies
+        self._moe_layers = layers.count("E") - config.moe_num_hash_layers  # which have nothing to balance
+        self._indexers = layers.count("C") if config.dsa_indexer_loss_coeff and not config.csa_dense_mode else 0
+        # Summed over a microbatch, where the gradient is divided by the step's tokens later.
+        self._indexed = cfg.train.micro_batch_size * cfg.model.seq_length if config.calculate_per_token_loss else 1
         self._router = _router_loss_names(config) if self._moe_layers else []
         self.names = [LM_LOSS, *(f"mtp_{depth + 1} loss" for depth in range(self._mtp_depth)), *self._router]
+        self.names += ["indexer loss"] if self._indexers else []
 
     @property
     def other_names(self) -> list[str]:
@@ -99,6 +106,9 @@ class LossMeter:
         mtp, mtp_counts = slice(1, 1 + self._mtp_depth), shared[len(self.names) + len(Reason) :]
         self._add_mtp(totals[mtp], mtp_counts, num_microbatches)
         self._add_router(totals[1 + self._mtp_depth :])
+        if self._indexers and "values" in (tracker := DSAIndexerLossLoggingHelper.tracker):
+            totals[-1] = tracker["values"].sum() / (self._indexers * self._indexed)
+            DSAIndexerLossLoggingHelper.clean_loss_in_tracker()
         if vote:
             shared[len(self.names) + list(Reason).index(vote)].fill_(1)
         self._own = totals.clone()

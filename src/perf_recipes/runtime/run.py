@@ -180,8 +180,13 @@ def _without_known_noise(cfg: ConfigContainer) -> Iterator[None]:
     ]
     if cfg.target.backend == "portable":
         known += ["Transformer Engine and Apex are not installed", "Only transformer-engine>=", "Apex is not installed"]
-    hidden = ("GPTModel IS DEPRECATED", "No CUDA runtime is found")
-    loggers = [logging.getLogger(name) for name in ("megatron.core.models.gpt.gpt_model", "torch.utils.cpp_extension")]
+    hidden = ("GPTModel IS DEPRECATED", "No CUDA runtime is found", "DSv4 hybrid mode is enabled")
+    sources = (
+        "megatron.core.models.gpt.gpt_model",
+        "megatron.core.transformer.transformer_config",
+        "torch.utils.cpp_extension",
+    )
+    loggers = [logging.getLogger(name) for name in sources]
 
     def shown(record: logging.LogRecord) -> bool:
         return not record.getMessage().startswith(hidden)

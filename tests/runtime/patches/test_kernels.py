@@ -25,6 +25,8 @@ def packed_hybrid():
 # The end of a patch's target, and a model and the error that show the need for it.
 FAILURES = {
     "multi_latent_attention:TELinear": (tiny.deepseek, "Unsupported linear_q_down_proj"),
+    "hybrid_attention:TELinear": (tiny.deepseek_v4, "Unsupported linear_q_down_proj"),
+    "rotate_activation": (tiny.deepseek_v4, "only support bf16"),
     "moe_layer:HAVE_TE": (tiny.hybrid, "TransformerEngine is required"),
     "moe_layer:TELinear": (tiny.hybrid, "not callable"),
     "moe_layer:TENorm": (tiny.hybrid, "not callable"),

@@ -52,6 +52,7 @@ class Attention(DecoderLayer):
     symbol, title, scope, norm, always_built = "*", "attention", "attn", "attn_norm", True
     keys = """num_attention_heads num_query_groups kv_channels add_qkv_bias qk_layernorm softmax_type rotary_percent
         attention_output_gate"""
+    modules = "attn core_attn mla_up_proj attn_norm qkv_linear attn_proj"
     rotary_key = "model.kv_channels"
 
     def head_sizes(self) -> tuple[int, int]:

@@ -2,44 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.findings import Problem, Rule
+from perf_recipes.model import hyper_connections
 from perf_recipes.model.context import Context, Matrix
 from perf_recipes.model.kernels import elementwise
-from perf_recipes.model.work import Work
+from perf_recipes.model.tensors import Lifetime
+from perf_recipes.model.tensors import Operation as Operation
+from perf_recipes.model.tensors import Tensor as Tensor
 
 PER_LAYER_LIST = Rule("per-layer-list", "impossible")
 UNREAD_LAYER_LIST = Rule("unread-layer-list", "policy")
-
-Lifetime = Literal["saved", "logits", "paged", "recomputed", "offloaded", "workspace", "graph", "library"]
-"""`saved`, `logits` and, in the paged stash, `paged` last until the backward pass. A `workspace` is what one phase of
-that pass needs beside them. `graph` is an input or output at a fixed address, which only a CUDA graph holds.
-`library` is a buffer outside PyTorch's allocator, which all layers share."""
-
-
-class Tensor(NamedTuple):
-    """What one microbatch makes a layer hold on one rank."""
-
-    name: str
-    values: float
-    bytes_each: float
-    lifetime: Lifetime = "saved"
-    recomputed_by: tuple[str, ...] = ()
-    """The entries of `model.recompute_modules` that drop it."""
-    offloaded_by: str = ""
-    """The entry of `model.offload_modules` that moves it to the host."""
-    scope: str = ""
-    """An entry of `model.cuda_graph_modules` that captures it without the rest of the layer."""
-
-
-class Operation(NamedTuple):
-    """A part of a layer's work that is recomputed or captured as one. The last two fields are as in `Tensor`."""
-
-    work: Work
-    recomputed_by: tuple[str, ...] = ()
-    scope: str = ""
 
 
 class Layer:
@@ -78,6 +53,10 @@ class Layer:
         """By how many standard deviations of one expert's load, as a share of it, the busiest rank exceeds the mean."""
         return 0
 
+    def hides(self) -> frozenset[str]:
+        """The groups whose traffic its own kernels run beside their computation."""
+        return frozenset()
+
     def constraints(self) -> Iterator[Problem]:
         """Why it cannot be built at these sizes."""
         yield from ()
@@ -115,6 +94,8 @@ class DecoderLayer(Layer):
     norm: ClassVar[str] = ""
     """Its norm's name in `model.offload_modules`."""
     norm_scope: ClassVar[str] = ""
+    modules: ClassVar[str] = ""
+    """Its entries in the lists of modules to recompute, offload or capture."""
     always_built: ClassVar[bool] = False
     """Whether Megatron-Core's config holds even a model without it to its constraints."""
 
@@ -129,13 +110,14 @@ class DecoderLayer(Layer):
         return bool(cls.prefix) and name.startswith(cls.prefix)
 
     def other_parameters(self) -> int:
-        """The norm."""
-        return self.ctx.norm_parameters(self.model.hidden_size)
+        """The norm, and any hyper-connection."""
+        return self.ctx.norm_parameters(self.model.hidden_size) + hyper_connections.parameters(self.ctx)
 
     def tensors(self) -> Iterator[Tensor]:
         """The norm's input, and the mask of the dropout before the residual add."""
         ctx = self.ctx
-        yield Tensor("input", ctx.stream, ctx.plain.bytes, offloaded_by=self.norm, scope=self.norm_scope)
+        yield Tensor("input", ctx.stream, ctx.plain.bytes, "saved", ("mhc",), self.norm, self.norm_scope)
+        yield from hyper_connections.tensors(ctx, self.norm_scope)
         if self.model.hidden_dropout:
             yield Tensor("dropout mask", ctx.stream, 1, scope=self.norm_scope)
 
@@ -144,6 +126,7 @@ class DecoderLayer(Layer):
         ctx, model = self.ctx, self.model
         yield Operation(elementwise(ctx, ctx.stream, 5, 3), ("layernorm",), self.norm_scope)
         yield Operation(elementwise(ctx, ctx.stream, 6 + 3 * bool(model.hidden_dropout) + model.add_bias_linear))
+        yield from hyper_connections.operations(ctx, self.norm_scope)
 
     def recomputable(self) -> dict[str, Literal["cheap", "light", "heavy"]]:
         """The entries of `model.recompute_modules` that are worth trying, and what each costs."""

@@ -28,6 +28,7 @@ class GatedDeltaNet(DecoderLayer):
     """One projection makes q, k, v, a gate and two rates; q, k and v are convolved; a gated norm follows the rule."""
 
     symbol, title, scope, norm = "G", "gated delta net", "attn", "attn_norm"
+    modules = "gdn gdn_norm_out"
     keys = (
         "linear_num_key_heads linear_num_value_heads linear_key_head_dim linear_value_head_dim linear_conv_kernel_dim"
     )

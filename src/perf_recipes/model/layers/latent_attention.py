@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from perf_recipes.config import ConfigContainer
+from perf_recipes.config.layers import has_compressed_attention
 from perf_recipes.findings import Problem, setting
 from perf_recipes.model.context import Matrix, Width
 from perf_recipes.model.kernels import elementwise, linear, tensor_parallel
@@ -19,7 +20,7 @@ class LatentAttention(Attention):
 
     @classmethod
     def applies(cls, cfg: ConfigContainer) -> bool:
-        return cfg.model.multi_latent_attention
+        return cfg.model.multi_latent_attention and not has_compressed_attention(cfg)
 
     @classmethod
     def owns(cls, name: str) -> bool:

@@ -21,6 +21,7 @@ class Mamba(DecoderLayer):
     """One projection makes z, x, B, C and dt; x, B and C are convolved; and a gated norm follows the scan."""
 
     symbol, title, scope, prefix = "M", "Mamba-2", "mamba", "mamba_"
+    modules = "mamba"
     keys = "mamba_head_dim mamba_state_dim mamba_num_groups"
 
     def matrices(self) -> list[Matrix]:

@@ -17,6 +17,7 @@ class Mlp(DecoderLayer):
     """Two matmuls around an activation."""
 
     symbol, title, scope, norm, keys = "-", "MLP", "mlp", "", "ffn_hidden_size"
+    modules = "mlp"
 
     def matrices(self) -> list[Matrix]:
         ctx = self.ctx

@@ -24,7 +24,9 @@ class MixtureOfExperts(DecoderLayer):
 
     symbol, title, scope, prefix, norm, norm_scope, always_built = "E", "MoE", "moe", "moe_", "mlp_norm", _ROUTER, True
     keys = """moe_shared_expert_intermediate_size moe_latent_size moe_router_topk moe_router_score_function
-        moe_router_enable_expert_bias moe_router_num_groups moe_router_group_topk moe_shared_expert_gate"""
+        moe_router_enable_expert_bias moe_router_num_groups moe_router_group_topk moe_shared_expert_gate
+        moe_num_hash_layers"""
+    modules = "moe moe_act moe_router moe_preprocess shared_experts expert_fc1 fused_group_mlp"
 
     @classmethod
     def owns(cls, name: str) -> bool:
@@ -54,7 +56,7 @@ class MixtureOfExperts(DecoderLayer):
     def tensors(self) -> Iterator[Tensor]:
         ctx, model, plain = self.ctx, self.model, self.ctx.plain.bytes
         yield from super().tensors()
-        yield Tensor("normed input", ctx.stream, plain, recomputed_by=("layernorm",), scope=_ROUTER)
+        yield Tensor("normed input", ctx.stream, plain, recomputed_by=("layernorm", "mhc"), scope=_ROUTER)
         choices, outputs = ctx.sp_tokens * (model.num_moe_experts or 0), 0.0
         yield Tensor("scores, balancing scores, map", choices, 2 * FP32.bytes + 1, recomputed_by=_MOE, scope=_ROUTER)
         if model.moe_shared_expert_intermediate_size:
@@ -84,9 +86,7 @@ class MixtureOfExperts(DecoderLayer):
     def operations(self) -> Iterator[Operation]:
         ctx, model, (first, second) = self.ctx, self.model, self.weights[:2]
         rows, outer, inner = self._routed_tokens(), first.inputs.size, second.inputs
-        scores, uses_fuser = ctx.sp_tokens * (model.num_moe_experts or 1), model.use_transformer_engine_op_fuser
-        router = elementwise(ctx, scores, *((30, 20) if model.moe_router_fusion else (90, 50)))
-        router.add(elementwise(ctx, ctx.stream, 6, 3)).add(Work({"matmul.bf16": 6 * scores * model.hidden_size}))
+        router, uses_fuser = self._router(), model.use_transformer_engine_op_fuser
         if model.moe_latent_size:
             router.add(total(linear(ctx, matrix) for matrix in self.weights[-2:]))
         experts = grouped_linear(ctx, first, rows).add(grouped_linear(ctx, second, rows))
@@ -165,6 +165,12 @@ class MixtureOfExperts(DecoderLayer):
         yield Tensor("gradients", gradients + (outer + widened) * form.both_ways * form.is_quantized, 1, "workspace")
         if model.moe_token_dispatcher_type != "flex":  # Tokens are copied to sort them, before and after each exchange.
             yield Tensor("sorted tokens", (4 + form.is_quantized) * outer, plain, "workspace")
+
+    def _router(self) -> Work:
+        ctx, model = self.ctx, self.model
+        scores = ctx.sp_tokens * (model.num_moe_experts or 1)
+        work = elementwise(ctx, scores, *((30, 20) if model.moe_router_fusion else (90, 50)))
+        return work.add(elementwise(ctx, ctx.stream, 6, 3)).add(Work({"matmul.bf16": 6 * scores * model.hidden_size}))
 
     def _dispatch(self) -> Work:
         """Sorting by rank and again by expert, and dispatch and combine in both directions."""

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer, expert_tensor_parallel_size
 from perf_recipes.config.arithmetic import EP, ETP, TP
-from perf_recipes.config.layers import layer_symbols
+from perf_recipes.config.layers import decoder_symbols, layer_symbols
 from perf_recipes.findings import Problem, Rule, must_divide, setting
 from perf_recipes.model.layers.base import one_for_each_layer
+from perf_recipes.model.pipeline import stages
 
 NO_EXPERTS = Rule("no-experts", "impossible")
 ROUTER_TOPK = Rule("router-topk", "impossible")
@@ -22,6 +23,7 @@ EXPERTS_PER_RANK = Rule("experts-per-rank", "impossible")
 EXPERT_WIDTH = Rule("expert-width", "impossible")
 FUSED_ROUTING_GROUP_SIZE = Rule("fused-routing-group-size", "policy")
 ROUTING_GROUP_SIZE = Rule("routing-group-size", "impossible")
+HASH_ROUTING = Rule("hash-routing", "impossible")
 
 _EXPERTS, _TOPK = "model.num_moe_experts", "model.moe_router_topk"
 _WEIGHT, _BALANCING = "model.moe_aux_loss_coeff", "model.moe_router_load_balancing_type"
@@ -33,6 +35,7 @@ def problems(cfg: ConfigContainer) -> Iterator[Problem]:
     """The per-layer list, the expert-parallel split and the routing."""
     model = cfg.model
     yield from one_for_each_layer(cfg, "model.moe_layer_freq", model.num_moe_experts and not model.hybrid_layer_pattern)
+    yield from _hash_routing(cfg) if model.moe_num_hash_layers else ()
     yield from _router(cfg)  # Megatron-Core holds a dense model to these as well.
     if model.num_moe_experts is None:
         if model.expert_model_parallel_size > 1:
@@ -68,6 +71,24 @@ def problems(cfg: ConfigContainer) -> Iterator[Problem]:
         yield from _built(cfg)
     if model.moe_router_group_topk:
         yield from _groups(cfg, model.num_moe_experts, model.moe_router_group_topk)
+
+
+def hashable_layers(cfg: ConfigContainer) -> int:
+    """The MoE layers of a hybrid's first pipeline stage, which alone has the tokens' ids."""
+    return decoder_symbols(cfg)[: stages(cfg)[0].layers.stop].count("E")
+
+
+def _hash_routing(cfg: ConfigContainer) -> Iterator[Problem]:
+    model, key, rows = cfg.model, "model.moe_num_hash_layers", "model.hash_moe_vocab_size"
+    if (model.hash_moe_vocab_size or 0) < model.vocab_size:
+        message = f"{setting(cfg, rows)}, but hash routing needs a row for each token id. Try {model.vocab_size}."
+        yield HASH_ROUTING.error((rows, key, "model.vocab_size"), message, {rows: model.vocab_size})
+    if model.hybrid_layer_pattern is not None and (room := hashable_layers(cfg)) < model.moe_num_hash_layers:
+        message = (
+            f"{setting(cfg, key)}, but the first pipeline stage, which alone has the tokens' ids, has {room} MoE "
+            "layers. Give it more with | in model.hybrid_layer_pattern, or use fewer stages."
+        )
+        yield HASH_ROUTING.error((key, "model.hybrid_layer_pattern"), message, {key: room})
 
 
 def _router(cfg: ConfigContainer) -> Iterator[Problem]:

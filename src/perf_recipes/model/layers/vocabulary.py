@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 
 from perf_recipes.config.arithmetic import TP, padded_vocab_size, rounded_vocab_size
+from perf_recipes.config.layers import has_compressed_attention
 from perf_recipes.findings import Problem, Rule, must_divide
+from perf_recipes.model import hyper_connections
 from perf_recipes.model.context import Context, Matrix, Width
 from perf_recipes.model.kernels import elementwise, linear, tensor_parallel
 from perf_recipes.model.layers.base import Layer, Operation, Tensor
@@ -44,7 +46,7 @@ class Output(Layer):
         return [_table(self.ctx, "output_layer")]
 
     def other_parameters(self) -> int:
-        return self.ctx.norm_parameters(self.model.hidden_size)
+        return self.ctx.norm_parameters(self.model.hidden_size) + hyper_connections.merge_parameters(self.ctx)
 
     def multiply_adds(self) -> float:
         """In Megatron-Bridge's count, the vocabulary is padded even where the model's is not."""
@@ -54,6 +56,7 @@ class Output(Layer):
         ctx, model, plain, words = self.ctx, self.model, self.ctx.plain.bytes, self.weights[0].outputs.local
         is_fused = model.cross_entropy_loss_fusion and model.cross_entropy_fusion_impl != "native"
         in_place, logits = is_fused or self.cfg.target.backend == "portable", ctx.tokens * words
+        yield from hyper_connections.merge_tensors(ctx)
         yield Tensor("input, before and after its norm", 2 * ctx.stream, plain)
         yield Tensor("logits", self._heads() * logits, plain if in_place else FP32.bytes, "logits")
         gradients = ctx.tokens * model.hidden_size + (ctx.stream if model.sequence_parallel else 0)
@@ -74,26 +77,36 @@ class Output(Layer):
 
 
 class MtpProjection(Layer):
-    """The next token's embedding and the hidden state, each normed, are projected to one (DeepSeek-V3, section 2.2)."""
+    """The next token's embedding and the hidden state, each normed, are projected to one (DeepSeek-V3, section 2.2).
+
+    With hyper-connections, each of the two has a matrix of its own, and every stream is projected.
+    """
 
     def matrices(self) -> list[Matrix]:
         ctx, hidden = self.ctx, self.ctx.hidden
+        if self.model.enable_mhc_connections:
+            return [ctx.matrix(name, hidden._replace(ranks=ctx.tp), hidden) for name in ("e_proj", "h_proj")]
         return [ctx.matrix("eh_proj", hidden._replace(ranks=ctx.tp), hidden._replace(size=2 * hidden.size))]
 
     def other_parameters(self) -> int:
-        return 3 * self.ctx.norm_parameters(self.model.hidden_size)
+        return 3 * self.ctx.norm_parameters(self.model.hidden_size) + hyper_connections.merge_parameters(self.ctx)
 
     def multiply_adds(self) -> float:
-        """Megatron-Bridge's count includes the norms, and for a hybrid leaves all of this out."""
-        return 0 if self.model.hybrid_layer_pattern is not None else super().multiply_adds() + 3 * self.ctx.hidden.size
+        """Megatron-Bridge's count includes the norms, and for a hybrid other than DeepSeek-V4 leaves all of this out."""
+        is_left_out = self.model.hybrid_layer_pattern is not None and not has_compressed_attention(self.cfg)
+        return 0 if is_left_out else super().multiply_adds() + 3 * self.ctx.hidden.size
 
     def tensors(self) -> Iterator[Tensor]:
-        yield Tensor("inputs of the three norms", 3 * self.ctx.stream, self.ctx.plain.bytes)
-        yield Tensor("joined input", 2 * self.ctx.stream, self.weights[0].format.one_way)
+        ctx = self.ctx
+        yield Tensor("inputs of the three norms", 3 * ctx.stream, ctx.plain.bytes)
+        yield Tensor("joined input", ctx.stream + ctx.residual, self.weights[0].format.one_way)
 
     def operations(self) -> Iterator[Operation]:
         ctx = self.ctx
-        yield Operation(linear(ctx, *self.weights).add(elementwise(ctx, ctx.stream, 23, 20)).add(tensor_parallel(ctx)))
+        matmuls = linear(ctx, self.weights[0])
+        for of_streams in self.weights[1:]:
+            matmuls.add(linear(ctx, of_streams), ctx.streams)
+        yield Operation(matmuls.add(elementwise(ctx, ctx.stream, 23, 20)).add(tensor_parallel(ctx)))
 
     def constraints(self) -> Iterator[Problem]:
         return must_divide(self.cfg, MTP_WIDTH, "model.hidden_size", TP)

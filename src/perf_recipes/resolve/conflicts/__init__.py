@@ -7,7 +7,19 @@ remains is between things that the user typed, and `perf_recipes.checks` reports
 from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer
-from perf_recipes.resolve.conflicts import backend, experts, graphs, layers, memory, optimizer, parallel, precision
+from perf_recipes.resolve.conflicts import (
+    backend,
+    compressed_attention,
+    experts,
+    graphs,
+    hyper_connections,
+    layers,
+    megakernel,
+    memory,
+    optimizer,
+    parallel,
+    precision,
+)
 from perf_recipes.resolve.conflicts.conflict import Conflict
 from perf_recipes.resolve.resolution import Resolution
 
@@ -45,5 +57,6 @@ def _next_remedy(resolution: Resolution) -> tuple[str, Conflict] | None:
 
 def find_conflicts(cfg: ConfigContainer) -> Iterator[Conflict]:
     """Every conflict in the config. The backend's come first, so that theirs is the reason given."""
-    for topic in (backend, precision, optimizer, parallel, layers, experts, memory, graphs):
+    kernels = layers, compressed_attention, megakernel, experts
+    for topic in (backend, precision, optimizer, parallel, *kernels, memory, graphs, hyper_connections):
         yield from topic.conflicts(cfg)

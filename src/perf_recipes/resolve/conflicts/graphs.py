@@ -6,6 +6,7 @@ from perf_recipes.config import GPUS, ConfigContainer
 from perf_recipes.config.arithmetic import PP, weight_shards
 from perf_recipes.config.layers import decoder_symbols, layer_symbols, mtp_symbols
 from perf_recipes.findings import Rule
+from perf_recipes.model.layers.megakernel import MEGAKERNEL
 from perf_recipes.resolve.conflicts.conflict import (
     CAPACITY,
     COMBINED,
@@ -149,7 +150,7 @@ def _whole_step(cfg: ConfigContainer) -> Iterator[Conflict]:
         yield from requires(cfg, GRAPH_HOST_READ, key, False, why, GRAPHS)
     why = "a full-iteration CUDA graph cannot wait for a gather that starts before it"
     yield from requires(cfg, GRAPH_STEP_OVERLAP, STEP_OVERLAP, False, why, GRAPHS)
-    fixed_shapes = model.moe_expert_rank_capacity_factor is not None or _drops_and_pads(cfg)
+    fixed_shapes = model.moe_expert_rank_capacity_factor is not None or _drops_and_pads(cfg) or cfg.get(MEGAKERNEL)
     if not fixed_shapes and _has_experts(cfg):
         why = "dropless experts read their token counts on the host, which a full-iteration CUDA graph cannot"
         yield Conflict(GRAPH_DROPLESS, why, {GRAPHS: "none"}, (RANK_CAPACITY,))

@@ -18,6 +18,7 @@ from perf_recipes.runtime.patches.patch import Patch
 _LAYERS = "megatron.core.tensor_parallel.layers"
 _MAMBA = "megatron.core.ssm.mamba_mixer"
 _MOE = "megatron.core.transformer.moe.moe_layer"
+_VARIANTS = "megatron.core.transformer.experimental_attention_variant"
 _BUFFERS = "megatron.core.distributed.param_and_grad_buffer"
 _DISPATCHER = "megatron.core.transformer.moe.token_dispatcher"
 _SELF_COPY = "Among one rank it changes nothing, yet Gloo copies the whole model to do it."
@@ -91,6 +92,16 @@ PATCHES: tuple[Patch, ...] = (
         "megatron.core.transformer.multi_latent_attention:TELinear",
         lambda _: ReplicatedLinear,
         "Latent attention accepts no unsharded down projection but Transformer Engine's.",
+    ),
+    Patch(
+        f"{_VARIANTS}.deepseek_v4_hybrid_attention:TELinear",
+        lambda _: ReplicatedLinear,
+        "Compressed attention accepts no down projection but Transformer Engine's.",
+    ),
+    Patch(
+        f"{_VARIANTS}.csa:rotate_activation",
+        lambda _: lambda x: x,
+        "The indexer's Hadamard rotation needs a CUDA extension. It turns queries and keys alike, so no score changes.",
     ),
     Patch(f"{_MOE}:HAVE_TE", lambda _: True, "Latent MoE asserts that Transformer Engine is installed."),
     Patch(f"{_MOE}:TELinear", lambda _: ReplicatedLinear, "Latent MoE's projections are Transformer Engine's."),

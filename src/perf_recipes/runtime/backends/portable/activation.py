@@ -38,6 +38,8 @@ def expert_activation(config: TransformerConfig) -> Callable[[Tensor, Tensor], T
     limit, offset = config.activation_func_clamp_value, config.glu_linear_offset
     if config.gated_linear_unit and config.activation_func is quick_gelu:
         return functools.partial(_quick_geglu, limit=limit, offset=offset)
+    if config.gated_linear_unit and config.activation_func is F.silu and limit and not offset:
+        return functools.partial(_clamped_swiglu, limit=limit)
     plain = config.activation_func is (F.silu if config.gated_linear_unit else squared_relu) and not (limit or offset)
     return functools.partial(activate, gated=config.gated_linear_unit) if plain else None
 
@@ -49,6 +51,12 @@ def _quick_geglu(x: Tensor, weights: Tensor, *, limit: float | None, offset: flo
     if limit is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     return (gate * torch.sigmoid(1.702 * gate) * (up + offset) * weights[..., None]).to(x.dtype)
+
+
+def _clamped_swiglu(x: Tensor, weights: Tensor, *, limit: float) -> Tensor:
+    """DeepSeek-V4's activation."""
+    gate, up = x.chunk(2, -1)
+    return activate(torch.cat([gate.clamp(max=limit), up.clamp(-limit, limit)], -1), weights, gated=True)
 
 
 @fused_on_cuda

@@ -19,6 +19,9 @@ from megatron.core.ssm.mlp_layer import MLPLayer
 from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer, TransformerLayerSubmodules
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType, LayerType
+from megatron.core.transformer.experimental_attention_variant.deepseek_v4_hybrid_attention_module_specs import (
+    get_dsv4_hybrid_module_spec_for_backend,
+)
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
@@ -32,6 +35,7 @@ from megatron.core.transformer.multi_token_prediction import (
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import MoETransformerLayer, get_transformer_layer_offset
 
+from perf_recipes.runtime.backends.portable.compressed_attention import CompressedAttention
 from perf_recipes.runtime.backends.portable.delta_net import DeltaNet
 from perf_recipes.runtime.backends.portable.mamba import ConvScan
 from perf_recipes.runtime.backends.portable.mlp import SharedExperts
@@ -77,10 +81,16 @@ def hybrid_spec(config: TransformerConfig) -> ModuleSpec:
         mamba_bda=get_bias_dropout_add,
         sharded_state_dict_keys_map={"norm.": "mixer.in_proj.layer_norm_"},
     )
-    mtp = MultiTokenPredictionBlockSubmodules(layer_specs=[get_mtp_layer_spec_for_backend(None, provider)])
+    depth = get_mtp_layer_spec_for_backend(None, provider)
+    depth.submodules.e_proj = depth.submodules.h_proj = provider.column_parallel_linear()  # for hyper-connections
+    mtp = MultiTokenPredictionBlockSubmodules(layer_specs=[depth])
+    is_compressed = config.experimental_attention_variant == "dsv4_hybrid"
+    compressed = _layer(TransformerLayer, _compressed_attention(config)) if is_compressed else None
     stack = HybridStackSubmodules(
         mamba_layer=ModuleSpec(module=MambaLayer, submodules=mamba),
         attention_layer=_layer(TransformerLayer, _attention(config)),
+        csa_layer=compressed,
+        csa_qk_layernorm_layer=compressed,
         mlp_layer=_layer(MLPLayer, _dense(config)),
         moe_layer=_layer(MoETransformerLayer, _moe(config)),
         mtp_block_spec=ModuleSpec(module=MultiTokenPredictionBlock, submodules=mtp),
@@ -149,6 +159,13 @@ def _latent_attention(config: TransformerConfig) -> _Half:
         "self_attention.kv_layernorm.": "self_attention.linear_kv_up_proj.layer_norm_",
     }
     return _attention_fields(provider, MLASelfAttention, submodules), keys
+
+
+def _compressed_attention(config: TransformerConfig) -> _Half:
+    provider = PortableSpecProvider(config)
+    submodules = get_dsv4_hybrid_module_spec_for_backend(config, provider).submodules
+    submodules.linear_o_group_proj = None  # PyTorch's batched matmul, even where Transformer Engine is installed
+    return _attention_fields(provider, CompressedAttention, submodules), {}
 
 
 def _delta_net(config: TransformerConfig) -> _Half:
