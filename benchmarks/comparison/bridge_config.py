@@ -30,9 +30,10 @@ def recipe(name: str) -> Any:
     if "_bf16" in name and config.optimizer.optimizer == "adam":
         config.optimizer.use_precision_aware_optimizer = True
     plain = dict.fromkeys(("reset_attention_mask", "reset_position_ids", "eod_mask_loss"), False)
-    config.dataset = MockGPTDatasetConfig(
-        seq_length=config.model.seq_length, random_seed=1234, split="99990,8,2", dataloader_type="single", **plain
-    )
+    if not getattr(config.model, "sequence_packing_scheduler", None):  # whose recipes bring their own packed rows
+        config.dataset = MockGPTDatasetConfig(
+            seq_length=config.model.seq_length, random_seed=1234, split="99990,8,2", dataloader_type="single", **plain
+        )
     config.dataset.num_workers, config.dataset.persistent_workers, config.dataset.pin_memory = 0, False, False
     config.checkpoint.save, config.checkpoint.async_save = None, False  # saves and evaluation are not compared
     config.validation.eval_iters, config.train.eval_iters = 0, None
@@ -66,8 +67,19 @@ def change(config: Any, changes: dict[str, Any]) -> None:
     for key, value in changes.items():
         if not key.startswith("target."):  # it learns the number of GPUs from the job
             assign(config, key, value)
+    if "model.hybrid_layer_pattern" in changes and getattr(config.model, "csa_compress_ratios", None):
+        _follow_pattern(config.model)
     if "model.vocab_size" in changes:
         config.tokenizer.vocab_size = changes["model.vocab_size"]
+
+
+def _follow_pattern(model: Any) -> None:
+    """Bridge states DeepSeek-V4's layers three times."""
+    from megatron.bridge.models.deepseek import deepseek_v4_bridge as v4
+
+    stages = model.hybrid_layer_pattern.split("|")
+    model.csa_compress_ratios = v4._dsv4_hybrid_csa_compress_ratios("".join(stages), model.mtp_hybrid_override_pattern, model.mtp_num_layers)
+    v4.set_deepseek_v4_pipeline_model_parallel_layout(model, logical_layers_per_stage=[len(one) // 2 for one in stages])
 
 
 def assign(config: Any, key: str, value: Any) -> None:

@@ -10,6 +10,7 @@ from comparison import peer
 
 peer.load()
 
+from megatron.bridge.models.deepseek import deepseek_v4_step  # noqa: E402
 from megatron.bridge.training import gpt_step, pretrain, train  # noqa: E402
 from megatron.bridge.training.callbacks import CallbackManager  # noqa: E402
 from megatron.bridge.training.train import checkpoint_and_decide_exit  # noqa: E402
@@ -40,4 +41,5 @@ def run(config: Any, after_step: Callable[[], None], **events: Callable[[Any], o
             stack.enter_context(mock.patch(name, return_value=None))
         stack.enter_context(mock.patch.object(train, "checkpoint_and_decide_exit", decide_exit))
         pretrain.logger.disabled = True  # the caller gets any error
-        pretrain.pretrain(config, gpt_step.forward_step, callbacks=callbacks)
+        step = deepseek_v4_step if getattr(config.model, "sequence_packing_scheduler", None) else gpt_step
+        pretrain.pretrain(config, step.forward_step, callbacks=callbacks)

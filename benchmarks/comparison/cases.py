@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from perf_recipes.config import ConfigContainer, data_parallel_size
-from perf_recipes.config.layers import decoder_symbols
+from perf_recipes.config.layers import decoder_symbols, pattern_units
 from perf_recipes.rehearsal import sampling
 from perf_recipes.resolve import resolve
 
@@ -57,6 +57,11 @@ def changes_from(whole: ConfigContainer, cfg: ConfigContainer) -> dict[str, Any]
     return {key: value for key, value in cfg.flat(aliases=False).items() if value != before.get(key)}
 
 
+def one_of_each(symbols: str) -> str:
+    """A hybrid's kinds of layer."""
+    return "".join(kind for kind in (*"ME-*", "WE", "CE", "HE") if kind in pattern_units(symbols))
+
+
 def _few_layers(cfg: ConfigContainer) -> list[str]:
     """Overrides that keep the parallel sizes and each kind of layer, in at most two chunks on a rank."""
     model, symbols = cfg.model, decoder_symbols(cfg)
@@ -64,10 +69,11 @@ def _few_layers(cfg: ConfigContainer) -> list[str]:
     stages = model.pipeline_model_parallel_size * chunks
     words = ["-vp", str(chunks)] * (chunks > 1)
     if model.hybrid_layer_pattern is not None:
-        kinds = "".join(kind for kind in "ME-*" if kind in symbols)
+        kinds = one_of_each(symbols)
         words.append(f'''model.hybrid_layer_pattern="{"|".join([kinds] * stages)}"''')
     else:
         layers = min(max(stages * (3 - chunks), 2), model.num_layers)
         words += ["--num_layers", str(layers)] + ["--first_k_dense_replace", "1"] * ({"E", "-"} <= set(symbols))
     counts = ("model.cpu_offloading_num_layers", "model.recompute_num_layers", "model.num_layers_at_end_in_bf16")
+    counts += ("model.moe_num_hash_layers",)
     return words + [f"{key}=1" for key in counts if (cfg.get(key) or 0) > 1]

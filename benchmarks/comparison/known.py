@@ -45,6 +45,7 @@ ADOPTED: dict[str, dict[str, str]] = {
         "deepseek_v3_pretrain_64gpu_h100_(bf16|fp8cs)": """model.expert_model_parallel_size
             optimizer.optimizer_cpu_offload optimizer.optimizer_offload_fraction mixed_precision.fp8_param_gather
             optimizer.overlap_param_gather_with_optimizer_step""",
+        "deepseek_v4_flash.*_b200_.*": "model.cuda_graph_modules",
         "llama31_8b.*": "rerun_state_machine.check_for_nan_in_loss",
         "llama31_8b.*nvfp4": "env_vars.NVTE_DPA_FP8_RECIPE",
         "llama31_8b_pretrain_512.*": """model.tensor_model_parallel_size model.context_parallel_size

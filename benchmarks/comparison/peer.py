@@ -20,7 +20,7 @@ from perf_recipes.rehearsal import wheel
 VERSION = "0.8.0"
 _FAMILIES = ("deepseek", "gpt_oss", "llama", "nemotronh", "qwen")
 _BRIDGES = (
-    *("deepseek.deepseek_v3_bridge", "gpt_oss.gpt_oss_bridge", "llama.llama_bridge"),
+    *("deepseek.deepseek_v3_bridge", "deepseek.deepseek_v4_bridge", "gpt_oss.gpt_oss_bridge", "llama.llama_bridge"),
     *("nemotronh.nemotron_h_bridge", "qwen.qwen3_moe_bridge", "qwen.qwen3_next_bridge"),
 )
 # Their __init__ imports every model that Bridge has. What is asked of them is looked up in these modules instead.

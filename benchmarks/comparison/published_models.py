@@ -61,6 +61,27 @@ _DEEPSEEK = {
         "original_max_position_embeddings": 4096,
     },
 }
+_DEEPSEEK_V4 = {
+    "architectures": ["DeepseekV4ForCausalLM"],
+    "model_type": "deepseek_v4",
+    "dtype": "bfloat16",
+    "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0],
+    "num_hash_layers": 3,
+    "qk_rope_head_dim": 64,
+    "rope_scaling": {"type": "yarn", "factor": 16, "beta_fast": 32, "beta_slow": 1, "original_max_position_embeddings": 65536},
+}
+_OF_PRO = {
+    "num_hidden_layers": 61,
+    "compress_ratios": [128, 128, *[4, 128] * 29, 4, 0],
+    "hidden_size": 7168,
+    "num_attention_heads": 128,
+    "q_lora_rank": 1536,
+    "o_groups": 16,
+    "index_topk": 1024,
+    "n_routed_experts": 384,
+    "moe_intermediate_size": 3072,
+    "routed_scaling_factor": 2.5,
+}
 _QWEN = {
     "architectures": ["Qwen3MoeForCausalLM"],
     "model_type": "qwen3_moe",
@@ -160,6 +181,8 @@ MODELS = {
     "meta-llama/Meta-Llama-3.1-8B": _sized(_LLAMA_31, 32, 4096, 14336, 32),
     "meta-llama/Meta-Llama-3.1-405B": _sized(_LLAMA_31, 126, 16384, 53248, 128),
     "deepseek-ai/DeepSeek-V3": _sized(_DEEPSEEK, 61, 7168, 18432, 128),
+    "deepseek-ai/DeepSeek-V4-Flash": _DEEPSEEK_V4,
+    "deepseek-ai/DeepSeek-V4-Pro": _DEEPSEEK_V4 | _OF_PRO,
     "Qwen/Qwen3-30B-A3B": _sized(_QWEN, 48, 2048, 6144, 32, moe_intermediate_size=768),
     "Qwen/Qwen3-235B-A22B": _sized(_QWEN, 94, 4096, 12288, 64, moe_intermediate_size=1536),
     "Qwen/Qwen3-Next-80B-A3B-Instruct": _sized(_QWEN_NEXT, 48, 2048, 5120, 16),

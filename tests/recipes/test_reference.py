@@ -74,6 +74,7 @@ DEVIATIONS = {
         "model.kv_lora_rank": 512,
     },
     "deepseek_v4_flash.*_b.00_.*": {"env_vars.NVTE_ALLOW_NONDETERMINISTIC_ALGO": 1},
+    "deepseek_v4_flash.*_b200_.*": {"model.cuda_graph_modules": ["moe_router", "moe_preprocess"]},
     "deepseek_v4_flash.*": {"optimizer.optimizer_offload_fraction": 0.0},
     "llama.*": {"model.should_pad_vocab": False},
     "llama31_8b.*": {

@@ -3,6 +3,7 @@
 import argparse
 import sys
 
+from comparison.cases import one_of_each
 from support.rehearsals import every_stage, flops_ratio, parameters_missing, shortened
 
 from perf_recipes.catalog import list_recipes, load_recipe
@@ -23,7 +24,7 @@ def shallow(name):
     layers = max(ranks * chunks, 2)
     words = [name, f"-pp {ranks}", f"-vp {chunks}" * (chunks > 1), f"-gb {cfg.target.num_gpus * 16}"]
     if model.hybrid_layer_pattern is not None:
-        kinds = "".join(kind for kind in "ME-*" if kind in symbols)
+        kinds = one_of_each(symbols)
         words.append(f"""model.hybrid_layer_pattern='"{"|".join([kinds] * ranks * chunks)}"'""")
     else:
         words.append(f"model.num_layers={layers}")
@@ -31,7 +32,7 @@ def shallow(name):
             words.append(f"model.moe_layer_freq=[0{',1' * (layers - 1)}]")
         if "G" in symbols:
             words.append("model.linear_attention_freq=2")
-    for key in ("cpu_offloading_num_layers", "recompute_num_layers", "num_layers_at_end_in_bf16"):
+    for key in ("cpu_offloading_num_layers", "recompute_num_layers", "num_layers_at_end_in_bf16", "moe_num_hash_layers"):
         if (cfg.get(f"model.{key}") or 0) > 1:
             words.append(f"model.{key}=1")
     return " ".join(words)

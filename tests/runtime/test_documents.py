@@ -71,7 +71,7 @@ def outputs(model, tokens, **more):
     return torch.cat([logits, *seen[0][:, 0].split(tokens.shape[1])], 1)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", [name for name in tiny.FAMILIES if name != "deepseek-v4"])  # which refuses masks
 def test_a_packed_sequence_gives_what_its_documents_give_apart(family):
     cfg, rows = masked(tiny.FAMILIES[family]()), documents(2)
     cfg.model.mtp_loss_scaling_factor = 0.0  # each call would attach the gradient of its own mean MTP loss

@@ -33,8 +33,9 @@ def figures(run):
         six_steps("llama", bf16=True, hidden_dropout=0.1, attention_dropout=0.1),
         six_steps("deepseek", bf16=True, expert_model_parallel_size=2, moe_router_force_load_balancing=True),
         six_steps("hybrid", tensor_model_parallel_size=2, sequence_parallel=True),
+        six_steps("deepseek-v4", bf16=True, expert_model_parallel_size=2),
     ],
-    ids=["llama", "deepseek", "hybrid"],
+    ids=["llama", "deepseek", "hybrid", "deepseek-v4"],
 )
 def test_a_resumed_run_is_bit_identical(cfg, tmp_path):
     cfg.train.update(eval_interval=2, eval_iters=1)

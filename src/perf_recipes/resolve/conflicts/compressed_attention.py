@@ -85,6 +85,12 @@ def _features(cfg: ConfigContainer) -> Iterator[Conflict]:
     if model.recompute_granularity == "selective" and model.recompute_modules is None:  # which means core_attn
         yield Conflict(rule, why, {RECOMPUTED: ["mla_up_proj"]}, (GRANULARITY,))
     yield from without(cfg, rule, OFFLOADED, {"qkv_linear"}, "compressed attention cannot offload qkv_linear", _PATTERN)
+    if model.cuda_graph_impl == "transformer_engine" and not has_packed_rows(cfg):
+        why = "a CUDA graph of attn passes a mask, which compressed attention refuses unless its rows are packed"
+        if model.cuda_graph_modules in ([], ["attn"]):
+            yield Conflict(rule, why, {GRAPHS: "none"}, (GRAPHED, CP))
+        else:
+            yield from without(cfg, rule, GRAPHED, {"attn"}, why, CP)
     for key, name in (
         ("model.mla_down_proj_fusion", "fused down projections"),
         (FSDP, "Megatron-FSDP"),
