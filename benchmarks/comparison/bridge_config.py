@@ -78,7 +78,9 @@ def _follow_pattern(model: Any) -> None:
     from megatron.bridge.models.deepseek import deepseek_v4_bridge as v4
 
     stages = model.hybrid_layer_pattern.split("|")
-    model.csa_compress_ratios = v4._dsv4_hybrid_csa_compress_ratios("".join(stages), model.mtp_hybrid_override_pattern, model.mtp_num_layers)
+    model.csa_compress_ratios = v4._dsv4_hybrid_csa_compress_ratios(
+        "".join(stages), model.mtp_hybrid_override_pattern, model.mtp_num_layers
+    )
     v4.set_deepseek_v4_pipeline_model_parallel_layout(model, logical_layers_per_stage=[len(one) // 2 for one in stages])
 
 

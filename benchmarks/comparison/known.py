@@ -73,6 +73,7 @@ ADOPTED: dict[str, dict[str, str]] = {
         "deepseek.*(256gpu_gb300_fp8mx_hsdp|fullcg)": "env_vars.CUDNNFE_CLUSTER_OVERLAP_MARGIN",
     },
     "Router's number format": {"qwen.*_dev|deepseek.*gb300_fp8mx_(fsdp|hsdp|mfsdpv2)": "model.moe_router_dtype"},
+    "DeepSeek-V4 as a hybrid": {"deepseek_v4_(flash.*|pro.*bf16)": "model.is_hybrid_model"},
     "No balancing loss": {"deepseek_v4_pro.*bf16": "model.moe_router_load_balancing_type"},
     "Sizes that DeepSeek-V4 does not use": {
         "deepseek_v4_pro.*fp8mx.*": "model.kv_channels model.num_query_groups model.ffn_hidden_size"
@@ -115,6 +116,7 @@ _IDLE: dict[str, Callable[[ConfigContainer], bool]] = {
     r"ddp\.align_param_gather|model\.param_sync_func": lambda cfg: not is_interleaved(cfg),
     r"model\.wgrad_deferral_limit": lambda cfg: not cfg.get("model.defer_embedding_wgrad_compute"),
     r"model\.cpu_offloading_num_layers": lambda cfg: not cfg.model.cpu_offloading,
+    r"optimizer\.optimizer_offload_fraction": lambda cfg: not cfg.get("optimizer.optimizer_cpu_offload"),
     r"model\.recompute_modules": lambda cfg: cfg.model.recompute_granularity != "selective",
     r"model\.tp_comm_bootstrap_backend": lambda cfg: not cfg.comm_overlap.tp_comm_overlap,
     r"model\.moe_flex_dispatcher_(backend|num_sms)": _without_flex,

@@ -68,7 +68,13 @@ _DEEPSEEK_V4 = {
     "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0],
     "num_hash_layers": 3,
     "qk_rope_head_dim": 64,
-    "rope_scaling": {"type": "yarn", "factor": 16, "beta_fast": 32, "beta_slow": 1, "original_max_position_embeddings": 65536},
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 16,
+        "beta_fast": 32,
+        "beta_slow": 1,
+        "original_max_position_embeddings": 65536,
+    },
 }
 _OF_PRO = {
     "num_hidden_layers": 61,

@@ -2,6 +2,7 @@
 
 import json
 import pydoc_data.topics
+from functools import partial
 
 import pytest
 import torch
@@ -15,11 +16,13 @@ from support.command_lines import resolved
 from support.kernels import assert_close
 from support.runs import on_ranks, trainer
 from support.transformers_models import transformers_model
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from perf_recipes.errors import ConfigError
 from perf_recipes.runtime.hugging_face import export, hub, load_pretrained
-from perf_recipes.runtime.hugging_face.links import links
+from perf_recipes.runtime.hugging_face.links import links, published_name
+from perf_recipes.runtime.hugging_face.tensor_files import TensorFiles
 from perf_recipes.runtime.ranks import Ranks
 
 TP = {"tensor_model_parallel_size": 2, "sequence_parallel": True}
@@ -44,6 +47,8 @@ def tensors(folder):
 @pytest.mark.parametrize("name", runs.MODELS)
 def test_an_export_gives_the_same_logits(name, tmp_path):
     cfg = runs.config(name, vocab_size=250, seq_length=64)  # padded to 256
+    if cfg.model.moe_num_hash_layers:  # with a pooled key in every kind of layer
+        cfg.model.update(hash_moe_vocab_size=250, seq_length=144)
     tokens, logits = runs.train_and_save(cfg, tmp_path / "run")
     result = export(tmp_path / "run", tmp_path / "model", shard_bytes=50_000)
     model = loaded(tmp_path / "model")
@@ -57,7 +62,10 @@ def published(cfg, folder):
     torch.manual_seed(0)
     model = transformers_model(cfg, attn_implementation="eager", experts_implementation="eager")
     for name, tensor in model.state_dict().items():
-        tensor.copy_(0.08 * torch.randn(tensor.shape) + ("norm" in name))
+        if name.endswith("tid2eid"):
+            tensor.copy_(torch.rand(len(tensor), cfg.model.num_moe_experts).topk(tensor.shape[1]).indices)
+        else:
+            tensor.copy_(0.08 * torch.randn(tensor.shape) + ("norm" in name))
     model.save_pretrained(folder, max_shard_size="100KB")
     cfg.checkpoint.pretrained_checkpoint = str(folder)
     return model
@@ -99,6 +107,41 @@ def test_two_ranks_import_to_the_same_loss_and_export_the_same_files(name, layou
 
     export(tmp_path / "run", tmp_path / "ours")
     torch.testing.assert_close(tensors(tmp_path / "ours"), tensors(tmp_path / "theirs"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "layout", [EP, pytest.param(PP | {"hybrid_layer_pattern": "WEC|EHE"}, marks=pytest.mark.sweep)]
+)
+def test_deepseek_v4_imports_to_the_same_loss_and_exports_the_same_weights(layout, tmp_path):
+    """Transformers saves it under other names than the published ones, which an export has."""
+    whole, split = runs.config("deepseek-v4"), runs.config("deepseek-v4", **layout)
+    model = published(whole, tmp_path / "theirs")
+    split.checkpoint.pretrained_checkpoint = whole.checkpoint.pretrained_checkpoint
+    loss, _ = on_ranks(2, runs.import_and_save, split, tmp_path / "run")[-1]
+    assert loss == pytest.approx(first_loss(model, whole), rel=1e-5)
+    export(tmp_path / "run", tmp_path / "ours")
+    torch.testing.assert_close(
+        loaded(tmp_path / "ours").state_dict(), model.state_dict(), rtol=0, atol=0, check_dtype=False
+    )
+
+
+def test_deepseek_v4s_fp8_and_fp4_are_dequantized_as_transformers_does(tmp_path):
+    stored, block = {}, 8
+    for name, shape, dtype, scales in (
+        ("layers.0.attn.wq_a", (16, 24), torch.float8_e4m3fn, (2, 3)),
+        ("layers.0.ffn.experts.0.w1", (16, 32), torch.int8, (16, 2)),
+    ):
+        stored[f"{name}.weight"] = torch.randint(-128, 128, shape).to(dtype)
+        stored[f"{name}.scale"] = (2.0 ** torch.randint(-9, -3, scales)).to(torch.float8_e8m0fnu)
+    save_file(stored, tmp_path / "model.safetensors")
+    files = TensorFiles(tmp_path, {"weight_block_size": [block] * 2}, partial(published_name, tiny.deepseek_v4()))
+    assert len(files.shapes) == 2
+    for name, shape in files.shapes.items():
+        expected = Fp8Dequantize(None)._dequantize_one(
+            stored[name], stored[name.replace("weight", "scale")], torch.float32
+        )
+        assert shape == expected.shape
+        torch.testing.assert_close(files.rows(name, 3, 13), expected[3:13], rtol=0, atol=0)
 
 
 def requantized(cfg, tmp_path, quantize, settings):

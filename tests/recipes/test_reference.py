@@ -75,6 +75,7 @@ DEVIATIONS = {
     },
     "deepseek_v4_flash.*_b.00_.*": {"env_vars.NVTE_ALLOW_NONDETERMINISTIC_ALGO": 1},
     "deepseek_v4_flash.*_b200_.*": {"model.cuda_graph_modules": ["moe_router", "moe_preprocess"]},
+    "deepseek_v4.*": {"model.use_fused_mhc": True, "model.mhc_norm_eps_inside_sqrt": False},
     "deepseek_v4_flash.*": {"optimizer.optimizer_offload_fraction": 0.0},
     "llama.*": {"model.should_pad_vocab": False},
     "llama31_8b.*": {

@@ -32,7 +32,12 @@ def shallow(name):
             words.append(f"model.moe_layer_freq=[0{',1' * (layers - 1)}]")
         if "G" in symbols:
             words.append("model.linear_attention_freq=2")
-    for key in ("cpu_offloading_num_layers", "recompute_num_layers", "num_layers_at_end_in_bf16", "moe_num_hash_layers"):
+    for key in (
+        "cpu_offloading_num_layers",
+        "recompute_num_layers",
+        "num_layers_at_end_in_bf16",
+        "moe_num_hash_layers",
+    ):
         if (cfg.get(f"model.{key}") or 0) > 1:
             words.append(f"model.{key}=1")
     return " ".join(words)

@@ -53,7 +53,8 @@ def _layout(chance, cfg):
         settings["pipeline_model_parallel_layout"] = _split(chance, symbols, pp * (vp or 1))
     if (recompute := chance.choice([None, "selective", "block", "uniform"])) == "selective":
         settings["recompute_modules"] = chance.sample(
-            _RECOMPUTABLE + _OF_DELTA_NETS * has_delta_net(cfg) + ["mhc"] * 3 * model.enable_mhc_connections, chance.randint(1, 2)
+            _RECOMPUTABLE + _OF_DELTA_NETS * has_delta_net(cfg) + ["mhc"] * 3 * model.enable_mhc_connections,
+            chance.randint(1, 2),
         )
     elif recompute:
         settings |= {"recompute_granularity": "full", "recompute_method": recompute, "recompute_num_layers": 1}

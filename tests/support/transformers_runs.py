@@ -19,6 +19,7 @@ MODELS = {
     "llama 3.1": (tiny.llama, {"rope_scaling": True, "rope_scaling_factor": 8.0, "kv_channels": 32}),
     "dense qwen3": (tiny.llama, {"qk_layernorm": True}),
     "deepseek": (tiny.deepseek, _DEEPSEEK | {"qk_pos_emb_head_dim": 16}),
+    "deepseek-v4": (tiny.deepseek_v4, {}),
     "nemotron-h": (tiny.hybrid, {"hybrid_layer_pattern": "M-*-", "num_moe_experts": None, "mtp_num_layers": 0}),
     "nemotron 3": (tiny.hybrid, {}),
     "qwen3": (tiny.qwen, {}),

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from perf_recipes.config.container import ConfigContainer
-from perf_recipes.config.layers import has_delta_net
+from perf_recipes.config.layers import COMPRESSION, has_compressed_attention, has_delta_net
 from perf_recipes.config.model import MAX_LAYERS
 from perf_recipes.config.values import Size, conform
 from perf_recipes.errors import ConfigError
@@ -12,11 +12,29 @@ from perf_recipes.errors import ConfigError
 Values = dict[str, Any]
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "relu2": "squared_relu"}
 _BLOCKS = {"mamba": "M", "linear_attention": "M", "attention": "*", "full_attention": "*", "mlp": "-", "moe": "E"}
+V4_LAYERS = {"W": "sliding_attention", "C": "compressed_sparse_attention", "H": "heavily_compressed_attention"}
+V4_SIZES = {
+    "q_lora_rank": "q_lora_rank",
+    "v_head_dim": "head_dim",
+    "csa_window_size": "sliding_window",
+    "output_projection_groups": "o_groups",
+    "output_projection_lora_rank": "o_lora_rank",
+    "dsa_indexer_n_heads": "index_n_heads",
+    "dsa_indexer_head_dim": "index_head_dim",
+    "dsa_indexer_topk": "index_topk",
+    "mhc_num_residual_streams": "hc_mult",
+    "mhc_sinkhorn_iterations": "hc_sinkhorn_iters",
+}
+"""DeepSeek-V4's kinds of attention and its sizes, each with its name in Transformers."""
+NO_LIMIT = 1e38
+"""Its `swiglu_limit` for a model without a clamp, which Transformers cannot turn off."""
 
 
 def family_of(cfg: ConfigContainer) -> str:
     """The family whose kinds of layer a config has."""
     model = cfg.model
+    if has_compressed_attention(cfg):
+        return "DeepSeek-V4"
     if model.hybrid_layer_pattern is not None:
         return "Nemotron MoE" if model.num_moe_experts else "Nemotron-H"
     if model.multi_latent_attention:
@@ -225,6 +243,74 @@ def _deepseek_v3(hf: Values) -> tuple[str, Values]:
     return "DeepSeek-V3", values
 
 
+def _v4_attention(hf: Values) -> list[str]:
+    """DeepSeek's files give each layer's compression, and Transformers' its name."""
+    for symbol, legacy in (("C", "compress_rate_csa"), ("H", "compress_rate_hca")):
+        rate = hf.get(legacy) or (hf.get("compress_rates") or {}).get(V4_LAYERS[symbol], COMPRESSION[symbol])
+        if rate != COMPRESSION[symbol]:
+            raise _unsupported(f"a compression rate of {rate}")
+    symbols = {theirs: symbol for table in (V4_LAYERS, COMPRESSION) for symbol, theirs in table.items()}
+    listed = (hf.get("layer_types") or hf["compress_ratios"])[: _depth(hf)]
+    if unknown := [kind for kind in listed if kind not in symbols]:
+        raise _unsupported(f"a layer of type or ratio {unknown[0]}")
+    if len(listed) < _depth(hf):
+        raise _unsupported(f"a list of {len(listed)} layers for num_hidden_layers={_depth(hf)}")
+    return [symbols[kind] for kind in listed]
+
+
+def _v4_rotary(hf: Values) -> Values:
+    """Window layers are never scaled. YaRN by a factor of 1 leaves the others as they are."""
+    given, share = hf.get("rope_parameters") or {}, hf.get("partial_rotary_factor")
+    main = _rope(hf | {"rope_parameters": given.get("main"), "rope_scaling": None})[1]
+    kind, rope = _rope(hf | {"rope_parameters": given.get("compress", given)}, "yarn")
+    if kind == "yarn" and (
+        rope.get("attention_factor", "compress" not in given) != 1 or not rope.get("truncate", True)
+    ):
+        raise _unsupported("YaRN with truncate=false, or an attention_factor other than 1,")
+    values = {
+        "rotary_base": main["rope_theta"],
+        "csa_compress_rotary_base": rope["rope_theta"] if "compress" in given else hf["compress_rope_theta"],
+        "qk_pos_emb_head_dim": int(hf["head_dim"] * share) if share else hf["qk_rope_head_dim"],
+        "rotary_scaling_factor": rope["factor"] if kind == "yarn" else 1.0,
+    }
+    if kind == "yarn":
+        values["original_max_position_embeddings"] = rope["original_max_position_embeddings"]
+        values |= {"beta_fast": rope.get("beta_fast", 32.0), "beta_slow": rope.get("beta_slow", 1.0)}
+    return values
+
+
+def _deepseek_v4(hf: Values) -> tuple[str, Values]:
+    """Each of its layers is two of a hybrid's."""
+    fixed = {
+        "num_key_value_heads": 1,
+        "n_shared_experts": 1,
+        "hc_eps": 1e-6,
+        "attention_bias": False,
+        "mlp_bias": False,
+    }
+    for name, value in fixed.items():
+        if hf.get(name, value) != value:
+            raise _unsupported(f"{name}={hf[name]}")
+    attention, width = _v4_attention(hf), _size(hf, "moe_intermediate_size")
+    routers = hf.get("mlp_layer_types") or ["hash_moe"] * min(hf.get("num_hash_layers", 3), len(attention))
+    if "hash_moe" in routers[routers.count("hash_moe") :]:
+        raise _unsupported("hash routing after a learned router")
+    values = _shared(hf | {"intermediate_size": width, "num_key_value_heads": 1}) | _sigmoid_routed(hf) | _v4_rotary(hf)
+    del values["kv_channels"]  # Compressed attention has its own sizes.
+    return "DeepSeek-V4", values | {
+        **{ours: _size(hf, theirs) for ours, theirs in V4_SIZES.items()},
+        "hybrid_layer_pattern": "".join(f"{symbol}E" for symbol in attention),
+        "num_layers": 2 * len(attention),
+        "layernorm_epsilon": hf.get("rms_norm_eps", 1e-6),
+        "activation_func_clamp_value": hf.get("swiglu_limit", 10.0) if hf.get("swiglu_limit") != NO_LIMIT else None,
+        "moe_router_score_function": hf.get("scoring_func", "sqrtsoftplus"),
+        "moe_router_topk_scaling_factor": hf.get("routed_scaling_factor", 1.5),
+        "moe_shared_expert_intermediate_size": width,
+        "moe_num_hash_layers": routers.count("hash_moe"),
+        "mtp_num_layers": hf.get("num_nextn_predict_layers", 0),
+    }
+
+
 def _nemotron_h(hf: Values) -> tuple[str, Values]:
     """Multi-token prediction stays the recipe's: a checkpoint declares its layers, not how many depths train them."""
     for name in ("attention_bias", "mlp_bias", "use_bias", "mamba_proj_bias"):
@@ -258,6 +344,7 @@ _READERS: dict[str, Callable[[Values], tuple[str, Values]]] = {
     "qwen3_next": _qwen3_next,
     "gpt_oss": _gpt_oss,
     "deepseek_v3": _deepseek_v3,
+    "deepseek_v4": _deepseek_v4,
     "kimi_k2": _deepseek_v3,
     "nemotron_h": _nemotron_h,
 }

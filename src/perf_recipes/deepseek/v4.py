@@ -85,6 +85,7 @@ def tuned(cfg: ConfigContainer) -> ConfigContainer:
     tuning.benchmark(cfg).model.update(
         apply_rope_fusion=True, bias_dropout_fusion=True, cross_entropy_fusion_impl="native"
     )
+    cfg.model.update(use_fused_mhc=True, mhc_norm_eps_inside_sqrt=False)
     cfg.set("model.dsa_kernel_backend", "cudnn")
     cfg.dist.enable_megatron_core_experimental = True
     cfg.optimizer.update(lr=2.7e-4, min_lr=2.7e-5, adam_eps=1e-20)

@@ -24,7 +24,8 @@ def own_gpu_only(cfg: ConfigContainer, ranks: Ranks) -> Iterator[str | None]:
     model, before = cfg.model, os.environ.get(_VISIBLE)
     visible = before.split(",") if before else [str(index) for index in range(ranks.local_world_size)]
     dispatcher = model.moe_token_dispatcher_type, model.moe_flex_dispatcher_backend
-    if not model.num_moe_experts or dispatcher != ("flex", "ncclep") or len(visible) == 1 or ranks.has_own_gpu:
+    dispatches = model.num_moe_experts and not cfg.get("model.moe_megakernel_backend")  # which needs to see its peers
+    if not dispatches or dispatcher != ("flex", "ncclep") or len(visible) == 1 or ranks.has_own_gpu:
         yield None
     elif (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         yield "warning: CUDA was started before training, so each rank sees all of its node's GPUs, which slows NCCL EP"

@@ -33,7 +33,7 @@ def figures(run):
         six_steps("llama", bf16=True, hidden_dropout=0.1, attention_dropout=0.1),
         six_steps("deepseek", bf16=True, expert_model_parallel_size=2, moe_router_force_load_balancing=True),
         six_steps("hybrid", tensor_model_parallel_size=2, sequence_parallel=True),
-        six_steps("deepseek-v4", bf16=True, expert_model_parallel_size=2),
+        pytest.param(six_steps("deepseek-v4", bf16=True, expert_model_parallel_size=2), marks=pytest.mark.sweep),
     ],
     ids=["llama", "deepseek", "hybrid", "deepseek-v4"],
 )

@@ -5,6 +5,7 @@ import inspect
 import pytest
 import torch
 from megatron.core.models.common.embeddings import rope_utils
+from megatron.core.transformer import hyper_connection
 from megatron.core.transformer.moe import router
 from support import tiny
 from support.runs import trainer
@@ -32,6 +33,7 @@ FAILURES = {
     "moe_layer:TENorm": (tiny.hybrid, "not callable"),
     "HAVE_MAMBA_SSM": (tiny.hybrid, "MambaSSM is not installed"),
     "sequence_packing_support": (packed_hybrid, "causal_conv1d"),
+    "HAVE_FLA": (tiny.qwen_next, "FLA"),
     "ExtendedRMSNorm": (tiny.hybrid, None),  # a mock, whose errors say nothing
 }
 
@@ -55,7 +57,14 @@ def undoing(ending):
 
 def test_every_patch_is_tested():
     assert len(kernels.PATCHES) == len(
-        [*FAILURES, *WASTE, "get_backend_from_config", "_apply_rotary_pos_emb_bshd", "router_gating_linear"]
+        [
+            *FAILURES,
+            *WASTE,
+            "get_backend_from_config",
+            "_apply_rotary_pos_emb_bshd",
+            "router_gating_linear",
+            "native_h_post_bda",
+        ]
     )
 
 
@@ -105,4 +114,12 @@ def test_the_stock_router_multiplies_in_bf16_on_any_cpu():
     with torch.profiler.profile(record_shapes=True) as profile:
         router.router_gating_linear(tokens, weight, None, torch.bfloat16)
     (product,) = [event for event in profile.profiler.kineto_results.events() if event.name() == "aten::mm"]
+    assert product.dtypes()[:2] == ["c10::BFloat16"] * 2
+
+
+def test_the_stock_hyper_connection_multiplies_in_bf16_on_any_cpu():
+    mixing, streams = torch.ones(2, 3, 1, 4, 4, dtype=torch.bfloat16)
+    with torch.compiler.set_stance("force_eager"), torch.profiler.profile(record_shapes=True) as profile:
+        hyper_connection.native_h_post_bda(mixing, streams, streams[..., 0], streams[:, :, 0], None)
+    (product,) = [event for event in profile.profiler.kineto_results.events() if event.name() == "aten::bmm"]
     assert product.dtypes()[:2] == ["c10::BFloat16"] * 2

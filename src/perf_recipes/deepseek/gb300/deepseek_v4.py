@@ -51,8 +51,6 @@ def deepseek_v4_pro_pretrain_256gpu_gb300_fp8mx_config() -> ConfigContainer:
         calculate_per_token_loss=True,
         attention_softmax_in_fp32=True,
         bias_activation_fusion=True,
-        use_fused_mhc=True,
-        mhc_norm_eps_inside_sqrt=False,
         mhc_recompute_layer_num=2,
         mhc_recompute_attn_cuda_graph_split=True,
         cuda_graph_warmup_steps=1,

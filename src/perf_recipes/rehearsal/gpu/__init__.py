@@ -10,6 +10,7 @@ from perf_recipes.config.gpus import GpuName
 from perf_recipes.rehearsal.gpu import collectives, driver, fusion, graphs, tensors
 from perf_recipes.rehearsal.gpu.dispatch import OnMeta
 from perf_recipes.rehearsal.routing import ROUTING
+from perf_recipes.rehearsal.sparsity import SPARSITY
 from perf_recipes.runtime.ranks import Ranks
 
 
@@ -31,10 +32,19 @@ def posing_as(cfg: ConfigContainer, ranks: Ranks) -> Iterator[None]:
     assert cfg.target.gpu is not None
     driver.describe(cfg.target.gpu, ranks.local_world_size)
     ROUTING.follow(cfg, _router_padding(cfg))
-    collectives.join(ranks)
+    SPARSITY.follow(cfg)
+    collectives.join(ranks, _handed_over(cfg))
     torch.set_num_threads(1)
     with OnMeta():  # type: ignore[no-untyped-call]
         yield
+
+
+def _handed_over(cfg: ConfigContainer) -> list[int]:
+    """The shape that passes between stages. A wrong one fails in the first layer, or shows in the transfers."""
+    model = cfg.model
+    ranks = model.context_parallel_size * (model.tensor_model_parallel_size if model.sequence_parallel else 1)
+    streams = model.mhc_num_residual_streams if model.enable_mhc_connections else 1
+    return [model.seq_length // ranks, cfg.train.micro_batch_size, streams * model.hidden_size]
 
 
 def _router_padding(cfg: ConfigContainer) -> int:

@@ -16,6 +16,7 @@ _c10d: Any = torch._C._distributed_c10d
 _NAMES = {"allgather": "all_gather", "allreduce": "all_reduce", "alltoall": "all_to_all"}
 _KINDS = ("reduce_scatter", "all_gather", "all_reduce", "all_to_all", "broadcast", "barrier", "send", "recv")
 _AWAITED = [""]
+_SHAPE: list[int] = []
 
 
 def group_name(group: Any) -> str:
@@ -63,6 +64,8 @@ def run(func: Any, args: Any, kwargs: Any) -> Any:
     if op in ("send", "recv"):
         peer = dist.get_global_rank(group, args[position + 1])
         LEDGER.tally.transfers.append(Transfer("send" if op == "send" else "recv", peer, group_name(group), sizes[0]))
+    if op == "recv" and (received := buffers[0][0]).dtype == torch.int64 and received.shape == (3,):
+        values.write(received, _SHAPE)  # with packed rows, a stage sends each tensor's shape ahead of it
     if op == "all_gather" and len(buffers[0]) == 1 and is_meta(buffers[1][0]) and values.is_known(buffers[1][0]):
         gathered, own = buffers[0][0], values.read(buffers[1][0])
         values.write(gathered, own.flatten().repeat(group.size()).view(gathered.shape))  # the others are like this one
@@ -118,6 +121,7 @@ def install() -> None:
     backend.deregister_mem_pool = lambda *args, **kwargs: None
 
 
-def join(ranks: Ranks) -> None:
-    """Start the job's process group."""
+def join(ranks: Ranks, shape: list[int]) -> None:
+    """Start the job's process group, whose other pipeline stages send tensors of this shape."""
+    _SHAPE[:] = shape
     dist.init_process_group("fake", rank=ranks.rank, world_size=ranks.world_size, store=_c10d.HashStore())

@@ -1,40 +1,13 @@
 """Compressed attention's kernels: FlashMLA's forward pass, the cuDNN frontend's `DSA`, and the Hadamard rotation."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from perf_recipes.config import ConfigContainer
 from perf_recipes.rehearsal.gpu.memory import empty, like
 from perf_recipes.rehearsal.ledger import LEDGER, Matmul, Role
+from perf_recipes.rehearsal.sparsity import SPARSITY
 from perf_recipes.rehearsal.stand_ins.library import absent, provide, require
-
-
-@dataclass(slots=True)
-class Sparsity:
-    """Which of a query's indices point at a key is in their values, so the count is taken from the config's sizes."""
-
-    window: int = 0
-    length: int = 1
-    sequences: int = 1
-
-    def follow(self, cfg: ConfigContainer) -> None:
-        """Take the facts from `cfg`."""
-        self.window, self.length = cfg.model.csa_window_size, cfg.model.seq_length
-        self.sequences = cfg.train.micro_batch_size
-
-    def keys_seen(self, queries: int, keys: int, slots: int) -> float:
-        """By the average query of a causal sequence. Keys beyond the queries' own are pooled, or a neighbour's window."""
-        pooled = (keys - queries) // self.sequences
-        if pooled <= 0 or slots <= self.window:
-            return min(slots, self.window)
-        ratio = 4 if 8 * pooled > self.length else 128
-        most = min(slots - self.window, self.length // ratio)
-        return self.window + most * (1 - most * ratio / (2 * self.length))
-
-
-SPARSITY = Sparsity()
 
 
 def _count(role: Role, multiply_adds: float) -> None:

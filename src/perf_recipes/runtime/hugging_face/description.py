@@ -1,7 +1,15 @@
 """The `config.json` of one of our configs, and how a config differs from the model that a `config.json` describes."""
 
 from perf_recipes.config import ConfigContainer, moe_layer_mask
-from perf_recipes.config.hf_architectures import Values, architecture, family_of, is_mixtral
+from perf_recipes.config.hf_architectures import (
+    NO_LIMIT,
+    V4_LAYERS,
+    V4_SIZES,
+    Values,
+    architecture,
+    family_of,
+    is_mixtral,
+)
 from perf_recipes.config.layers import decoder_symbols, delta_net_mask, mamba_heads, window_mask
 from perf_recipes.config.values import show
 
@@ -50,6 +58,9 @@ _FAMILIES: dict[str, Values] = {
     | {"add_bias_linear": True, "add_qkv_bias": True, "glu_linear_offset": 1.0, "softmax_type": "learnable"}
     | {"yarn_mscale": None, "yarn_mscale_all_dim": None},
     "DeepSeek-V3": _SIGMOID | {"multi_latent_attention": True, "qk_layernorm": True},
+    "DeepSeek-V4": _SIGMOID
+    | dict.fromkeys(("multi_latent_attention", "qk_layernorm", "enable_mhc_connections"), True)
+    | {"mhc_learned_output_contract": True, "csa_dense_mode": False},
     "Nemotron-H": _HYBRID,
     "Nemotron MoE": _HYBRID | _SIGMOID,
 }
@@ -101,8 +112,10 @@ def _idle(cfg: ConfigContainer) -> set[str]:
         idle.add("ffn_hidden_size")
     if not model.rope_scaling:
         idle.add("rope_scaling_factor")
-    if model.moe_router_score_function == "sigmoid":
+    if model.moe_router_score_function != "softmax":
         idle.add("moe_router_pre_softmax")
+    if family_of(cfg) == "DeepSeek-V4":
+        idle.add("num_query_groups")
     return idle
 
 
@@ -263,6 +276,32 @@ def _deepseek_v3(cfg: ConfigContainer) -> _Described:
     return "deepseek_v3", "DeepseekV3", values | routed
 
 
+def _deepseek_v4(cfg: ConfigContainer) -> _Described:
+    model, routed, attention = cfg.model, _sigmoid_routed(cfg), decoder_symbols(cfg)[::2]
+    yarn = {
+        "type": "yarn",
+        "factor": model.rotary_scaling_factor,
+        "original_max_position_embeddings": model.original_max_position_embeddings,
+        "beta_fast": float(cfg.get("model.beta_fast")),
+        "beta_slow": float(cfg.get("model.beta_slow")),
+    }
+    del routed["n_group"], routed["topk_group"]
+    values = _transformer(cfg, yarn) | {theirs: cfg.get(f"model.{ours}") or 1 for ours, theirs in V4_SIZES.items()}
+    values |= {
+        "num_hidden_layers": len(attention),
+        "layer_types": [V4_LAYERS.get(symbol, V4_LAYERS["W"]) for symbol in attention],
+        "num_hash_layers": model.moe_num_hash_layers,
+        "num_key_value_heads": 1,
+        "qk_rope_head_dim": model.qk_pos_emb_head_dim,
+        "compress_rope_theta": model.csa_compress_rotary_base,
+        "intermediate_size": routed["moe_intermediate_size"],
+        "n_shared_experts": 1,
+        "scoring_func": "sigmoid" if model.moe_router_score_function == "sigmoid" else "sqrtsoftplus",
+        "swiglu_limit": model.activation_func_clamp_value or NO_LIMIT,
+    }
+    return "deepseek_v4", "DeepseekV4", values | routed
+
+
 def _nemotron_h(cfg: ConfigContainer) -> _Described:
     model = cfg.model
     values = {
@@ -288,6 +327,7 @@ _WRITERS = {
     "Qwen3-Next": _qwen3_next,
     "GPT-OSS": _gpt_oss,
     "DeepSeek-V3": _deepseek_v3,
+    "DeepSeek-V4": _deepseek_v4,
     "Nemotron-H": _nemotron_h,
     "Nemotron MoE": _nemotron_h,
 }

@@ -117,6 +117,11 @@ def _notes(cfg: ConfigContainer) -> list[str]:
     notes = []
     if cfg.model.mtp_num_layers:
         notes.append("The multi-token prediction layers are left out: Transformers' model has none.")
+    if cfg.model.enable_mhc_connections and not cfg.model.mhc_norm_eps_inside_sqrt:
+        notes.append(
+            "The hyper-connections' norm added its epsilon after the square root, as the fused kernels do. "
+            "Transformers adds it before, so its logits differ slightly."
+        )
     if cfg.model.num_moe_experts and cfg.model.moe_router_force_load_balancing:
         notes.append(
             "The run used forced load balancing (random routing, for benchmarks), so its routers have learned nothing."

@@ -1,12 +1,12 @@
 """Where each row of a checkpoint's weights stands in the published Hugging Face files. Both directions use it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
 from perf_recipes.config import ConfigContainer, expert_tensor_parallel_size
 from perf_recipes.config.hf_architectures import is_mixtral
-from perf_recipes.config.layers import decoder_symbols, mamba_heads
+from perf_recipes.config.layers import COMPRESSION, decoder_symbols, has_compressed_attention, mamba_heads
 from perf_recipes.config.model import ModelConfig
 
 
@@ -38,11 +38,19 @@ class Link:
 
 type _Links = Iterator[Link]
 
+_V4_NAMES = {
+    "embed_tokens.": "embed.",
+    "hc_head.hc_": "hc_head_",
+    ".attn.norm.": ".attn.kv_norm.",
+    ".scorer.": ".",
+    ".scale": ".weight_scale_inv",
+}
+
 
 def links(cfg: ConfigContainer) -> dict[str, list[Link]]:
     """The links of each of their tensors, in order. Multi-token prediction and padding have none."""
     by_name: dict[str, list[Link]] = {}
-    for link in _model(cfg):
+    for link in _deepseek_v4(cfg) if has_compressed_attention(cfg) else _model(cfg):
         by_name.setdefault(link.name, []).append(link)
     return by_name
 
@@ -61,7 +69,14 @@ def _model(cfg: ConfigContainer) -> _Links:
             body = {"*": "self_attn", "G": "linear_attn"}.get(symbol, "block_sparse_moe" if is_mixtral(cfg) else "mlp")
             block = _Block(cfg, index // 2, f"model.layers.{index // 2}.", norm, body)
         attention = block.latent_attention if model.multi_latent_attention else block.attention
-        yield from {"*": attention, "-": block.dense, "E": block.moe, "M": block.mamba, "G": block.delta_net}[symbol]()
+        kinds: dict[str, Callable[[], _Links]] = {
+            "*": attention,
+            "-": block.dense,
+            "E": block.moe,
+            "M": block.mamba,
+            "G": block.delta_net,
+        }
+        yield from kinds[symbol]()
     if hybrid:
         yield Link(Weight("decoder.final_norm.weight"), "backbone.norm_f.weight", hidden)
     else:
@@ -70,13 +85,52 @@ def _model(cfg: ConfigContainer) -> _Links:
         yield Link(Weight("output_layer.weight"), "lm_head.weight", vocabulary)
 
 
+def _deepseek_v4(cfg: ConfigContainer) -> _Links:
+    """Under the names of DeepSeek's own files, which Transformers reads too."""
+    model, streams = cfg.model, cfg.model.mhc_num_residual_streams
+    ends = [
+        ("embedding.word_embeddings.weight", "embed.weight", model.vocab_size),
+        ("decoder.final_norm.weight", "norm.weight", model.hidden_size),
+        *(
+            (f"decoder.hc_head_{name}", f"hc_head_{name}", rows)
+            for name, rows in (("fn", streams), ("base", streams), ("scale", 1))
+        ),
+        *(
+            []
+            if model.share_embeddings_and_output_weights
+            else [("output_layer.weight", "head.weight", model.vocab_size)]
+        ),
+    ]
+    yield from (Link(Weight(key), name, range(rows)) for key, name, rows in ends)
+    for index, symbol in enumerate(decoder_symbols(cfg)):
+        prefix, body = f"layers.{index // 2}.", "ffn" if symbol == "E" else "attn"
+        block = _Block(cfg, index, prefix, f"{body}_norm", body)
+        yield from block.moe(index // 2 < model.moe_num_hash_layers) if symbol == "E" else block.compressed(symbol)
+        for key, name in (("mapping_proj.weight", "fn"), ("bias", "base")):
+            yield Link(
+                Weight(f"hyper_connection.{key}", index), f"{prefix}hc_{body}_{name}", range(streams * (streams + 2))
+            )
+        for at, kind in enumerate(("pre", "post", "res")):
+            yield Link(Weight(f"hyper_connection.alpha_{kind}", index), f"{prefix}hc_{body}_scale", range(1), at)
+
+
+def published_name(cfg: ConfigContainer, name: str) -> str:
+    """The name in `links` of a stored tensor. Transformers saves some of DeepSeek-V4's under names of its own."""
+    if not has_compressed_attention(cfg):
+        return name
+    name = name.removeprefix("model.")
+    for theirs, published in _V4_NAMES.items():
+        name = name.replace(theirs, published)
+    return name
+
+
 class _Block:
     """A norm and what follows it: a hybrid model's layer, or half of a transformer's."""
 
     def __init__(self, cfg: ConfigContainer, layer: int, prefix: str, norm: str, body: str) -> None:
         self._cfg, self._layer, self._norm_name, self._body = cfg, layer, f"{prefix}{norm}.weight", f"{prefix}{body}."
         self._model: ModelConfig = cfg.model
-        self._hidden = cfg.model.hidden_size
+        self._hidden, self._is_v4 = cfg.model.hidden_size, has_compressed_attention(cfg)
 
     def _link(self, key: str, name: str, rows: int | Sequence[int], expert: int | None = None, at: int = 0) -> Link:
         chosen = range(rows) if isinstance(rows, int) else rows
@@ -128,8 +182,33 @@ class _Block:
         for key, name, rows in table:
             yield self._link(f"self_attention.linear_{key}", f"{name}.weight", rows)
 
+    def compressed(self, symbol: str) -> _Links:
+        model, head, latent = self._model, self._model.v_head_dim, self._model.q_lora_rank or 0
+        table = [
+            ("linear_q_down_proj.weight", "wq_a.weight", latent),
+            ("q_layernorm.weight", "q_norm.weight", latent),
+            ("linear_q_up_proj.weight", "wq_b.weight", model.num_attention_heads * head),
+            ("linear_kv_proj.weight", "wkv.weight", head),
+            ("kv_layernorm.weight", "kv_norm.weight", head),
+            ("linear_o_group_proj", "wo_a.weight", model.output_projection_groups * model.output_projection_lora_rank),
+            ("linear_proj.weight", "wo_b.weight", self._hidden),
+        ]
+        core, pooled = {"attn_sink": model.num_attention_heads}, {} if symbol == "W" else {"compressor": head}
+        if symbol == "C":
+            heads, pooled["indexer.compressor"] = model.dsa_indexer_n_heads or 0, model.dsa_indexer_head_dim or 0
+            core["indexer.linear_wq_b.weight"] = heads * pooled["indexer.compressor"]
+            core["indexer.linear_weights_proj.weight"] = heads
+        for path, width in pooled.items():
+            core |= {f"{path}.ape": COMPRESSION[symbol], f"{path}.norm.weight": width}
+            core |= {f"{path}.linear_{name}.weight": width * (2 if symbol == "C" else 1) for name in ("wkv", "wgate")}
+        table += [(f"core_attention.{key}", key.replace("linear_", ""), rows) for key, rows in core.items()]
+        yield self._norm("input_layernorm.weight")
+        yield from (self._link(f"self_attention.{key}", name, rows) for key, name, rows in table)
+
     def _mlp(self, key: str, name: str, parts: list[Sequence[int]], outputs: int, expert: int | None = None) -> _Links:
-        *first, last = ("w1", "w3", "w2") if is_mixtral(self._cfg) else ("gate_proj", "up_proj", "down_proj")
+        *first, last = (
+            ("w1", "w3", "w2") if self._is_v4 or is_mixtral(self._cfg) else ("gate_proj", "up_proj", "down_proj")
+        )
         for kind, rows in zip(first[-len(parts) :], parts, strict=True):
             yield from self._linear(f"{key}linear_fc1", name + kind, rows, expert)
         yield from self._linear(f"{key}linear_fc2", name + last, outputs, expert)
@@ -156,7 +235,7 @@ class _Block:
         yield self._norm("mlp.linear_fc1.layer_norm_weight")
         yield from self._mlp("mlp.", "", self._parts(self._model.ffn_hidden_size), self._hidden)
 
-    def moe(self) -> _Links:
+    def moe(self, hashed: bool = False) -> _Links:
         model, count, parts = self._model, self._model.num_moe_experts or 0, self._expert_parts()
         yield self._norm("pre_mlp_layernorm.weight")
         if model.softmax_type == "learnable":
@@ -164,8 +243,12 @@ class _Block:
             yield from self._stacked_experts(count, parts)
             return
         yield self._link("mlp.router.weight", "gate.weight", count)
-        if model.moe_router_enable_expert_bias:
-            yield self._link("mlp.router.expert_bias", "gate.e_score_correction_bias", count)
+        if hashed:
+            yield self._link("mlp.router.tid2eid", "gate.tid2eid", model.vocab_size)
+        elif model.moe_router_enable_expert_bias:
+            yield self._link(
+                "mlp.router.expert_bias", f"gate.{'bias' if self._is_v4 else 'e_score_correction_bias'}", count
+            )
         outputs = model.moe_latent_size or self._hidden
         if model.moe_latent_size:
             yield from self._linear("mlp.fc1_latent_proj", "fc1_latent_proj", outputs)
@@ -240,6 +323,7 @@ def weight_at(key: str, offset: Sequence[int]) -> tuple[Weight, int]:
     key = key.removeprefix("decoder.layers.")
     number, _, rest = key.partition(".")
     key, layer, axes = (rest, int(number), 0) if number.isdecimal() else (key, offset[0], 1)
+    key = key.removeprefix("inner_layer.")  # within a hyper-connection
     if key.startswith("mlp.experts."):
         return Weight(key, layer, offset[axes]), axes + 1
     return Weight(key, layer), axes

@@ -1,6 +1,7 @@
 """`--pretrained_checkpoint`: start from a Hugging Face model's weights."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from perf_recipes.errors import ConfigError
 from perf_recipes.runtime import machine
 from perf_recipes.runtime.hugging_face import hub, tensor_files
 from perf_recipes.runtime.hugging_face.description import differences
-from perf_recipes.runtime.hugging_face.links import Link, links
+from perf_recipes.runtime.hugging_face.links import Link, links, published_name
 from perf_recipes.runtime.hugging_face.tensor_files import TensorFiles
 
 _KEY = "checkpoint.pretrained_checkpoint"
@@ -61,7 +62,11 @@ def _opened(cfg: ConfigContainer) -> tuple[TensorFiles, dict[str, list[Link]]]:
             found,
         )
     quantized = tensor_files.quantization(document)
-    files = TensorFiles(hub.fetch(source, ["model*.safetensors", tensor_files.INDEX], revision), quantized)
+    files = TensorFiles(
+        hub.fetch(source, ["model*.safetensors", tensor_files.INDEX], revision),
+        quantized,
+        functools.partial(published_name, cfg),
+    )
     by_name = links(cfg)
     if missing := [name for name in by_name if name not in files.shapes]:
         raise ConfigError(f"the checkpoint is missing {_some(missing)}. Use a complete causal language model.")
@@ -76,7 +81,7 @@ def _is_spare(cfg: ConfigContainer, name: str) -> bool:
     """Multi-token prediction, a second copy of tied embeddings, or a table that is computed."""
     layer = re.match(r"model\.layers\.(\d+)\.", name)
     beyond = cfg.model.multi_latent_attention and layer is not None and int(layer[1]) >= cfg.model.num_layers
-    return beyond or name.startswith("mtp.") or name == "lm_head.weight" or name.endswith(".inv_freq")
+    return beyond or name.startswith("mtp.") or name in ("lm_head.weight", "head.weight") or name.endswith(".inv_freq")
 
 
 def _some(names: Collection[str]) -> str:

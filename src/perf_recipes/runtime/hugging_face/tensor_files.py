@@ -1,5 +1,6 @@
 """The safetensors files of a Hugging Face model: their contents without torch, and parts of tensors with it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,11 +15,13 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _PLAIN = ("BF16", "F16", "F32", "F64")
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # MXFP4's magnitudes; its fourth bit is the sign
 _MX_BLOCK = 32
+_PACKED_FP4 = "I8"  # DeepSeek-V4's experts, with a scale for each block of a row
 
 
 @dataclass(frozen=True, slots=True)
 class _Stored:
     file: Path
+    name: str
     shape: tuple[int, ...]
     dtype: str
 
@@ -42,9 +45,9 @@ class TensorFiles:
         shapes: Of each tensor, by name.
     """
 
-    def __init__(self, folder: Path, quantized: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, quantized: dict[str, Any], renamed: Callable[[str], str] = str) -> None:
         self._block = quantized.get("weight_block_size")
-        self._stored = {name: stored for file in _files(folder) for name, stored in _contents(file).items()}
+        self._stored = {renamed(name): stored for file in _files(folder) for name, stored in _contents(file).items()}
         self._open: tuple[Path, Any] | None = None
         self.shapes: dict[str, tuple[int, ...]] = {}
         for name, stored in self._stored.items():
@@ -52,9 +55,13 @@ class TensorFiles:
                 experts, outputs, blocks, _ = stored.shape
                 self.shapes[name.removesuffix("_blocks")] = (experts, blocks * _MX_BLOCK, outputs)
             elif not name.endswith(("_scales", "_scale_inv")):
-                if stored.dtype not in _PLAIN and not (self._block and f"{name}_scale_inv" in self._stored):
+                if not self._is_plain(name) and not (self._block and f"{name}_scale_inv" in self._stored):
                     raise ConfigError(f"{name} is quantized to {stored.dtype}. Give the model's BF16 version.")
-                self.shapes[name] = stored.shape
+                is_packed = stored.dtype == _PACKED_FP4
+                self.shapes[name] = (*stored.shape[:-1], 2 * stored.shape[-1]) if is_packed else stored.shape
+
+    def _is_plain(self, name: str) -> bool:
+        return self._stored[name].dtype in (("I32", "I64") if name.endswith(".tid2eid") else _PLAIN)
 
     def _part(self, name: str, index: tuple[int | slice, ...]) -> "Tensor":
         from safetensors import safe_open
@@ -62,7 +69,7 @@ class TensorFiles:
         file = self._stored[name].file
         if self._open is None or self._open[0] != file:  # one file is mapped at a time
             self._open = file, safe_open(file, "pt")
-        part: Tensor = self._open[1].get_slice(name)[index]
+        part: Tensor = self._open[1].get_slice(self._stored[name].name)[index]
         return part
 
     def rows(self, name: str, start: int, stop: int) -> "Tensor":
@@ -70,8 +77,11 @@ class TensorFiles:
         import torch
 
         part = self._part(name, (slice(start, stop),))
-        if self._stored[name].dtype in _PLAIN:
+        if self._is_plain(name):
             return part
+        if self._stored[name].dtype == _PACKED_FP4:
+            scales = self._part(f"{name}_scale_inv", (slice(start, stop),)).float()
+            return _unpacked(part.view(torch.uint8)) * scales.repeat_interleave(_MX_BLOCK, 1)
         assert self._block is not None
         height, width = self._block
         scales = self._part(f"{name}_scale_inv", (slice(None),)).float()[torch.arange(start, stop) // height]
@@ -84,9 +94,14 @@ class TensorFiles:
         if name in self._stored:
             return self._part(name, (number,)).t()
         packed, exponents = self._part(f"{name}_blocks", (number,)), self._part(f"{name}_scales", (number,))
-        codes = torch.stack([packed & 15, packed >> 4], dim=-1).flatten(-2).int()
-        values = torch.tensor([*_E2M1, *(-value for value in _E2M1)])[codes]
-        return torch.ldexp(values, exponents.int()[..., None] - 127).flatten(1)
+        return torch.ldexp(_unpacked(packed), exponents.int()[..., None] - 127).flatten(1)
+
+
+def _unpacked(packed: "Tensor") -> "Tensor":
+    import torch
+
+    codes = torch.stack([packed & 15, packed >> 4], dim=-1).flatten(-2).int()
+    return torch.tensor([*_E2M1, *(-value for value in _E2M1)])[codes]
 
 
 def _files(folder: Path) -> list[Path]:
@@ -111,4 +126,4 @@ def _contents(file: Path) -> dict[str, _Stored]:
         slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
     except (OSError, SafetensorError) as error:
         raise ConfigError(f"its {file.name} is missing or damaged ({error}). Download it again.") from None
-    return {name: _Stored(file, tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()}
+    return {name: _Stored(file, name, tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()}

@@ -72,6 +72,14 @@ def _gating_widened(gating: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return call
 
 
+def _mixing_widened(write: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def call(mixing: Tensor, *others: Tensor | None) -> Tensor:
+        is_slow = mixing.is_cpu and not matmul.cpu_multiplies_natively(mixing.dtype)
+        return write(mixing.float() if is_slow else mixing, *others)
+
+    return call
+
+
 PATCHES: tuple[Patch, ...] = (
     Patch(
         f"{_LAYERS}:ColumnParallelLinear._forward_impl",
@@ -110,6 +118,11 @@ PATCHES: tuple[Patch, ...] = (
         "megatron.core.transformer.moe.router:router_gating_linear",
         _gating_widened,
         "A router in BF16 multiplies in BF16, however slow that is on the CPU.",
+    ),
+    Patch(
+        "megatron.core.transformer.hyper_connection:native_h_post_bda",
+        _mixing_widened,
+        "Hyper-connections mix BF16 streams by a BF16 matmul, however slow that is on the CPU.",
     ),
     Patch(f"{_MAMBA}:HAVE_MAMBA_SSM", lambda _: True, "The mixer demands mamba_ssm even when given another scan."),
     Patch(

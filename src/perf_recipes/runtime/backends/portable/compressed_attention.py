@@ -4,10 +4,14 @@ import copy
 import warnings
 from typing import Any
 
+import torch
 from megatron.core.transformer import MLATransformerConfig
 from megatron.core.transformer.experimental_attention_variant.deepseek_v4_hybrid_attention import (
     DSv4HybridSelfAttention,
 )
+from torch import Tensor
+
+from perf_recipes.runtime.backends.portable import matmul
 
 
 class CompressedAttention(DSv4HybridSelfAttention):
@@ -19,3 +23,8 @@ class CompressedAttention(DSv4HybridSelfAttention):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*BatchedLinear is unavailable")
             super().__init__(config, **arguments)
+
+    def _apply_linear_o_group_proj(self, input_: Tensor) -> Tensor:
+        dtype = torch.float32 if input_.is_cpu and not matmul.cpu_multiplies_natively(input_.dtype) else input_.dtype
+        weight = self.linear_o_group_proj.unflatten(0, (input_.shape[-2], -1))
+        return torch.einsum("...gi,goi->...go", input_.to(dtype), weight.to(dtype)).to(input_.dtype)
