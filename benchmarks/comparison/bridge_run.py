@@ -40,6 +40,8 @@ def run(config: Any, after_step: Callable[[], None], **events: Callable[[Any], o
         for name in _SKIPPED:
             stack.enter_context(mock.patch(name, return_value=None))
         stack.enter_context(mock.patch.object(train, "checkpoint_and_decide_exit", decide_exit))
+        # It passes a padding mask for this class of dataset alone, whose rows end with one token of padding.
+        stack.enter_context(mock.patch.object(deepseek_v4_step, "FixedTHDMockDatasetConfig", ()))
         pretrain.logger.disabled = True  # the caller gets any error
         step = deepseek_v4_step if getattr(config.model, "sequence_packing_scheduler", None) else gpt_step
         pretrain.pretrain(config, step.forward_step, callbacks=callbacks)

@@ -117,6 +117,8 @@ _IDLE: dict[str, Callable[[ConfigContainer], bool]] = {
     r"model\.wgrad_deferral_limit": lambda cfg: not cfg.get("model.defer_embedding_wgrad_compute"),
     r"model\.cpu_offloading_num_layers": lambda cfg: not cfg.model.cpu_offloading,
     r"optimizer\.optimizer_offload_fraction": lambda cfg: not cfg.get("optimizer.optimizer_cpu_offload"),
+    r"model\.pipeline_model_parallel_layout": lambda cfg: cfg.model.hybrid_layer_pattern is not None,
+    r"model\.moe_hybridep_routing_map_mode": lambda cfg: bool(cfg.get("model.moe_megakernel_backend")),
     r"model\.recompute_modules": lambda cfg: cfg.model.recompute_granularity != "selective",
     r"model\.tp_comm_bootstrap_backend": lambda cfg: not cfg.comm_overlap.tp_comm_overlap,
     r"model\.moe_flex_dispatcher_(backend|num_sms)": _without_flex,
@@ -130,7 +132,8 @@ _ONLY_BRIDGES = {
     "Start-up": r"start-up: op .* in megatron\.core\.fusions\..*",
 }
 _MORE_OF_BRIDGES = {
-    "Logging": r".*: op zero_.* in .*\.MoEMetricsTracker\.clear",
+    "Logging": r".*: op zero_.* in .*\.MoEMetricsTracker\.clear"
+    r"|.* in .*\.DSAIndexerLossLoggingHelper\.(reduce|track|clean)_\w+",
     "Megatron-FSDP 2": r".*: wait for stream.* in .*\.megatron_fsdp\.experimental\..*",
     "Loss scales": r".*: op .*(float32<1>|\[\[1\]\]).* in .*\."
     r"(set_loss_scale|_set_mtp_loss_scale|_compute_loss_scale|scale_loss)",

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from perf_recipes.catalog import list_recipes
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.arithmetic import is_interleaved, weight_shards
+from perf_recipes.config.layers import has_compressed_attention
 
 _FOUR, _THREE = ("bf16", "fp8cs", "fp8mx", "nvfp4"), ("bf16", "fp8mx", "nvfp4")
 DOCUMENTED = [
@@ -27,6 +28,7 @@ COVERING = [
     "deepseek_v3_pretrain_256gpu_gb200_nvfp4",
     "deepseek_v3_pretrain_256gpu_gb300_fp8mx_hsdp",
     "deepseek_v3_pretrain_64gpu_gb300_fp8mx_mfsdpv2",
+    "deepseek_v4_pro_pretrain_64gpu_gb300_fp8mx_proxy",
     "gpt_oss_20b_pretrain_8gpu_b300_nvfp4",
     "llama31_8b_pretrain_512gpu_gb200_fp8cs",
     "nemotron_3_ultra_pretrain_256gpu_gb200_fp8mx",
@@ -51,6 +53,8 @@ def traits(cfg: ConfigContainer) -> Iterator[str]:
     features = {
         "optimizer graph": cfg.get("optimizer.optimizer_cuda_graph"),
         "gated delta net": model.linear_attention_freq,
+        "compressed attention": has_compressed_attention(cfg),
+        "expert megakernel": cfg.get("model.moe_megakernel_backend"),
         "tensor parallel": model.tensor_model_parallel_size > 1,
         "context parallel": model.context_parallel_size > 1,
         "expert parallel": model.expert_model_parallel_size > 1,

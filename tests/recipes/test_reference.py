@@ -72,10 +72,16 @@ DEVIATIONS = {
         "model.ffn_hidden_size": 3072,
         "model.qk_head_dim": 128,
         "model.kv_lora_rank": 512,
+        "model.moe_hybridep_routing_map_mode": "indices",
+        "scheduler.lr_wsd_decay_style": "minus_sqrt",
     },
     "deepseek_v4_flash.*_b.00_.*": {"env_vars.NVTE_ALLOW_NONDETERMINISTIC_ALGO": 1},
     "deepseek_v4_flash.*_b200_.*": {"model.cuda_graph_modules": ["moe_router", "moe_preprocess"]},
-    "deepseek_v4.*": {"model.use_fused_mhc": True, "model.mhc_norm_eps_inside_sqrt": False},
+    "deepseek_v4.*": {
+        "model.use_fused_mhc": True,
+        "model.mhc_norm_eps_inside_sqrt": False,
+        "scheduler.lr_wsd_decay_iters": None,
+    },
     "deepseek_v4_flash.*": {"optimizer.optimizer_offload_fraction": 0.0},
     "llama.*": {"model.should_pad_vocab": False},
     "llama31_8b.*": {

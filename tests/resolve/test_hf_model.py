@@ -34,6 +34,16 @@ MODELS = {
         DEEPSEEK,
         {**SMALL, **ROUTED, "num_hidden_layers": 5, "num_key_value_heads": 4, "n_routed_experts": 64, "topk_group": 2},
     ),
+    "deepseek_v4": (
+        "deepseek_v4_pro_pretrain_256gpu_gb300_bf16 -pp 1",
+        {
+            "hidden_size": 256,
+            "vocab_size": 1280,
+            "num_hidden_layers": 5,
+            "n_routed_experts": 64,
+            "moe_intermediate_size": 256,
+        },
+    ),
     "nemotron_h": (
         NANO,
         {**SMALL, **ROUTED, "hybrid_override_pattern": "ME*-", "num_key_value_heads": 2, "mamba_num_heads": 8},
@@ -65,6 +75,8 @@ def test_with_no_recipe_named_one_of_its_family_is_chosen(kind, target, tmp_path
         | wide
         | ({"mamba_num_heads": 64, "moe_shared_expert_intermediate_size": 512} if kind == "nemotron_h" else {})
     )
+    if kind == "deepseek_v4":  # whose heads share one key
+        sizes |= {"num_key_value_heads": 1, "head_dim": 512}
     transformers.AutoConfig.for_model(kind, **sizes).save_pretrained(tmp_path)
     resolution = resolved(f"--hf-model {tmp_path} {target}")
     assert [error.message for error in check(resolution, ask_megatron=False).errors] == []

@@ -44,6 +44,12 @@ CASES = {
         "ep+recompute": (2, {**EP, **SELECTIVE, "recompute_modules": ["mla_up_proj", "moe_act", "layernorm", "mlp"]}),
         "tp+sp+ep+pp+vp": (4, {**TP, **EP, **VP, "pipeline_model_parallel_layout": "Et|t|t|tmL"}),
     },
+    "deepseek-v4": {
+        "pp+recompute": (
+            2,
+            {**PP, **SELECTIVE, "hybrid_layer_pattern": "WEC|EHE", "recompute_modules": ["mhc", "mla_up_proj"]},
+        ),
+    },
     "qwen": {"tp+sp+ep+pp": (4, TP | EP | PP)},
     "gpt-oss": {"cp": (2, CP), "tp+sp": (2, TP), "ep+pp+vp": (4, EP | VP)},
     "hybrid": {

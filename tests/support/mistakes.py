@@ -10,6 +10,7 @@ QWEN_MX = "qwen3_30b_a3b_pretrain_8gpu_gb300_fp8mx"
 GPT_OSS = "gpt_oss_120b_pretrain_64gpu_b200_fp8mx"
 ULTRA = "nemotron_3_ultra_pretrain_256gpu_gb300_fp8mx"
 OFFLOADING = "deepseek_v3_pretrain_64gpu_gb300_bf16_fsdp"
+V4 = "deepseek_v4_flash_pretrain_128gpu_gb200_fp8mx"
 LAYOUT = "model.pipeline_model_parallel_layout"
 PATTERN = "model.hybrid_layer_pattern"
 STEP_OVERLAP = "optimizer.overlap_param_gather_with_optimizer_step=true"
@@ -168,7 +169,7 @@ MISTAKES = {
     "data-vocabulary": f"{LLAMA} --dataset_paths absent.txt --vocab_size 100",
     "forced-balance": f"{QWEN} --dataset_paths absent.txt",
     "unused-setting": f"{LLAMA} model.moe_router_topk=4",
-    "uncounted": f"{LLAMA} model.attention_output_gate=true",
+    "uncounted": f"{NANO} model.moe_shortcut_connection=true",
     "idle-feature": f"{H100} model.cpu_offloading=true",
     "ignored-setting": f"{H100} model.experimental_attention_variant=gdn",
     "megatron-core": f"{H100} model.no_rope_freq=5",
@@ -210,6 +211,13 @@ MISTAKES = {
     "graph-delayed-wgrad": f"{QWEN} --moe_a2a_overlap true ddp.delay_wgrad_compute=true model.add_qkv_bias=true",
     "graph-local": f"{LLAMA_PIPELINE} --cuda_graph_impl local",
     "qk-clip": f"{H100} model.qk_clip=true optimizer.use_precision_aware_optimizer=true",
+    "compressed-attention": f"{V4} -tp 2",
+    "compressed-feature": f"{V4} --use_megatron_fsdp true",
+    "sparse-kernels": f"{V4} -cp 2 model.dsa_kernel_backend=none",
+    "packed-rows": f"{V4} -cp 2 -mb 2",
+    "hyper-connections": f"{V4} model.use_fused_mhc=true model.mhc_norm_eps_inside_sqrt=true",
+    "expert-megakernel": f"{V4} -ep 128 model.moe_megakernel_backend=mok",
+    "hash-routing": f"{V4} -pp 4 model.hybrid_layer_pattern=WE|CE|HE|CE model.moe_num_hash_layers=2",
     "idle-recompute": f"{H100} model.recompute_granularity=selective",
 }
 EXPORTED = {

@@ -37,7 +37,6 @@ OURS: dict[str, Any] = {
     "model.mhc_recompute_attn_cuda_graph_split": bool,
     "model.moe_megakernel_backend": Literal["mok"] | None,
     "model.moe_megakernel_backend_config": dict[str, int | float] | None,
-    "model.moe_hybridep_routing_map_mode": Literal["indices", "bool"],
     "model.batch_p2p_sync": bool,
     "model.sequence_packing_scheduler": Literal["dp_balanced", "default_dynamic_cp"] | None,
     "model.attention_cp_layout": Literal["contiguous", "zigzag"],
@@ -111,7 +110,7 @@ PASSED_ON = frozenset(
         moe_z_loss_coeff moe_input_jitter_eps moe_token_drop_policy
         moe_apply_probs_on_input moe_use_norm_before_up_proj moe_virtual_expert_load_balance moe_ep_invariant_combine
         moe_hybridep_pad_uneven_dispatch_inputs moe_hybridep_num_blocks_permute moe_hybridep_num_blocks_unpermute
-        moe_ncclep_zero_copy moe_paged_stash_page_size
+        moe_hybridep_routing_map_mode moe_ncclep_zero_copy moe_paged_stash_page_size
         overlap_dispatch_backward_with_experts_wgrad ep_overlap_early_attn_memory_release
         mhc_init_gating_factor mhc_keep_mappings_in_fp32 mhc_learned_output_contract mhc_fused_backend csa_dense_mode
         mamba_training_ssm_states_dtype use_mamba_mem_eff_path

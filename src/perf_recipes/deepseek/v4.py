@@ -89,7 +89,7 @@ def tuned(cfg: ConfigContainer) -> ConfigContainer:
     cfg.set("model.dsa_kernel_backend", "cudnn")
     cfg.dist.enable_megatron_core_experimental = True
     cfg.optimizer.update(lr=2.7e-4, min_lr=2.7e-5, adam_eps=1e-20)
-    cfg.scheduler.update(start_weight_decay=0.1, end_weight_decay=0.1, lr_wsd_decay_iters=1_000_000)
+    cfg.scheduler.update(start_weight_decay=0.1, end_weight_decay=0.1)
     tuning.bf16_moments(cfg)
     allow_nondeterminism(cfg, False)
     return cfg

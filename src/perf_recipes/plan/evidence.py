@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer
+from perf_recipes.config.layers import layer_symbols
 from perf_recipes.model.spec import ModelSpec
 from perf_recipes.plan.hardware import hardware_of
 from perf_recipes.plan.pricing import fitted, measured_as
@@ -12,15 +13,15 @@ from perf_recipes.tuning import precision_of
 def features_of(cfg: ConfigContainer) -> set[str]:
     """Ways of running that differ enough for each to need measurements of its own."""
     model, has_experts = cfg.model, bool(cfg.model.num_moe_experts)
+    has_mamba = "M" in layer_symbols(cfg)
     used = {
         "the portable backend": cfg.target.backend == "portable",
-        "a hybrid (Mamba) model with fused experts": model.is_hybrid_model
+        "a hybrid (Mamba) model with fused experts": has_mamba
         and has_experts
         and model.use_transformer_engine_op_fuser,
         "Megatron-FSDP with MoE": cfg.ddp.use_megatron_fsdp and has_experts,
         "context parallelism with MoE": model.context_parallel_size > 1 and has_experts,
-        "a hybrid (Mamba) model with pipeline parallelism": model.is_hybrid_model
-        and model.pipeline_model_parallel_size > 1,
+        "a hybrid (Mamba) model with pipeline parallelism": has_mamba and model.pipeline_model_parallel_size > 1,
         "NVFP4 experts in a non-hybrid model": has_experts and cfg.mixed_precision.fp4 and not model.is_hybrid_model,
         "deterministic kernels": cfg.get("model.deterministic_mode"),
         "optimizer CPU offload": cfg.get("optimizer.optimizer_cpu_offload"),

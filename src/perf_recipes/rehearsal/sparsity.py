@@ -19,7 +19,7 @@ class Sparsity:
         self.sequences = cfg.train.micro_batch_size
 
     def keys_seen(self, queries: int, keys: int, slots: int) -> float:
-        """By the average query of a causal sequence. Keys beyond the queries' own are pooled, or a neighbour's window."""
+        """By the average causal query. Keys beyond the queries' own are pooled, or a neighbour's window."""
         pooled = (keys - queries) // self.sequences
         if pooled <= 0 or slots <= self.window:
             return min(slots, self.window)

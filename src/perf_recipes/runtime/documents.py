@@ -90,9 +90,9 @@ def whole_sample(cfg: ConfigContainer, device: torch.device) -> PackedSeqParams:
     return PackedSeqParams(
         qkv_format="thd",
         cu_seqlens_q=offsets,
-        cu_seqlens_kv=offsets,
-        cu_seqlens_q_padded=offsets,
-        cu_seqlens_kv_padded=offsets,
+        cu_seqlens_kv=offsets.clone(),  # apart, as in a graph, so that warm-up runs the same kernels
+        cu_seqlens_q_padded=offsets.clone(),
+        cu_seqlens_kv_padded=offsets.clone(),
         max_seqlen_q=length,
         max_seqlen_kv=length,
         pad_between_seqs=False,

@@ -54,7 +54,6 @@ def deepseek_v4_pro_pretrain_256gpu_gb300_fp8mx_config() -> ConfigContainer:
         mhc_recompute_layer_num=2,
         mhc_recompute_attn_cuda_graph_split=True,
         cuda_graph_warmup_steps=1,
-        moe_hybridep_routing_map_mode="bool",
         attention_cp_layout="contiguous",
         linear_cp_layout="contiguous",
         sequence_packing_scheduler="dp_balanced",
@@ -65,9 +64,7 @@ def deepseek_v4_pro_pretrain_256gpu_gb300_fp8mx_config() -> ConfigContainer:
     cfg.optimizer.update(lr=2e-4, min_lr=2e-5, adam_beta2=0.999, adam_eps=1e-8)
     cfg.optimizer.update(use_precision_aware_optimizer=False, exp_avg_dtype="float32", exp_avg_sq_dtype="float32")
     # MUON
-    cfg.scheduler.update(
-        lr_warmup_init=2e-5, lr_warmup_iters=0, lr_wsd_decay_iters=None, lr_wsd_decay_style="exponential"
-    )
+    cfg.scheduler.update(lr_warmup_init=2e-5, lr_warmup_iters=0)
     cfg.ddp.update(grad_reduce_in_fp32=True, bucket_size=64_000_000)
     cfg.comm_overlap.overlap_param_gather = False
     allow_nondeterminism(cfg, True)

@@ -92,7 +92,7 @@ class MtpProjection(Layer):
         return 3 * self.ctx.norm_parameters(self.model.hidden_size) + hyper_connections.merge_parameters(self.ctx)
 
     def multiply_adds(self) -> float:
-        """Megatron-Bridge's count includes the norms, and for a hybrid other than DeepSeek-V4 leaves all of this out."""
+        """Megatron-Bridge's count includes the norms, and leaves all of this out for a hybrid but DeepSeek-V4."""
         is_left_out = self.model.hybrid_layer_pattern is not None and not has_compressed_attention(self.cfg)
         return 0 if is_left_out else super().multiply_adds() + 3 * self.ctx.hidden.size
 

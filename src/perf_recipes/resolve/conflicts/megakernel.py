@@ -25,7 +25,8 @@ from perf_recipes.resolve.shape import WEIGHT_SHARDS
 
 EXPERT_MEGAKERNEL = Rule("expert-megakernel", "impossible")
 
-_OPTIONS = "fwd_num_comm_sms bwd_num_comm_sms minibatch_size macrobatch_size schedule_capacity_multiplier all_gather_top_experts_chunk_bytes"
+_OPTIONS = """fwd_num_comm_sms bwd_num_comm_sms minibatch_size macrobatch_size schedule_capacity_multiplier
+    all_gather_top_experts_chunk_bytes"""
 _REPLACED = (
     FUSER,
     RANK_CAPACITY,

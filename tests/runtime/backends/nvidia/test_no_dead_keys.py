@@ -40,6 +40,7 @@ CALLS = {
     "train.train_iters": ("Scheduler(wd_incr_steps)", None),
     "optimizer.lr": ("Scheduler(max_lr)", None),
     "optimizer.min_lr": ("Scheduler(min_lr)", None),
+    "scheduler.lr_warmup_init": ("Scheduler(init_lr)", None),
     "scheduler.lr_warmup_iters": ("Scheduler(lr_warmup_steps)", None),
     "scheduler.lr_decay_iters": ("Scheduler(lr_decay_steps)", None),
     "scheduler.lr_decay_style": ("Scheduler(lr_decay_style)", None),
@@ -74,7 +75,7 @@ OURS = ("target.", "model.hf_model_", "train.manual_gc")
 # Variables of libraries that come with the container, and so cannot be searched here.
 ELSEWHERE = {
     "DeepEP": """NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN NUM_OF_TOKENS_PER_CHUNK_COMBINE_API NVLINK_DOMAIN_SIZE
-        USE_MNNVL""",
+        USE_MNNVL NUM_OF_IN_FLIGHT_S2G_DISPATCH_API NUM_OF_STAGES_DISPATCH_API""",
     "libnccl_ep.so": "NCCL_EP_COMBINE_SMS NCCL_EP_HT_EM_PULL_PUSH",
     "libtransformer_engine.so": """NVTE_CUDNN_MXFP8_NORM_OUTPUT_IN_INPUT_DTYPE NVTE_NORM_BWD_USE_CUDNN
         NVTE_TENSOR_HANDLE_POOL_SIZE_MB""",
@@ -98,7 +99,7 @@ def shallow(name, switches):
     full = resolve([name], environ={}).config.model
     stages = min(full.pipeline_model_parallel_size, 2)
     chunks = ["-vp", "2"] if full.virtual_pipeline_model_parallel_size else []
-    depth = 4 if chunks or full.hybrid_layer_pattern else 2
+    depth = 8 if full.enable_mhc_connections else 4 if chunks or full.hybrid_layer_pattern else 2
     cfg = resolve([name, "--num_layers", str(depth), "-pp", str(stages), *chunks, *switches], environ={}).config
     return with_microbatches(cfg, stages)
 
