@@ -196,7 +196,7 @@ def as_we_spell_it(recipe):
         }
     if values["model.vocab_size"] is None:
         values["model.vocab_size"] = raw.get("tokenizer.vocab_size") or recipe["model"]["vocab_size"]
-    if (pattern := values.get("model.hybrid_layer_pattern")) and values[LAYOUT_KEY]:  # It says the same twice.
+    if (pattern := raw.get("model.hybrid_layer_pattern")) and values[LAYOUT_KEY]:  # It says the same twice.
         stages = config.parse_layout(values.pop(LAYOUT_KEY))
         assert [stage.count("t") for stage in stages] == list(map(len, pattern.split("|")))
     elif layout := values[LAYOUT_KEY]:

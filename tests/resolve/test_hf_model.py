@@ -75,8 +75,8 @@ def test_with_no_recipe_named_one_of_its_family_is_chosen(kind, target, tmp_path
         | wide
         | ({"mamba_num_heads": 64, "moe_shared_expert_intermediate_size": 512} if kind == "nemotron_h" else {})
     )
-    if kind == "deepseek_v4":  # whose heads share one key
-        sizes |= {"num_key_value_heads": 1, "head_dim": 512}
+    if kind == "deepseek_v4":  # Its heads share one key, which an A100's unfused attention copies for each query.
+        sizes |= {"num_key_value_heads": 1, "head_dim": 512, "index_topk": 64}
     transformers.AutoConfig.for_model(kind, **sizes).save_pretrained(tmp_path)
     resolution = resolved(f"--hf-model {tmp_path} {target}")
     assert [error.message for error in check(resolution, ask_megatron=False).errors] == []
