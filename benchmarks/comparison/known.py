@@ -47,6 +47,7 @@ ADOPTED: dict[str, dict[str, str]] = {
             optimizer.overlap_param_gather_with_optimizer_step""",
         "kimi.*fp8cs": "mixed_precision.fp8_param_gather",
         "kimi.*nvfp4": "mixed_precision.fp4_param_gather",
+        "deepseek_v4_flash.*_b200_.*": "model.cuda_graph_modules",
         "llama31_8b.*": "rerun_state_machine.check_for_nan_in_loss",
         "llama31_8b.*nvfp4": "env_vars.NVTE_DPA_FP8_RECIPE",
         "llama31_8b_pretrain_512.*": """model.tensor_model_parallel_size model.context_parallel_size
@@ -55,7 +56,8 @@ ADOPTED: dict[str, dict[str, str]] = {
         "qwen.*deepep_dev": "model.moe_flex_dispatcher_num_sms",
     },
     "Limits of Transformer Engine 2.20": {
-        "deepseek.*_(gb200|b300)_(fp8mx|fp8mx_large_scale|nvfp4)|deepseek.*(fullcg|128gpu_gb300_fp8mx_hsdp)": (
+        "deepseek_v4_flash.*_b.00_.*": "env_vars.NVTE_ALLOW_NONDETERMINISTIC_ALGO",
+        "deepseek_v3.*_(gb200|b300)_(fp8mx|fp8mx_large_scale|nvfp4)|deepseek.*(fullcg|128gpu_gb300_fp8mx_hsdp)": (
             "env_vars.NVTE_ALLOW_NONDETERMINISTIC_ALGO"
         ),
         "deepseek.*128gpu_gb300_fp8mx_hsdp": "model.recompute_modules",
@@ -67,11 +69,17 @@ ADOPTED: dict[str, dict[str, str]] = {
         "llama31_405b_pretrain_256gpu_b300.*": "env_vars.NCCL_IGNORE_CPU_AFFINITY",
         "gpt_oss_20b_pretrain_(8|72)gpu_gb.00_fp8mx": "env_vars.NVTE_CUTEDSL_FUSED_GROUPED_MLP",
         "gpt_oss_20b_pretrain_8gpu_vrnvl72_nvfp4": "env_vars.NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN",
+        "deepseek_v4_flash_pretrain_128gpu_b200_fp8mx": _DISPATCHER,
         "deepseek.*_b300_fp8mx_large_scale|qwen3_30b_a3b_pretrain_64gpu_b200_bf16": _DISPATCHER,
         "llama31_8b.*nvfp4|llama3_8b_pretrain_8gpu_gb200_nvfp4": "env_vars.NVTE_DPA_FP8_FORMAT",
         "deepseek.*(256gpu_gb300_fp8mx_hsdp|fullcg)": "env_vars.CUDNNFE_CLUSTER_OVERLAP_MARGIN",
     },
     "Router's number format": {"qwen.*_dev|deepseek.*gb300_fp8mx_(fsdp|hsdp|mfsdpv2)": "model.moe_router_dtype"},
+    "DeepSeek-V4 as a hybrid": {"deepseek_v4_(flash.*|pro.*bf16)": "model.is_hybrid_model"},
+    "No balancing loss": {"deepseek_v4_pro.*bf16": "model.moe_router_load_balancing_type"},
+    "Sizes that DeepSeek-V4 does not use": {
+        "deepseek_v4_pro.*fp8mx.*": "model.kv_channels model.num_query_groups model.ffn_hidden_size"
+    },
     "Learning rate": {
         "gpt_oss_20b.*": "scheduler.lr_decay_iters",
         "nemotron_3_(super|ultra).*": "scheduler.lr_wsd_decay_iters",
@@ -111,6 +119,9 @@ _IDLE: dict[str, Callable[[ConfigContainer], bool]] = {
     r"ddp\.align_param_gather": lambda cfg: not cfg.comm_overlap.overlap_param_gather,
     r"model\.wgrad_deferral_limit": lambda cfg: not cfg.get("model.defer_embedding_wgrad_compute"),
     r"model\.cpu_offloading_num_layers": lambda cfg: not cfg.model.cpu_offloading,
+    r"optimizer\.optimizer_offload_fraction": lambda cfg: not cfg.get("optimizer.optimizer_cpu_offload"),
+    r"model\.pipeline_model_parallel_layout": lambda cfg: cfg.model.hybrid_layer_pattern is not None,
+    r"model\.moe_hybridep_routing_map_mode": lambda cfg: bool(cfg.get("model.moe_megakernel_backend")),
     r"model\.recompute_modules": lambda cfg: cfg.model.recompute_granularity != "selective",
     r"model\.tp_comm_bootstrap_backend": lambda cfg: not cfg.comm_overlap.tp_comm_overlap,
     r"model\.moe_flex_dispatcher_(backend|num_sms)": _without_flex,
@@ -124,7 +135,8 @@ _ONLY_BRIDGES = {
     "Start-up": r"start-up: op .* in megatron\.core\.fusions\..*",
 }
 _MORE_OF_BRIDGES = {
-    "Logging": r".*: op zero_.* in .*\.MoEMetricsTracker\.clear",
+    "Logging": r".*: op zero_.* in .*\.MoEMetricsTracker\.clear"
+    r"|.* in .*\.DSAIndexerLossLoggingHelper\.(reduce|track|clean)_\w+",
     "Megatron-FSDP 2": r".*: wait for stream.* in .*\.megatron_fsdp\.experimental\..*",
     "Loss scales": r".*: op .*(float32<1>|\[\[1\]\]).* in .*\."
     r"(set_loss_scale|_set_mtp_loss_scale|_compute_loss_scale|scale_loss)",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.arithmetic import CP, PP, TP, VP, is_interleaved, weight_shards
 from perf_recipes.config.documents import EOD_ID, MASKS
-from perf_recipes.config.layers import layer_symbols
+from perf_recipes.config.layers import has_packed_rows, layer_symbols
 from perf_recipes.config.optimizers import LAYER_WISE, is_layer_wise, uses_muon
 from perf_recipes.config.standing import keys_of
 
@@ -152,5 +152,8 @@ def companions(cfg: ConfigContainer) -> Iterator[Companion]:
     ):
         yield Companion(keys, present, f"optimizer.optimizer={name}", ("optimizer.optimizer",))
     yield Companion(keys_of(optimizer="layer_wise_param_layout"), is_layer_wise(cfg), "sharded Muon", (LAYER_WISE,))
+    packing = keys_of(model="max_seqlen_per_dp_cp_rank pad_packed_seq_alignment")
+    yield Companion(packing, has_packed_rows(cfg), "compressed attention under context parallelism", (CP,))
+    yield Companion(keys_of(optimizer="dsa_*"), "C" in layer_symbols(cfg), "C layers", ("model.hybrid_layer_pattern",))
     on_nvidia = cfg.target.backend != "portable"
     yield Companion(keys_of(model=_NVIDIA_KERNELS), on_nvidia, "--backend nvidia")

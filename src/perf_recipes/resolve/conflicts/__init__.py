@@ -9,10 +9,13 @@ from collections.abc import Iterator
 from perf_recipes.config import ConfigContainer
 from perf_recipes.resolve.conflicts import (
     backend,
+    compressed_attention,
     delta_net,
     experts,
     graphs,
+    hyper_connections,
     layers,
+    megakernel,
     memory,
     optimizer,
     parallel,
@@ -55,5 +58,6 @@ def _next_remedy(resolution: Resolution) -> tuple[str, Conflict] | None:
 
 def find_conflicts(cfg: ConfigContainer) -> Iterator[Conflict]:
     """Every conflict in the config. The backend's come first, so that theirs is the reason given."""
-    for topic in (backend, precision, optimizer, parallel, layers, delta_net, experts, memory, graphs):
+    kernels = layers, delta_net, compressed_attention, megakernel, experts
+    for topic in (backend, precision, optimizer, parallel, *kernels, memory, graphs, hyper_connections):
         yield from topic.conflicts(cfg)

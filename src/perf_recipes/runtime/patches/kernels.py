@@ -18,6 +18,7 @@ from perf_recipes.runtime.patches.patch import Patch
 _LAYERS = "megatron.core.tensor_parallel.layers"
 _MAMBA = "megatron.core.ssm.mamba_mixer"
 _MOE = "megatron.core.transformer.moe.moe_layer"
+_VARIANTS = "megatron.core.transformer.experimental_attention_variant"
 _BUFFERS = "megatron.core.distributed.param_and_grad_buffer"
 _DISPATCHER = "megatron.core.transformer.moe.token_dispatcher"
 _SELF_COPY = "Among one rank it changes nothing, yet Gloo copies the whole model to do it."
@@ -71,6 +72,14 @@ def _gating_widened(gating: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return call
 
 
+def _mixing_widened(write: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def call(mixing: Tensor, *others: Tensor | None) -> Tensor:
+        is_slow = mixing.is_cpu and not matmul.cpu_multiplies_natively(mixing.dtype)
+        return write(mixing.float() if is_slow else mixing, *others)
+
+    return call
+
+
 PATCHES: tuple[Patch, ...] = (
     Patch(
         f"{_LAYERS}:ColumnParallelLinear._forward_impl",
@@ -92,6 +101,16 @@ PATCHES: tuple[Patch, ...] = (
         lambda _: ReplicatedLinear,
         "Latent attention accepts no unsharded down projection but Transformer Engine's.",
     ),
+    Patch(
+        f"{_VARIANTS}.deepseek_v4_hybrid_attention:TELinear",
+        lambda _: ReplicatedLinear,
+        "Compressed attention accepts no down projection but Transformer Engine's.",
+    ),
+    Patch(
+        f"{_VARIANTS}.csa:rotate_activation",
+        lambda _: lambda x: x,
+        "The indexer's Hadamard rotation needs a CUDA extension. It turns queries and keys alike, so no score changes.",
+    ),
     Patch(f"{_MOE}:HAVE_TE", lambda _: True, "Latent MoE asserts that Transformer Engine is installed."),
     Patch(f"{_MOE}:TELinear", lambda _: ReplicatedLinear, "Latent MoE's projections are Transformer Engine's."),
     Patch(f"{_MOE}:TENorm", lambda _: Norm, "Latent MoE's norm is Transformer Engine's."),
@@ -99,6 +118,11 @@ PATCHES: tuple[Patch, ...] = (
         "megatron.core.transformer.moe.router:router_gating_linear",
         _gating_widened,
         "A router in BF16 multiplies in BF16, however slow that is on the CPU.",
+    ),
+    Patch(
+        "megatron.core.transformer.hyper_connection:native_h_post_bda",
+        _mixing_widened,
+        "Hyper-connections mix BF16 streams by a BF16 matmul, however slow that is on the CPU.",
     ),
     Patch(f"{_MAMBA}:HAVE_MAMBA_SSM", lambda _: True, "The mixer demands mamba_ssm even when given another scan."),
     Patch(
