@@ -2,7 +2,7 @@
 
     python benchmarks/prediction.py [FILE] [--json]
 
-The set `held out` has the runs that were set aside before the model was made, under the committed constants. Every
+The sets `held out` and `held-out models` have the runs that no fit has seen, under the committed constants. Every
 other step time comes from a new fit, to the evidence and FILE less every run of that model on that GPU. Live memory has
 no constant in the fit, so there is nothing to leave out for it.
 """
@@ -61,7 +61,9 @@ def own_summary():
         sets.setdefault("other runs" if one.args else one.id.partition("/")[0], []).append(one)
     for one in runs.published():
         sets.setdefault(f"published, {'since' if one.release >= _RECENT else 'before'} {_RECENT}", []).append(one)
-    return {"held out": set_aside()} | cross_validated(sets)
+    new = runs.published(held_out=True)
+    unseen = judge(new, {id(one): predict(one.config).step_s for one in new})
+    return {"held out": set_aside(), "held-out models": unseen} | cross_validated(sets)
 
 
 def file_summary(rows):

@@ -8,27 +8,12 @@ from measured_rows import config_of
 from perf_recipes import catalog, tuning
 from perf_recipes.config import balanced_layout
 from perf_recipes.config.arithmetic import is_interleaved, pipeline_stages
+from perf_recipes.config.layers import layer_symbols
 from perf_recipes.config.published import PROXY_CHANGES, published_results
 from perf_recipes.tuning import RecipeName
 
 _STATIC_EXPERTS_SINCE = "26.06"
 _WITHOUT_MTP = {"model.mtp_num_layers": None}
-_KIMI_K2 = {
-    "model.num_attention_heads": 64,
-    "model.num_query_groups": 64,
-    "model.num_moe_experts": 384,
-    "model.moe_router_num_groups": 1,
-    "model.moe_router_group_topk": 1,
-    "model.moe_layer_freq": [0] + [1] * 60,
-    "model.vocab_size": 163840,
-    "model.recompute_granularity": "selective",
-    "model.recompute_modules": ["mla_up_proj"],
-    "model.cuda_graph_impl": "none",
-    "optimizer.use_distributed_optimizer": True,
-    "comm_overlap.overlap_param_gather": False,
-    **_WITHOUT_MTP,
-}
-"""How Kimi K2 and its recipe differ from DeepSeek-V3. Its Muon optimizer is priced as Adam."""
 
 
 def published_rows():
@@ -52,17 +37,17 @@ def config_as_run(row):
     """The row's config, less what its container's software did not have yet."""
     if "name" not in row.get("model", {}) or "hidden_size" in row["model"]:
         return config_of(row)
-    is_kimi, notes = "kimi" in row["model"]["name"].lower(), row.get("notes", "")
+    notes = row.get("notes", "")
     shape = {key: row[key] for key in ("gpu", "num_gpus", "precision", "layout", "batch")}
-    cfg = _recipe_config(json.dumps(shape | {"model": {"name": "deepseek_v3"} if is_kimi else row["model"]})).copy()
+    cfg = _recipe_config(json.dumps(shape | {"model": row["model"]})).copy()
     model = cfg.model
     can_combine = model.pipeline_model_parallel_size == 1 or is_interleaved(cfg)
-    if is_kimi or not had_static_experts(cfg, row.get("container", _STATIC_EXPERTS_SINCE), can_combine):
+    if not had_static_experts(cfg, row.get("container", _STATIC_EXPERTS_SINCE), can_combine):
         without_static_experts(cfg)
     if model.pipeline_model_parallel_layout:
         own = _vendor_layouts(RecipeName.parse(cfg.target.recipe).model).get(pipeline_stages(cfg))
         model.pipeline_model_parallel_layout = own or model.pipeline_model_parallel_layout
-    changes = _KIMI_K2 if is_kimi else _WITHOUT_MTP if "no MTP" in notes else PROXY_CHANGES if "proxy" in notes else {}
+    changes = _WITHOUT_MTP if "no MTP" in notes else PROXY_CHANGES if "proxy" in notes else {}
     for key, value in changes.items():
         cfg.set(key, value)
     if not model.mtp_num_layers and "m" in (model.pipeline_model_parallel_layout or ""):
@@ -86,7 +71,7 @@ def _vendor_layouts(model):
 
 def had_static_experts(cfg, container, can_combine):
     """Fused experts on a fixed token budget came with container 26.06, for transformers under combined 1F1B."""
-    return container >= _STATIC_EXPERTS_SINCE and can_combine and not cfg.model.is_hybrid_model
+    return container >= _STATIC_EXPERTS_SINCE and can_combine and "M" not in layer_symbols(cfg)
 
 
 def without_static_experts(cfg):

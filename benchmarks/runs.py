@@ -15,6 +15,7 @@ from perf_recipes.plan.workload import workload_of
 from perf_recipes.resolve import resolve
 
 EVIDENCE = Path(__file__).with_name("evidence")
+_HELD_OUT_MODELS = ("deepseek_v4_flash", "kimi_k2")
 
 
 @dataclass
@@ -93,9 +94,9 @@ def from_row(row):
 
 
 @functools.cache
-def published():
-    """NVIDIA's published results."""
-    return [from_row(row) for row in published_rows()]
+def published(*, held_out=False):
+    """NVIDIA's published results: those that the fit may see, or those of the models that it may not."""
+    return [from_row(row) for row in published_rows() if (row["model"]["name"] in _HELD_OUT_MODELS) == held_out]
 
 
 def training(others=()):

@@ -128,6 +128,8 @@ def qwen_next():
     }
     # Its own balancing loss counts the microbatches so far, and so depends on the number of data-parallel ranks.
     sizes["moe_router_load_balancing_type"] = "aux_loss"
+    # The norm of so narrow a head is steep near zero: at 1e-6, rounding alone moves the second step's gradient by 1e-4.
+    sizes["layernorm_epsilon"] = 1e-2
     return _shrink(qwen3_next_80b_a3b(), **_EXPERTS, **sizes, linear_attention_freq=[1, 1, 1, 0], moe_router_topk=2)
 
 
