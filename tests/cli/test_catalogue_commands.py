@@ -22,7 +22,7 @@ def run(capsys):
 
 
 def test_list_filters(run):
-    assert len(run("list --json")) == 336
+    assert len(run("list --json")) == 376
     (only,) = run("list -m gpt-oss -g H100 -c fp8_cs --json")
     assert only.items() >= {"model": "gpt_oss_120b", "gpu": "h100", "num_gpus": 64, "precision": "fp8cs"}.items()
     assert {recipe["model"] for recipe in run("list -m llama3 --json")} == {"llama3_8b", "llama3_70b"}

@@ -149,7 +149,7 @@ def bare_python(tmp_path_factory):
     """As in a stock image: torch and the like, but no pip, and none of what is staged."""
     venv.create(folder := tmp_path_factory.mktemp("bare"), symlinks=True)
     own = Path(sysconfig.get_path("purelib"))
-    absent = re.compile("perf_recipes|megatron|hydra|omegaconf|antlr4|filetype|backports|emerging|absl|^pip")
+    absent = re.compile("perf_recipes|megatron|hydra|omegaconf|antlr4|xopen|nvml|_ml_py|backports|emerging|absl|^pip")
     for path in own.iterdir():
         if not absent.search(path.name):
             (folder / own.relative_to(sys.prefix) / path.name).symlink_to(path)

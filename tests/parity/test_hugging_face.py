@@ -19,8 +19,9 @@ from support.transformers_models import transformers_model
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from perf_recipes.data import hub
 from perf_recipes.errors import ConfigError
-from perf_recipes.runtime.hugging_face import export, hub, load_pretrained
+from perf_recipes.runtime.hugging_face import export, load_pretrained
 from perf_recipes.runtime.hugging_face.links import links, published_name
 from perf_recipes.runtime.hugging_face.tensor_files import TensorFiles
 from perf_recipes.runtime.ranks import Ranks

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from perf_recipes.files.locks import try_lock
 from perf_recipes.runtime.machine import NODE
 
 PID, _STATUS, _LOCK = "pid", "status", ".running"
@@ -47,10 +48,9 @@ def start(order: Order, folder: Path, env: Mapping[str, str]) -> subprocess.Pope
 def is_running(folder: Path) -> bool:
     try:
         with (folder / _LOCK).open() as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except (BlockingIOError, FileNotFoundError) as error:
-        return isinstance(error, BlockingIOError)
-    return False
+            return not try_lock(lock, shared=True)
+    except FileNotFoundError:
+        return False
 
 
 def status(folder: Path) -> int | None:

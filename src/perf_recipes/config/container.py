@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from perf_recipes.config import sections
-from perf_recipes.config.edits import Edit, EditLog, by_user
+from perf_recipes.config.edits import Edit, EditLog, by_user, observer
 from perf_recipes.config.idioms import SHORTHANDS, plain_value, settings_of
 from perf_recipes.config.model import ModelConfig
 from perf_recipes.config.section import Section, ValidationConfig
@@ -116,6 +116,8 @@ class ConfigContainer(_Tracked):
         else:
             self.env_vars[name] = value
         self._assigned.add(home)
+        if observe := observer.get():
+            observe(home)
 
     def update(self, values: Mapping[str, Any] | str | os.PathLike[str]) -> None:
         """Assign the values of a mapping or a partial YAML file, nested by section or by dotted key. All or none."""

@@ -7,12 +7,15 @@ is inherited, so it can follow the user's values as it follows an override.
 import copy
 import sys
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
 
 _PASSING_ON = ("perf_recipes.config.container", "perf_recipes.config.section", __name__)
 _for_callers: set[CodeType] = set()
+observer: ContextVar[Callable[[str], None] | None] = ContextVar("observer", default=None)
+"""Called with the key of each assignment."""
 
 
 @dataclass(frozen=True, slots=True)

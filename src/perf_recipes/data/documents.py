@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from perf_recipes.errors import ConfigError
-from perf_recipes.files.opener import as_text
+from perf_recipes.files.opener import as_text, open_bytes
 
 Format = Literal["jsonl", "text"]
 Unit = Literal["line", "paragraph", "file"]
@@ -53,7 +53,7 @@ class Documents:
         number = 0
         try:
             # Bad bytes are let through, to be found in their own line rather than somewhere in a buffer.
-            with path.open("rb") as self._file, as_text(self._file, "surrogateescape") as text:
+            with open_bytes(path) as self._file, as_text(self._file, "surrogateescape") as text:
                 for number, line in enumerate(iter(lambda: text.readline(_LONGEST + 2), ""), 1):
                     if len(line) > _LONGEST + 1:
                         raise _too_long(path, number, "line")

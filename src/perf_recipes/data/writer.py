@@ -1,6 +1,5 @@
 """Writes a `.bin` and `.idx` pair and its record, which appear only when whole."""
 
-import fcntl
 import os
 from array import array
 from collections.abc import Callable, Iterator
@@ -10,6 +9,7 @@ from pathlib import Path
 from perf_recipes.data import record
 from perf_recipes.data.index_file import HEADER, finish_index
 from perf_recipes.errors import ConfigError
+from perf_recipes.files.locks import try_lock
 
 Append = Callable[["array[int]", "array[int]"], None]
 
@@ -22,12 +22,9 @@ def writing(prefix: str, typecode: str, made_with: record.Record | None = None) 
     final_record, partial_record = Path(prefix + record.ENDING), Path(prefix + record.ENDING + ".partial")
     final_bin.parent.mkdir(parents=True, exist_ok=True)
     with partial_idx.open("ab") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ConfigError(f"Another process is writing {prefix}. Wait for it, or choose another --out.") from None
-        except OSError:  # Some cluster file systems have no locks.
-            pass
+        with suppress(OSError):  # Some cluster file systems have no locks.
+            if not try_lock(lock):
+                raise ConfigError(f"Another process is writing {prefix}. Wait for it, or choose another --out.")
         try:
             with partial_bin.open("wb") as tokens_file, partial_idx.open("w+b") as index:
 

@@ -1,16 +1,21 @@
 """Text, however it was saved."""
 
 import contextlib
-import importlib
 import io
 import json
-import lzma
-import sys
-import zlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
-_CODECS = {"gz": "gzip", "xz": "lzma", "zst": "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"}
+_DAMAGED = ("EOFError", "error", "IsalError", "LZMAError", "ZstdError")
+"""What xopen's decompressors raise, whichever are installed."""
+
+
+def open_bytes(path: str | os.PathLike[str]) -> io.BufferedReader:
+    """Without its name, so that `as_text` goes by the contents: a browser unpacks `run.log.gz` and keeps the name."""
+    file = io.FileIO(path)
+    file.name = ""
+    return io.BufferedReader(file)
 
 
 @contextlib.contextmanager
@@ -19,18 +24,17 @@ def as_text(stream: Any, errors: str) -> Iterator[io.TextIOWrapper]:
 
     A damaged archive raises `OSError`.
     """
-    import filetype  # a job's container needs it no more than a recipe does
+    from xopen import xopen  # a job's container needs it no more than a recipe does
 
-    faults: tuple[type[Exception], ...] = (EOFError, zlib.error, lzma.LZMAError)
-    if module := _CODECS.get(kind := filetype.guess_extension(stream.peek(64)[:64])):
-        codec = importlib.import_module(module)
-        stream, faults = codec.open(stream), (*faults, getattr(codec, "ZstdError", OSError))
     try:
-        marked = json.detect_encoding(stream.peek(4))  # these two names it gives only for a mark
-        text = io.TextIOWrapper(stream, marked if marked in ("utf-16", "utf-32") else "utf-8-sig", errors=errors)
+        plain: Any = xopen(stream, "rb", threads=0)
+        marked = json.detect_encoding(plain.peek(4))  # these two names it gives only for a mark
+        text = io.TextIOWrapper(plain, marked if marked in ("utf-16", "utf-32") else "utf-8-sig", errors=errors)
         try:
             yield text
         finally:
             text.detach()
-    except faults as error:
-        raise OSError(f"it is a damaged or truncated {kind.replace('gz', 'gzip')} file: {error}") from None
+    except Exception as error:
+        if type(error).__name__ in _DAMAGED:
+            raise OSError(f"it is a damaged or truncated archive: {error}") from None
+        raise

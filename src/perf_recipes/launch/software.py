@@ -105,7 +105,7 @@ def _staged(job: Job, stage: str, fills: bool) -> list[str]:
         "CPU architecture differs"
     )
     complaint = f'echo "error: $libraries is missing." {quote(f"{advice}.")} >&2; exit 2'
-    probe = "; ".join([_HAS_MEGATRON, "import hydra", *[_HAS_MUON] * uses_muon(job.cfg)])
+    probe = "; ".join([_HAS_MEGATRON, "import hydra, pynvml, xopen", *[_HAS_MUON] * uses_muon(job.cfg)])
     lines = [
         f'libraries={stage}/{staging.LIBRARIES}-$("$python" -c {quote(staging.PLATFORM)})',
         f'if [ ! -d "$libraries" ] && ! "$python" -c {quote(probe)} 2>/dev/null; then',
@@ -132,10 +132,12 @@ def _from_the_index(job: Job) -> list[str]:
         f"  {_PIP} --no-deps megatron-core=={MEGATRON}",
         "\"$python\" -c 'import hydra' 2>/dev/null ||",
         f"  {_PIP} {quote('hydra-core' + staging.REQUIREMENTS['hydra-core'])}",
+        "\"$python\" -c 'import pynvml' 2>/dev/null ||",
+        f"  {_PIP} nvidia-ml-py",
     ]
     if uses_muon(job.cfg):
         wanted = " ".join(quote(name + staging.REQUIREMENTS[name]) for name in (EMERGING_OPTIMIZERS, "absl-py"))
         lines += [f'"$python" -c {quote(_HAS_MUON)} 2>/dev/null ||', f"  {_PIP} --no-deps {wanted}"]
     if job.recipe_file or job.cfg.dataset.kind == "text":
-        lines += ["\"$python\" -c 'import filetype' 2>/dev/null ||", f"  {_PIP} filetype backports.zstd"]
+        lines += ["\"$python\" -c 'import xopen' 2>/dev/null ||", f"  {_PIP} xopen"]
     return lines

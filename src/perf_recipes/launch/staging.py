@@ -31,7 +31,8 @@ REQUIREMENTS = {
     "hydra-core": ">=1.3.2,<1.4",
     "omegaconf": ">=2.2,<2.4",
     "antlr4-python3-runtime": "==4.9.*",
-    "filetype": ">=1.2",
+    "nvidia-ml-py": ">=12",
+    "xopen": ">=2.1",
     "backports.zstd": ">=1.0",
 }
 """What a job imports, and an image with torch may lack."""

@@ -6,10 +6,9 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 from perf_recipes.errors import ConfigError
-from perf_recipes.files.opener import as_text
+from perf_recipes.files.opener import as_text, open_bytes
 
 Source = str | os.PathLike[str]
 """A path, or `-` for standard input."""
@@ -36,7 +35,7 @@ def read_lines(source: Source, *, longest: int = 1 << 16) -> Iterator[str]:
     name = source_name(source)
     try:
         with (
-            contextlib.nullcontext(sys.stdin.buffer) if source == "-" else Path(source).open("rb") as stream,
+            contextlib.nullcontext(sys.stdin.buffer) if source == "-" else open_bytes(source) as stream,
             as_text(stream, "replace") as text,
         ):
             yield from _split(text, name, longest)

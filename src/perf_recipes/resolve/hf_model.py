@@ -2,11 +2,9 @@
 
 import contextlib
 import functools
-import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.arithmetic import CP, EP, TP
@@ -21,12 +19,18 @@ _REVISION = "model.hf_model_revision"
 
 def read_architecture(source: str, revision: str | None) -> tuple[str, Values]:
     """The model's family, and the fields of the `model` section that it decides."""
-    document = _read(_config_file(source, revision))
+    path = _config_file(source, revision)
     with _naming(source):
+        document = hub.read_json(path)
         family, values = architecture(document)
         values |= {"max_position_embeddings": document.get("max_position_embeddings")}
         ConfigContainer().model.update(**values)  # only to check them
     return family, values | {"hf_model_id": source, "hf_model_revision": revision}
+
+
+def revision_of(cfg: ConfigContainer, source: str) -> str | None:
+    """`--hf-revision` is that of the architecture's model."""
+    return cfg.model.hf_model_revision if source == cfg.model.hf_model_id else None
 
 
 def take_architecture(resolution: Resolution, source: str) -> None:
@@ -72,17 +76,3 @@ def _download(repository: str, revision: str | None) -> Path:
             f"{_FLAG} {repository}: it has no config.json. Give a model in Transformers' format.", [_FLAG]
         )
     return path
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        document = json.loads(path.read_bytes())
-    except OSError as error:
-        raise ConfigError(
-            f"Cannot read {path}: {error.strerror}. Give {_FLAG} a model's directory or id.", [_FLAG]
-        ) from None
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{path} is not valid JSON: {error}.", [_FLAG]) from None
-    if not isinstance(document, dict):
-        raise ConfigError(f"{path} is not a model's config: it must be a JSON object.", [_FLAG])
-    return document

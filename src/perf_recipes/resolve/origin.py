@@ -3,10 +3,10 @@
 import sys
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
 from perf_recipes import catalog
 from perf_recipes.config.container import ENV_PREFIX, canonical_key
+from perf_recipes.config.edits import observer
 from perf_recipes.config.values import show
 from perf_recipes.resolve.environment import environment_rules
 from perf_recipes.resolve.resolution import Resolution
@@ -50,17 +50,15 @@ def _last_assignment(recipe: str, key: str) -> list[str]:
     """Run the recipe again, watching its assignments. The result is the call stack of the last one to `key`."""
     callers: list[str] = []
 
-    def watch(frame: FrameType, event: str, _: Any) -> None:
-        name, local = frame.f_code.co_qualname, frame.f_locals
-        if event == "return" and name == "ConfigContainer._store" and local["home"] == key:
-            callers[:] = _recipe_frames(frame)
+    def watch(assigned: str) -> None:
+        if assigned == key:
+            callers[:] = _recipe_frames(sys._getframe(1))
 
-    earlier = sys.getprofile()
-    sys.setprofile(watch)
+    earlier = observer.set(watch)
     try:
         catalog.load_recipe(recipe)
     finally:
-        sys.setprofile(earlier)
+        observer.reset(earlier)
     return callers
 
 

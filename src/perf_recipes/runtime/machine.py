@@ -4,15 +4,16 @@ CUDA reads its variables once, when it starts, so it must not start before the r
 """
 
 import contextlib
-import ctypes
 import importlib.metadata
 import importlib.util
 import os
-import re
 import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from packaging.version import InvalidVersion, Version
 
 NODE = "PERF_RECIPES_NODE"
 """The variable in which a pod is told its node's name."""
@@ -30,51 +31,39 @@ class InstalledGpu:
 
 
 @contextlib.contextmanager
-def _nvml() -> Iterator[ctypes.CDLL | None]:
-    """The driver's management library, or `None` where there is no working driver."""
-    try:
-        nvml = ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
-        nvml = None
-    if nvml is None or nvml.nvmlInit_v2() != 0:
-        yield None
-        return
-    try:
-        yield nvml
-    finally:
-        nvml.nvmlShutdown()
+def _nvml() -> Iterator[Any]:
+    """The driver's management library. Without a working driver, its first call ends the block."""
+    import pynvml
+
+    with contextlib.suppress(pynvml.NVMLError), contextlib.ExitStack() as ending:
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            ending.callback(pynvml.nvmlShutdown)
+        yield pynvml
 
 
 def first_gpu() -> InstalledGpu | None:
     """The first GPU that this process may use. A node's GPUs are taken to be alike."""
-    if not visible_gpus():
-        return None
     listed = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
-    handle, major, minor = ctypes.c_void_p(), ctypes.c_int(), ctypes.c_int()
-    name, driver = ctypes.create_string_buffer(96), ctypes.create_string_buffer(96)
-    with _nvml() as nvml:
-        if nvml is None or nvml.nvmlDeviceGetHandleByIndex_v2(
-            int(listed) if listed.isdecimal() else 0, ctypes.byref(handle)
-        ):
-            return None
-        nvml.nvmlDeviceGetCudaComputeCapability(handle, ctypes.byref(major), ctypes.byref(minor))
-        nvml.nvmlDeviceGetName(handle, name, len(name))
-        nvml.nvmlSystemGetDriverVersion(driver, len(driver))
-    return InstalledGpu(name.value.decode(), (major.value, minor.value), driver.value.decode())
+    if visible_gpus():
+        with _nvml() as nvml:
+            gpu = nvml.nvmlDeviceGetHandleByIndex(int(listed) if listed.isdecimal() else 0)
+            capability = nvml.nvmlDeviceGetCudaComputeCapability(gpu)
+            return InstalledGpu(nvml.nvmlDeviceGetName(gpu), capability, nvml.nvmlSystemGetDriverVersion())
+    return None
 
 
 def visible_gpus() -> int:
     """The number of CUDA devices that a process started from here would see."""
-    count = ctypes.c_uint(0)
+    count = 0
     with _nvml() as nvml:
-        if nvml:
-            nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
+        count = nvml.nvmlDeviceGetCount()
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is None:
-        return count.value
+        return count
     names = [name.strip() for name in listed.split(",")]
     usable = next((place for place, name in enumerate(names) if not name or name.startswith("-")), len(names))
-    return min(count.value, usable)  # CUDA stops at the first entry that names no device
+    return min(count, usable)  # CUDA stops at the first entry that names no device
 
 
 def node_name() -> str:
@@ -97,8 +86,10 @@ def version_of(distribution: str) -> str | None:
 
 def release(version: str) -> tuple[int, ...]:
     """The leading numbers of a version. Containers carry builds like "2.16.0.dev0+abc", which count as 2.16.0."""
-    numbers = re.match(r"[\d.]*", version)
-    return tuple(int(part) for part in (numbers[0] if numbers else "").split(".") if part)
+    try:
+        return Version(version).release
+    except InvalidVersion:
+        return ()
 
 
 def usable_cores() -> int:

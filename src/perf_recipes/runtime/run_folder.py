@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import datetime
-import fcntl
 import itertools
 import json
 import math
@@ -15,6 +14,7 @@ from typing import Any
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.errors import ConfigError
+from perf_recipes.files.locks import try_lock
 from perf_recipes.results.folder import CONFIG, ENVIRONMENT, FORMAT_VERSION, LOG, METRICS
 from perf_recipes.runtime.record import PeakMemory, StepRecord
 
@@ -39,18 +39,17 @@ def fault(folder: Path) -> str | None:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Keep other runs out. The lock ends with this process however that ends, so none is ever stale."""
+    """Keep other runs out."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / _LOCK).open("a+", encoding="utf-8") as lock:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            lock.seek(0)
-            raise ConfigError(
-                f"Another run is using {folder} ({lock.read().strip()}). Wait for that run to end, or choose another "
-                "directory.",
-                ["--out"],
-            ) from None
+            if not try_lock(lock):
+                lock.seek(0)
+                raise ConfigError(
+                    f"Another run is using {folder} ({lock.read().strip()}). Wait for that run to end, or choose "
+                    "another directory.",
+                    ["--out"],
+                )
         except OSError as error:  # Lustre without its flock option
             print(
                 f"warning: {folder} cannot be locked ({error.strerror}), so make sure that no other run uses it at "

@@ -14,12 +14,12 @@ from typing import Any
 
 from perf_recipes.checks import Problem, tokenizers
 from perf_recipes.config import ConfigContainer, load_config
-from perf_recipes.data.hub import is_id
+from perf_recipes.data import hub
 from perf_recipes.data.record import Vocabulary, local_vocabulary
 from perf_recipes.errors import ConfigError
+from perf_recipes.resolve.hf_model import revision_of
 from perf_recipes.resolve.tokens import data_record
 from perf_recipes.runtime.checkpoints import store
-from perf_recipes.runtime.hugging_face import hub
 from perf_recipes.runtime.hugging_face.description import describe
 from perf_recipes.runtime.hugging_face.tokenizer import SPECIAL_IDS, files_in, tokenizer_files
 
@@ -129,7 +129,7 @@ def problems(cfg: ConfigContainer, own: Path) -> Iterator[Problem]:
     resuming = parent is not None and (not source or parent not in store.under(Path(source)))
     if source and not parent:
         with contextlib.suppress(ConfigError):  # a model may have no tokenizer, and its other faults are found later
-            tokenizer_files(source, hub.revision_of(cfg, source))
+            tokenizer_files(source, revision_of(cfg, source))
     with contextlib.suppress(ConfigError):
         theirs = (of_checkpoint(parent) if parent else _of_pretrained_model(cfg)).tokenizer
         known = theirs.vocabulary if theirs else None
@@ -138,7 +138,7 @@ def problems(cfg: ConfigContainer, own: Path) -> Iterator[Problem]:
 
 def _of_pretrained_model(cfg: ConfigContainer) -> Lineage:
     source = cfg.checkpoint.pretrained_checkpoint
-    if not source or not (folder := hub.at_hand(source, revision := hub.revision_of(cfg, source))):
+    if not source or not (folder := hub.at_hand(source, revision := revision_of(cfg, source))):
         return Lineage()
     if not (document := _model_config(folder)):
         return Lineage()
@@ -149,21 +149,21 @@ def _of_pretrained_model(cfg: ConfigContainer) -> Lineage:
 
 def _named(cfg: ConfigContainer) -> Tokenizer | None:
     source = cfg.tokenizer.tokenizer_model if cfg.tokenizer.tokenizer_type == "HuggingFaceTokenizer" else None
-    return _tokenizer(source, hub.revision_of(cfg, source)) if source else None
+    return _tokenizer(source, revision_of(cfg, source)) if source else None
 
 
 def _tokenizer(source: str, revision: str | None = None) -> Tokenizer:
     """As much of it as this machine has."""
     folder, files = hub.at_hand(source, revision), {}
     ids = {key: value for key, value in _model_config(folder).items() if key in SPECIAL_IDS and value is not None}
-    if not is_id(source):
+    if not hub.is_id(source):
         with contextlib.suppress(ConfigError, OSError):
             files = _read(tokenizer_files(source))
     return Tokenizer(_absolute(source) or source, revision, None, ids, files)
 
 
 def _absolute(source: str | None) -> str | None:
-    return source if not source or is_id(source) else str(Path(source).expanduser().resolve())
+    return source if not source or hub.is_id(source) else str(Path(source).expanduser().resolve())
 
 
 def _model_config(folder: Path | None) -> dict[str, Any]:

@@ -7,9 +7,11 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from perf_recipes.config import ConfigContainer, padded_vocab_size
+from perf_recipes.data import hub
 from perf_recipes.errors import ConfigError
+from perf_recipes.resolve.hf_model import revision_of
 from perf_recipes.runtime import machine
-from perf_recipes.runtime.hugging_face import hub, tensor_files
+from perf_recipes.runtime.hugging_face import tensor_files
 from perf_recipes.runtime.hugging_face.description import differences
 from perf_recipes.runtime.hugging_face.links import Link, links, published_name
 from perf_recipes.runtime.hugging_face.tensor_files import TensorFiles
@@ -53,7 +55,7 @@ def _opened(cfg: ConfigContainer) -> tuple[TensorFiles, dict[str, list[Link]]]:
         raise ConfigError(
             "reading Hugging Face weights requires safetensors. Install this package with its [train] extra."
         )
-    revision = hub.revision_of(cfg, source)
+    revision = revision_of(cfg, source)
     document = hub.read_json(hub.fetch(source, ["config.json"], revision) / "config.json")
     if found := differences(cfg, document):
         raise ConfigError(

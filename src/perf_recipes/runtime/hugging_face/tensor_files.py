@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from perf_recipes.data.hub import read_json
 from perf_recipes.errors import ConfigError
-from perf_recipes.runtime.hugging_face.hub import read_json
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from perf_recipes.data import hub
 from perf_recipes.data.record import local_vocabulary
 from perf_recipes.errors import ConfigError
-from perf_recipes.runtime.hugging_face import hub
 
 WHOLE, SETTINGS = "tokenizer.json", "tokenizer_config.json"
 SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
