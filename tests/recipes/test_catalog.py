@@ -18,7 +18,7 @@ from perf_recipes.tuning import precision_of
 
 
 def test_the_catalogue_is_whole_and_short():
-    assert len(list_recipes()) == 336
+    assert len(list_recipes()) == 376
     root = Path(perf_recipes.__file__).parent
     sources = [path for family in root.glob("*/common.py") for path in family.parent.rglob("*.py")]
     assert sum(len(path.read_text().splitlines()) for path in [*sources, root / "tuning.py"]) < 5000
