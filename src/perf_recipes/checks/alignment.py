@@ -13,6 +13,8 @@ QUANTIZATION_ALIGNMENT = Rule("quantization-alignment", "impossible")
 def problems(spec: ModelSpec) -> Iterator[Problem]:
     """One for each key that is to blame. The experts' token counts are not here: Megatron-Core pads them."""
     model, found = spec.cfg.model, dict[str, tuple[int, int, str, Format]]()
+    if spec.cfg.target.backend == "portable":  # It pads each matrix with zeros.
+        return
     matrices = [(layer, one) for layer in spec.layers for one in layer.weights if one.format.is_quantized]
     for layer, matrix in matrices:
         for size, name, ranks in (matrix.outputs, matrix.inputs):

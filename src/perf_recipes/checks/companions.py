@@ -157,3 +157,5 @@ def companions(cfg: ConfigContainer) -> Iterator[Companion]:
     yield Companion(keys_of(optimizer="dsa_*"), "C" in layer_symbols(cfg), "C layers", ("model.hybrid_layer_pattern",))
     on_nvidia = cfg.target.backend != "portable"
     yield Companion(keys_of(model=_NVIDIA_KERNELS), on_nvidia, "--backend nvidia")
+    yield Companion(("target.quantize",), not on_nvidia, "--backend portable (the NVIDIA backend always quantizes)")
+    yield Companion(("target.quantize",), precision.fp8 or precision.fp4, "an FP8 or FP4 precision, such as -c fp8_mx")

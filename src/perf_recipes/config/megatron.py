@@ -55,6 +55,7 @@ def megatron_settings(cfg: ConfigContainer, section: Literal["model", "ddp", "op
             settings |= {"use_layer_wise_distributed_optimizer": True, "use_distributed_optimizer": False}
         else:
             del settings["layer_wise_param_layout"]  # Megatron-Core refuses any but its own default.
-    if section == "optimizer" and not (cfg.mixed_precision.fp8 or cfg.mixed_precision.fp4):
+    by_engine = (cfg.mixed_precision.fp8 or cfg.mixed_precision.fp4) and cfg.target.backend != "portable"
+    if section == "optimizer" and not by_engine:
         settings["fp8_recipe"] = None  # The optimizer takes any recipe to mean that weights are quantized.
     return settings

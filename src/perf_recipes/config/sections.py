@@ -29,6 +29,8 @@ class TargetConfig(Section):
     """Set when the model is a reduced stand-in: for one machine, or for fewer of the same GPUs."""
     mode: Literal["benchmark", "pretrain"] = "benchmark"
     """Whether the run is for its speed or for the model that it trains."""
+    quantize: bool = False
+    """Train the config's FP8 or FP4 precision on the portable backend too, which otherwise switches it off."""
 
 
 @dataclass(slots=True, kw_only=True)

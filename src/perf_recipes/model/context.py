@@ -12,6 +12,11 @@ def quant_exception(cfg: ConfigContainer, path: str) -> str | None:
     return next((name for glob, name in (cfg.model.quant_recipe or {}).items() if fnmatchcase(path, glob)), None)
 
 
+def excepted_format(cfg: ConfigContainer, path: str, usual: Format) -> Format:
+    """The format of a module in a quantized layer: `usual`, unless `model.quant_recipe` makes an exception of it."""
+    return {"mxfp8": MXFP8, "bf16": plain_format(cfg), None: usual}[quant_exception(cfg, path)]
+
+
 class Width(NamedTuple):
     """One side of a matrix."""
 
@@ -68,8 +73,7 @@ class Context:
         """A weight in this place's format, unless `model.quant_recipe` makes an exception of it."""
         found = self.format
         if self._exceptions:
-            name = quant_exception(self.cfg, f"{'mtp' if self.in_mtp else 'decoder'}.layers.0.{module}")
-            found = {"mxfp8": MXFP8, "bf16": self.plain, None: found}[name]
+            found = excepted_format(self.cfg, f"{'mtp' if self.in_mtp else 'decoder'}.layers.0.{module}", found)
         return Matrix(module, outputs, inputs, found, found if found == self._stored else self.plain, bias, experts)
 
     def is_graphed(self, *scopes: str) -> bool:

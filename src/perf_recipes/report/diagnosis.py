@@ -39,6 +39,12 @@ def labels(run: Run) -> Iterator[Finding]:
     if (cfg and cfg.target.backend == "portable") or "portable" in history.remarks:
         where = " on CPUs, so per GPU means per rank" if " on CPU" in history.remarks.get("portable", "") else ""
         yield Finding("portable_backend", f"Portable backend: PyTorch's kernels{where}.")
+    if "emulated" in (how := history.remarks.get("quantization", "")):
+        yield Finding(
+            "emulated_precision",
+            f"Emulated precision: {how.rpartition(': ')[2].strip()}. The loss shows the format's rounding; the speed "
+            "is not the format's.",
+        )
 
 
 def diagnose(run: Run, timing: Timing | None, rates: Rates) -> Iterator[Finding]:

@@ -46,6 +46,7 @@ _REMARKS = {
     "slow_rank": "warning: slow rank",
     "overflow": "warning: Paged stash: ",
     "portable": "portable backend on ",
+    "quantization": "quantized matmuls: ",
     "proxy": "proxy does not represent",
     "sockets": "Using network Socket",
     "socket_channel": "via NET/Socket",

@@ -184,6 +184,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--proxy", type=_proxy, metavar="local|N", help="shrink the recipe to this machine, or to N of its own GPUs")
     add("--nproc", type=_whole, metavar="N", help="ranks of a local proxy")
     add("--backend", choices=["nvidia", "portable"], help="Transformer Engine's kernels, or PyTorch's")
+    add("--quantize", action="store_true", help="train the recipe's FP8 or FP4 on the portable backend too")
 
     add = parser.add_argument_group("changing it", "Any key can be set too: model.hidden_size=1024").add_argument
     add("--config-file", "--config_file", metavar="FILE.yaml", help="some keys, by section; flags and overrides win")

@@ -1,17 +1,32 @@
 """What the portable backend does not have. An inherited value is switched off; one that the user set is refused."""
 
-NVIDIA_ONLY: dict[str, dict[str, object]] = {
-    "the portable backend does not quantize": {
+ONLY_IF_QUANTIZING: dict[str, dict[str, object]] = {
+    "the portable backend does not quantize without --quantize": {
         "mixed_precision.fp8": None,
-        "mixed_precision.fp8_param_gather": False,
-        "mixed_precision.fp8_dot_product_attention": False,
-        "mixed_precision.reuse_grad_buf_for_mxfp8_param_ag": False,
         "mixed_precision.fp4": None,
-        "mixed_precision.fp4_param_gather": False,
         "mixed_precision.first_last_layers_bf16": False,
         "model.fp8_output_proj": False,
         "model.quant_recipe": None,
+    },
+}
+"""Like `NVIDIA_ONLY`, unless `target.quantize` is on."""
+
+NVIDIA_ONLY: dict[str, dict[str, object]] = {
+    "the portable backend does not quantize the weights that it stores and gathers": {
+        "mixed_precision.fp8_param_gather": False,
+        "mixed_precision.reuse_grad_buf_for_mxfp8_param_ag": False,
+        "mixed_precision.fp4_param_gather": False,
+    },
+    "the portable backend does not quantize attention": {
+        "mixed_precision.fp8_dot_product_attention": False,
+        "model.fp8_multi_head_attention": False,
+    },
+    "the portable backend does not quantize by this setting": {
+        "model.fp8_recipe_attrs": None,
+        "model.fp4_recipe_attrs": None,
+        "model.cross_entropy_mxfp8_grad": False,
         "model.moe_router_padding_for_quantization": False,
+        "model.moe_router_padding_for_fp8": False,
     },
     "the portable backend has no CUDA graphs": {
         "model.cuda_graph_impl": "none",

@@ -148,11 +148,10 @@ def _tune_for_learning(resolution: Resolution) -> None:
 def _not_represented(recipe: ConfigContainer, proxy: ConfigContainer) -> str:
     missing = ["the recipe's speed, memory use and convergence", "Transformer Engine's kernels"]
     precision = recipe.mixed_precision
-    if precision.fp4 or precision.fp8:
+    if (precision.fp4 or precision.fp8) and not proxy.target.quantize:
         name = "NVFP4" if precision.fp4 else "MXFP8" if precision.fp8_recipe == "mxfp8" else "FP8"
-        missing.append(
-            f"its quantized precision ({name}; this trains in {'BF16' if proxy.mixed_precision.bf16 else 'FP32'})"
-        )
+        plain = "BF16" if proxy.mixed_precision.bf16 else "FP32"
+        missing.append(f"its quantized precision ({name}; this trains in {plain}) unless you add --quantize")
     if recipe.model.cuda_graph_impl != "none":
         missing.append("CUDA graphs")
     if recipe.model.num_moe_experts and recipe.model.moe_token_dispatcher_type == "flex":

@@ -147,6 +147,7 @@ def apply_flags(resolution: Resolution | ConfigContainer, args: argparse.Namespa
         ("--proxy", "target.proxy", "cluster" if isinstance(args.proxy, int) else args.proxy),
         ("--proxy", "target.num_gpus", args.proxy if isinstance(args.proxy, int) else None),
         ("--backend", "target.backend", args.backend),
+        ("--quantize", "target.quantize", getattr(args, "quantize", False) or None),
         ("--mode", "target.mode", args.mode),
         ("-en", "profiling.use_nsys_profiler", args.enable_nsys or None),
         ("--data", "dataset.kind", DATA_KINDS.get(args.data)),

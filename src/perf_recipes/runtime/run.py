@@ -91,6 +91,8 @@ def train(
             from perf_recipes.runtime.supervision import supervise
 
         log.event(f"{parameter_count(cfg):,} parameters; {backend.describe()}")
+        if quantization := backend.quantization():
+            log.quantization(quantization)
         records, finished = supervise(cfg, backend, stops, log, user)
         if finished:
             log.event(_closing_line(cfg, records))

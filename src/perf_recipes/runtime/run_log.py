@@ -135,6 +135,11 @@ class RunLog:
             self.event(f"NCCL: Using network {name} on {', '.join(names[:8])}{more}")
         self._add_to_environment("nccl_network", nodes)
 
+    def quantization(self, how: str) -> None:
+        """Whether the portable backend's quantized matmuls are native or emulated."""
+        self.event(f"quantized matmuls: {how}")
+        self._add_to_environment("quantization", how)
+
     def user_code(self, parts: Mapping[str, str]) -> None:
         """What the run uses that its config does not tell."""
         for part, words in parts.items():

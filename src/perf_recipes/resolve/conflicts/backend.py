@@ -12,7 +12,7 @@ from perf_recipes.resolve.conflicts.conflict import (
     Conflict,
     requires,
 )
-from perf_recipes.resolve.portable import NVIDIA_ONLY
+from perf_recipes.resolve.portable import NVIDIA_ONLY, ONLY_IF_QUANTIZING
 
 PORTABLE_BACKEND = Rule("portable-backend", "policy")
 
@@ -29,7 +29,7 @@ def conflicts(cfg: ConfigContainer) -> Iterator[Conflict]:
     if cfg.get(FSDP) and cfg.get(COMBINED):
         why = "the portable backend cannot run combined 1F1B under Megatron-FSDP"
         yield Conflict(rule, why, {COMBINED: False, FSDP: False})
-    for why, settings in NVIDIA_ONLY.items():
+    for why, settings in (NVIDIA_ONLY if cfg.target.quantize else ONLY_IF_QUANTIZING | NVIDIA_ONLY).items():
         for key, value in settings.items():
             if cfg.get(key) != value:
                 yield Conflict(rule, why, {key: value}, (_BACKEND,))

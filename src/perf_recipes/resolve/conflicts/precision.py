@@ -37,8 +37,9 @@ def conflicts(cfg: ConfigContainer) -> Iterator[Conflict]:
     """FP8 and FP4, and then what is built on them."""
     precision = cfg.mixed_precision
     mxfp8 = bool(precision.fp8) and precision.fp8_recipe == "mxfp8"
+    met = precision.bf16 or cfg.target.backend == "portable"  # whose quantizers take FP32 too
     for key in (FP8, FP4):
-        yield from requires(cfg, QUANTIZED_NEEDS_BF16, key, precision.bf16, "FP8 and FP4 training require BF16", BF16)
+        yield from requires(cfg, QUANTIZED_NEEDS_BF16, key, met, "FP8 and FP4 training require BF16", BF16)
     if mxfp8:  # Context-parallel ranks attend to half of their positions at a time, unless they trade them for heads.
         ranks, length = cfg.model.context_parallel_size, cfg.model.seq_length
         unit = 128 if ranks == 1 or cfg.get("model.cp_comm_type") == "a2a" else 256 * ranks

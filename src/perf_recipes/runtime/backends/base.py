@@ -50,6 +50,13 @@ class StepDuties:
     def close(self) -> None:
         """After that, while process groups still stand."""
 
+    def state(self) -> dict[str, torch.Tensor]:
+        """What a checkpoint keeps for this rank, and gives back to a run of the same layout."""
+        return {}
+
+    def restore(self, state: dict[str, torch.Tensor]) -> None:
+        """Take what `state` gave. That run may have had another precision."""
+
 
 class Backend(abc.ABC):
     """Supplies kernels and start-up duties. Megatron-Core objects are typed `Any`: it ships no types."""
@@ -64,6 +71,10 @@ class Backend(abc.ABC):
         else:
             device = torch.cuda.get_device_name(self.device)
         return f"{self.cfg.target.backend} backend on {device}; torch {torch.__version__}"
+
+    def quantization(self) -> str | None:
+        """Whether the precision is native or emulated, where the backend quantizes by itself."""
+        return None
 
     @abc.abstractmethod
     def active(self) -> contextlib.AbstractContextManager[None]:

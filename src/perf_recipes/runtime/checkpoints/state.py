@@ -39,7 +39,7 @@ def _entries(trainer: Trainer, module: Any) -> dict[str, Any]:
     """Transformer Engine's extra state holds something only under delayed scaling."""
     metadata = {"dp_cp_group": trainer.groups.dp_cp, "singleton_local_shards": False}
     precision = trainer.cfg.mixed_precision
-    delayed = precision.fp8 and precision.fp8_recipe == "delayed"
+    delayed = precision.fp8 and precision.fp8_recipe == "delayed" and trainer.cfg.target.backend != "portable"
     return {k: v for k, v in module.sharded_state_dict(metadata=metadata).items() if delayed or "_extra_state" not in k}
 
 
@@ -57,7 +57,7 @@ def to_save(trainer: Trainer) -> dict[str, Any]:
     else:
         state = weights(trainer)
         state["optimizer"] = OptimizerState(trainer.optimizer, trainer.model, state).to_save()
-    return {**state, "rng": _for_this_rank(_generators(trainer.backend.device))}
+    return {**state, "rng": _for_this_rank(_generators(trainer.backend.device) | {"backend": trainer.duties.state()})}
 
 
 def load(trainer: Trainer, path: Path, manifest: Manifest) -> None:
@@ -73,6 +73,7 @@ def load(trainer: Trainer, path: Path, manifest: Manifest) -> None:
         optimizer.restore(loaded.get("optimizer", {}), manifest.updates)
     if "rng" in loaded:
         _set_generators(loaded["rng"], trainer.backend.device)
+        trainer.duties.restore(loaded["rng"].get("backend", {}))
 
 
 def load_weights(trainer: Trainer, path: Path) -> None:

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
-from perf_recipes.runtime.backends.base import Backend
+from perf_recipes.model.precision import matmul_format
+from perf_recipes.runtime.backends.base import Backend, StepDuties, TrainingParts
 from perf_recipes.runtime.backends.portable import specs
 from perf_recipes.runtime.backends.portable.allocator import keep_freed_memory
 from perf_recipes.runtime.backends.portable.fusion import can_compile
+from perf_recipes.runtime.backends.portable.quantization import modules
 from perf_recipes.runtime.patches import kernels, no_cuda, no_engine
 from perf_recipes.runtime.patches.patch import applied
 
@@ -33,7 +35,15 @@ class PortableBackend(Backend):
         return self.device.type == "cuda" and can_compile()
 
     def model_settings(self) -> dict[str, Any]:
-        return {"transformer_impl": "local", "gdn_kernel_backend": "torch"}
+        # Megatron-Core quantizes only through Transformer Engine, so it is told of no format.
+        unquantized = {"fp8": None, "fp4": None, "fp8_output_proj": False, "first_last_layers_bf16": False}
+        return {"transformer_impl": "local", "gdn_kernel_backend": "torch", **unquantized}
+
+    def quantization(self) -> str | None:
+        return modules.describe(self.cfg, self.device) if matmul_format(self.cfg).is_quantized else None
+
+    def step_duties(self, parts: TrainingParts) -> StepDuties:
+        return modules.Quantization(self.cfg, parts, self.device) if self.quantization() else StepDuties()
 
     def gpt_specs(self, config: Any, vp_stage: int | None) -> tuple[Any, Any]:
         decoder = specs.gpt_spec(config, vp_stage)

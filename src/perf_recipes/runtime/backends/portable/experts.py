@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from perf_recipes.runtime.backends.portable.activation import expert_activation
 from perf_recipes.runtime.backends.portable.grouped_matmul import grouped_linear
 from perf_recipes.runtime.backends.portable.parameters import initial_device, training_device
+from perf_recipes.runtime.backends.portable.quantization.matmuls import QuantizedLinear, quantized_grouped_linear
 
 type _Offsets = tuple[tuple[int, int, int], ...]
 
@@ -28,6 +29,8 @@ class ExpertLinear(nn.Module):
         split_axis: The axis of one expert's matrix that expert tensor parallelism divides.
         gated: The outputs are a gate half and an up half, each divided on its own.
     """
+
+    quantized: QuantizedLinear | None = None
 
     def __init__(
         self,
@@ -60,7 +63,10 @@ class ExpertLinear(nn.Module):
 
     def forward(self, x: Tensor, counts: list[int], bias_weights: Tensor | None = None) -> Tensor:
         """``bias_weights`` has a factor for each row's bias, to match an input that has been weighted already."""
-        y = grouped_linear(x, self.weight, counts)
+        if self.quantized:
+            y = quantized_grouped_linear(x, self.weight, counts, self.quantized)
+        else:
+            y = grouped_linear(x, self.weight, counts)
         if self.bias is None:
             return y
         biases = torch.cat([bias.expand(count, -1) for bias, count in zip(self.bias, counts, strict=True)])

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from perf_recipes.runtime.backends.portable.matmul import add_product, gradient_buffer, product
 from perf_recipes.runtime.backends.portable.parameters import initial_device, replicated
+from perf_recipes.runtime.backends.portable.quantization.matmuls import Products, QuantizedLinear
 
 
 def _rows(tensor: Tensor) -> Tensor:
@@ -33,20 +34,22 @@ class _Linear(torch.autograd.Function):
         sequence_group: dist.ProcessGroup | None,
         reduce_group: dist.ProcessGroup | None,
         dtype: torch.dtype,
+        quantized: QuantizedLinear | None,
     ) -> Tensor:
         ctx.save_for_backward(x)  # the shard only: gathering it again is what makes sequence parallelism save memory
         ctx.weight, ctx.sequence_group, ctx.reduce_group = weight, sequence_group, reduce_group
         if sequence_group is not None:
             x, gathering = _start_gather(x, sequence_group)
             gathering.wait()
-        return product(x, weight.T, dtype)
+        ctx.products = products = Products(quantized, x, weight) if quantized else None
+        return products.output(x, dtype) if products else product(x, weight.T, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), weight = ctx.saved_tensors, ctx.weight
+        (x,), weight, products = ctx.saved_tensors, ctx.weight, ctx.products
         grad_y = grad_y.to(x.dtype).contiguous()
         whole_x, gathering = (x, None) if ctx.sequence_group is None else _start_gather(x, ctx.sequence_group)
-        grad_x = partial_grad_x = product(grad_y, weight, x.dtype)
+        grad_x = partial_grad_x = products.input_gradient(grad_y) if products else product(grad_y, weight, x.dtype)
 
         reducing = None
         if gathering is not None:
@@ -59,10 +62,13 @@ class _Linear(torch.autograd.Function):
         grad_weight = None
         if ctx.needs_input_grad[1]:
             total, grad_weight = gradient_buffer(weight)
-            add_product(total, _rows(grad_y).T, _rows(whole_x))
+            if products:
+                products.add_weight_gradient(total, whole_x)
+            else:
+                add_product(total, _rows(grad_y).T, _rows(whole_x))
         if reducing is not None:
             reducing.wait()
-        return grad_x, grad_weight, None, None, None
+        return grad_x, grad_weight, None, None, None, None
 
 
 def linear(
@@ -73,6 +79,7 @@ def linear(
     sequence_group: dist.ProcessGroup | None = None,
     reduce_group: dist.ProcessGroup | None = None,
     dtype: torch.dtype | None = None,
+    quantized: QuantizedLinear | None = None,
 ) -> Tensor:
     """``x @ weight.T + bias``.
 
@@ -80,8 +87,9 @@ def linear(
         sequence_group: The ranks that each hold a slice of the first dimension of ``x``.
         reduce_group: The ranks that each hold all of ``x``, and over which its gradient is summed.
         dtype: The result's, if not that of ``x``.
+        quantized: The module's quantizers. They see the gathered ``x``, so a tensor's scale is the same on all ranks.
     """
-    y: Tensor = _Linear.apply(x, weight, sequence_group, reduce_group, dtype or x.dtype)
+    y: Tensor = _Linear.apply(x, weight, sequence_group, reduce_group, dtype or x.dtype, quantized)
     return y if bias is None else y + bias
 
 
@@ -112,11 +120,14 @@ def parallel_linear(
         sequence_group=tp_group if sequence_parallel else None,
         reduce_group=tp_group if allreduce_dgrad else None,
         dtype=output_dtype,
+        quantized=vars(layer).get("quantized"),
     )
 
 
 class ReplicatedLinear(nn.Module):
     """A linear that every tensor-parallel rank holds whole: the down projections of latent attention and latent MoE."""
+
+    quantized: QuantizedLinear | None = None
 
     def __init__(
         self,
@@ -139,7 +150,7 @@ class ReplicatedLinear(nn.Module):
         self.bias = replicated(weight.new_zeros(output_size), config) if bias else None
 
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
-        return linear(x, self.weight, self.bias), None
+        return linear(x, self.weight, self.bias, quantized=self.quantized), None
 
     def backward_dw(self) -> None:
         """Nothing is left to do: weight gradients are never delayed."""
