@@ -38,6 +38,7 @@ def train_one_rank(folder, words):
             "loss": statistics.fmean(record.loss for record in records[-LAST_STEPS:]),
             "step_s": statistics.median(record.step_s for record in records),
             "cpu_s": statistics.median(after - before for before, after in itertools.pairwise(clock.readings)),
+            "curve": [statistics.fmean(one.loss for one in part) for part in itertools.batched(records, LAST_STEPS)],
         }
         (folder / "figures.json").write_text(json.dumps(figures))
 
@@ -69,11 +70,12 @@ def main():
     rows = {}
     for precision in ("bf16", *args.precisions):
         row = rows[precision] = measure(precision, args.steps, overrides)
-        row |= {f"{key}_ratio": row[key] / rows["bf16"][key] for key in list(row)}
+        row |= {f"{key}_ratio": row[key] / rows["bf16"][key] for key in ("loss", "step_s", "cpu_s")}
         if not args.json:
             print(
                 f"{precision:6} loss {row['loss']:.4f} ({row['loss_ratio'] - 1:+.2%})   step {row['step_s']:.3f} s "
-                f"({row['step_s_ratio']:.2f}x)   CPU time {row['cpu_s']:.3f} s ({row['cpu_s_ratio']:.2f}x)",
+                f"({row['step_s_ratio']:.2f}x)   CPU time {row['cpu_s']:.3f} s ({row['cpu_s_ratio']:.2f}x)\n"
+                f"       by {LAST_STEPS} steps: {' '.join(f'{loss:.3f}' for loss in row['curve'])}",
                 flush=True,
             )
     if args.json:

@@ -12,9 +12,13 @@ from perf_recipes import catalog
 from perf_recipes.cli.fabric import add_min_busbw
 from perf_recipes.errors import ConfigError
 from perf_recipes.fabric import check_logs
-from perf_recipes.pages import check_destination, write_page
-from perf_recipes.report import Job, report, to_html, to_text
+from perf_recipes.pages import check_destination, head, write_page
+from perf_recipes.report import Job, read_profile, report, to_html, to_text
 from perf_recipes.report.inputs import folder_of
+from perf_recipes.report.profiles import display
+from perf_recipes.report.profiles.trace import is_trace
+from perf_recipes.report.reporting import FORMAT_VERSION
+from perf_recipes.report.wording import letter
 from perf_recipes.resolve import add_flags, resolve
 from perf_recipes.resolve.flags import Parser
 from perf_recipes.thresholds import parse_thresholds
@@ -29,7 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s LOG_OR_DIR... [options] [--recipe RECIPE [flags] [overrides]]"
     add = parser.add_argument
     add(
-        "sources", nargs="*", metavar="LOG_OR_DIR", help="run directories, logs or directories of them, or - for a pipe"
+        "sources",
+        nargs="*",
+        metavar="LOG_OR_DIR",
+        help="run directories, logs or directories of them, or - for a pipe; or only traces of PyTorch's profiler",
     )
     add("--one-job", action="store_true", help="treat all logs as one job, such as the logs of its pods or restarts")
     add(
@@ -77,6 +84,8 @@ def main(args: argparse.Namespace) -> int:
     inputs = [*sources, *filter(None, [args.baseline])]
     if args.html:
         check_destination(Path(args.html))
+    if sources and all(map(is_trace, sources)):
+        return _traces(args)
     if args.min_busbw and not args.fabric:
         raise ConfigError("--min-busbw requires nccl-tests output. Add --fabric LOG.", ["--min-busbw"])
     job = _job(args, inputs)
@@ -97,6 +106,23 @@ def main(args: argparse.Namespace) -> int:
     if args.html and not args.json:
         print(f"The HTML report is {args.html}.")
     return result.result.exit_status
+
+
+def _traces(args: argparse.Namespace) -> int:
+    """A trace alone has no verdict."""
+    add_arguments(blank := Parser(add_help=False))
+    others = [action for action in blank._actions if action.dest not in ("sources", "json", "html")]
+    if unused := [*(action.option_strings[0] for action in others if _is_given(args, action)), *args.overrides]:
+        raise ConfigError(f"{unused[0]} does not apply to a trace. Remove it, or name the run's directory.")
+    profiles = [read_profile(source) for source in args.sources]
+    columns = [display.Column(letter(index), profile) for index, profile in enumerate(profiles)]
+    if args.html:
+        write_page(Path(args.html), f"{head(display.TITLE)}{display.section(columns)}</body></html>\n")
+    document = {"version": FORMAT_VERSION, "profiles": [profile.to_json() for profile in profiles]}
+    print(json.dumps(document, indent=2) if args.json else "\n".join(display.lines(columns)))
+    if args.html and not args.json:
+        print(f"The HTML report is {args.html}.")
+    return 0
 
 
 def _is_given(args: argparse.Namespace, flag: argparse.Action) -> bool:

@@ -19,6 +19,8 @@ class Expectation:
     caveats: tuple[str, ...] = ()
     peak_allocated_gib: float | None = None
     peak_reserved_gib: float | None = None
+    parts_s: dict[str, float] | None = None
+    """On the GPU that the config names, even if the run was on another."""
 
 
 def expect(run: Run, measured_s: float | None) -> Expectation:
@@ -38,6 +40,6 @@ def expect(run: Run, measured_s: float | None) -> Expectation:
         return Expectation(why_not or "the config does not pass `perf-recipes check`")
     peaks = found.memory.peak_allocated_gib, found.memory.peak_reserved_gib
     if why_not:
-        return Expectation(why_not, None, None, None, (), *peaks)
+        return Expectation(why_not, None, None, None, (), *peaks, found.parts_s)
     ratio = measured_s / found.step_s if measured_s else None
-    return Expectation(None, found.step_s, found.step_range_s, ratio, found.time_caveats, *peaks)
+    return Expectation(None, found.step_s, found.step_range_s, ratio, found.time_caveats, *peaks, found.parts_s)

@@ -15,6 +15,7 @@ from perf_recipes.errors import ConfigError
 from perf_recipes.logs import source_name
 from perf_recipes.logs.lines import Source
 from perf_recipes.report.history import SIZES, Attempt, History
+from perf_recipes.report.profiles.trace import is_trace
 from perf_recipes.report.reading import NoTrainingError, read_history
 from perf_recipes.results.folder import CONFIG, LOG, METRICS, RunFolder, Stretch
 from perf_recipes.results.timing import Point, warm_up_steps
@@ -48,6 +49,7 @@ class Run:
     """The kept steps of each launch, as finely as they are known."""
     config: ConfigContainer | None
     is_folder: bool = False
+    folder: Path | None = None
     gpu: GpuName | None = None
     num_gpus: int | None = None
     global_batch_size: int | None = None
@@ -133,6 +135,11 @@ def _are_parts(runs: Sequence[Run]) -> bool:
 
 def load_run(sources: Sequence[Source], job: Job, ignore: Sequence[str] = ()) -> Run:
     """One job: a run folder, or logs and folders of them."""
+    if trace := next(filter(is_trace, sources), None):
+        raise ConfigError(
+            f"{trace} is a profiler's trace, which has no verdict. Give `report` traces alone or, in Python, use "
+            "read_profile."
+        )
     paths = [path for source in sources if (path := folder_of(source))]
     if paths and len(sources) > 1:
         raise ConfigError(
@@ -166,6 +173,7 @@ def load_run(sources: Sequence[Source], job: Job, ignore: Sequence[str] = ()) ->
     run.seq_length = history.whole("seq_length") or run.seq_length
     run.global_batch_size = history.whole("global_batch_size") or run.global_batch_size
     if folder:
+        run.folder = folder.path
         _add_environment(run, folder)
         run.series = _finer(run, folder) or run.series
     run.since = max(run.since, _last_other_batch(run.series))

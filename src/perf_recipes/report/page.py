@@ -7,9 +7,18 @@ from perf_recipes.config.values import show
 from perf_recipes.fabric.display import logs_text
 from perf_recipes.pages import bullets, check_plotting, figure, head, table, tag
 from perf_recipes.report import wording
+from perf_recipes.report.profiles import display
 from perf_recipes.report.reporting import Report
 from perf_recipes.report.run_report import RunReport
-from perf_recipes.report.text import MOST_COLUMNS, differences, grouped, headline, in_rows, side_by_side
+from perf_recipes.report.text import (
+    MOST_COLUMNS,
+    differences,
+    grouped,
+    headline,
+    in_rows,
+    profile_columns,
+    side_by_side,
+)
 
 _MOST_ON_TOP = 8
 _METHOD = (
@@ -48,6 +57,8 @@ def _parts(report: Report) -> Iterator[str]:
     for title, svg, wide in plots(report.runs):
         yield figure(title, svg, wide=wide)
     yield "</div>"
+    if columns := profile_columns(report):
+        yield display.section(columns)
     if report.differences:
         changed, more = differences(report)
         rows = [[key, *([grouped(values)] if many else map(show, values))] for key, values in changed.items()]

@@ -13,6 +13,8 @@ from perf_recipes.report.expectation import Expectation, expect
 from perf_recipes.report.goodput import TimeSpent, time_spent, time_to_first_step
 from perf_recipes.report.inputs import Run
 from perf_recipes.report.judging import Reason
+from perf_recipes.report.profiles.breakdown import Profile
+from perf_recipes.report.profiles.of_run import profiles_of
 from perf_recipes.report.rates import Rates, rates_of
 from perf_recipes.report.regression import Change
 from perf_recipes.results.timing import Timing, mean_s, measure, steps_in
@@ -35,6 +37,7 @@ class RunReport:
     reasons: list[Reason] = field(default_factory=list)
     is_baseline: bool = False
     change: Change | None = None
+    profiles: list[Profile] = field(default_factory=list)
 
     @property
     def result(self) -> Verdict:
@@ -104,6 +107,7 @@ class RunReport:
             "findings": [finding._asdict() for finding in self.findings],
             "comparison": asdict(self.comparison),
             "predicted": asdict(self.expectation),
+            "profiles": [profile.to_json() for profile in self.profiles],
             "is_baseline": self.is_baseline,
             "against_baseline": self.change and asdict(self.change) | {"regressed": self.change.regressed},
         }
@@ -118,6 +122,11 @@ def report_on(run: Run, thresholds: Mapping[str, str]) -> RunReport:
         findings.insert(0, Finding("slow", f"Throughput is {1 - comparison.ratio:.0%} below the published result."))
     expectation = expect(run, timing.step_s if timing else None)
     report = RunReport(run, timing, rates, spent, comparison, expectation, list(diagnosis.labels(run)), findings)
+    for found in profiles_of(run):
+        if isinstance(found, Profile):
+            report.profiles.append(found)
+        else:
+            findings.append(found)
     average = mean_s(timing.after_warm_up) if timing else None
     with_stalls = timing.step_s / average if timing and average else 0
     speeds = {keys.TFLOPS: rates.tflops, keys.TOKENS: rates.tokens_per_s, keys.PUBLISHED: comparison.ratio}

@@ -6,6 +6,7 @@ from itertools import takewhile
 from perf_recipes.config.values import show
 from perf_recipes.fabric.display import logs_text
 from perf_recipes.report import wording
+from perf_recipes.report.profiles import display
 from perf_recipes.report.reporting import Report
 from perf_recipes.terminal import table, wrap
 
@@ -39,12 +40,25 @@ def _lines(report: Report) -> Iterator[str]:
             rows = [[key, *cut_to(32, values)] for key, values in changed.items()]
             yield from table(side_by_side(report) + rows)
         yield from [*more, ""]
+    if columns := profile_columns(report):
+        yield from [*display.lines(columns), ""]
     if report.fabric:
         yield "Fabric"
         yield from (f"  {line}" for line in logs_text(report.fabric))
         yield ""
     yield f"{report.result}: {headline(report)}"
     yield from (f"- {reason}" for reason in report.reasons)
+
+
+def profile_columns(report: Report) -> list[display.Column]:
+    """Each profiled rank of one run, or the first of each of several."""
+    columns, several = [], len(report.runs) > 1
+    for index, run in enumerate(report.runs):
+        gpu = run.run.config.target.gpu if run.run.config else None
+        for place, profile in enumerate(run.profiles[:1] if several else run.profiles):
+            heading = wording.letter(index) if several else f"rank {profile.rank}"
+            columns.append(display.Column(heading, profile, None if place else run.expectation.parts_s, gpu))
+    return columns
 
 
 def side_by_side(report: Report) -> list[list[str]]:

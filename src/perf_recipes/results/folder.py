@@ -18,6 +18,7 @@ from perf_recipes.logs import read_lines
 from perf_recipes.results.timing import Point
 
 CONFIG, LOG, METRICS, ENVIRONMENT = "config.yaml", "train.log", "metrics.jsonl", "environment.json"
+PROFILES, TRACE_SUFFIX = "profiles", ".pt.trace.json.gz"
 FORMAT_VERSION = 1
 """Of the metrics and of `environment.json`."""
 NO_EFFECT_ON_SPEED = (

@@ -15,7 +15,7 @@ from typing import Any
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.errors import ConfigError
-from perf_recipes.results.folder import CONFIG, ENVIRONMENT, FORMAT_VERSION, LOG, METRICS
+from perf_recipes.results.folder import CONFIG, ENVIRONMENT, FORMAT_VERSION, LOG, METRICS, PROFILES
 from perf_recipes.runtime.record import PeakMemory, StepRecord
 
 _LOCK = ".lock"
@@ -90,7 +90,7 @@ def cut_metrics(folder: Path, steps: int) -> None:
 def make_room(folder: Path) -> Path | None:
     """Make the folder. The files of an earlier run in it move to `earlier/N`, which is returned."""
     folder.mkdir(parents=True, exist_ok=True)
-    earlier = [folder / name for name in (CONFIG, LOG, METRICS, ENVIRONMENT) if (folder / name).exists()]
+    earlier = [folder / name for name in (CONFIG, LOG, METRICS, ENVIRONMENT, PROFILES) if (folder / name).exists()]
     if not earlier:
         return None
     archive = next(path for n in itertools.count(1) if not (path := folder / "earlier" / str(n)).exists())

@@ -74,7 +74,7 @@ def _take_steps(
     )
     with (
         contextlib.closing(stragglers),
-        watching(cfg, trainer.backend.ranks, log.folder, trainer.steps_done) as watcher,
+        watching(cfg, trainer.backend.ranks, log.folder, trainer.steps_done, trainer) as watcher,
     ):
         watcher.before_step(trainer.steps_done + 1)
         for record in trainer.steps(stops):

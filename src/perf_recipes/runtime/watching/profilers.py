@@ -6,12 +6,16 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from perf_recipes.config import ConfigContainer
+from perf_recipes.results import marks
+from perf_recipes.results.folder import PROFILES, TRACE_SUFFIX
 from perf_recipes.runtime.ranks import Ranks
 
-PROFILES = "profiles"
+if TYPE_CHECKING:
+    from perf_recipes.runtime.trainer import Trainer
+
 _KINETO_LEVEL = "KINETO_LOG_LEVEL"
 _MEMORY_EVENTS = 100_000  # the newest allocations and frees that a snapshot holds
 
@@ -31,7 +35,7 @@ class Window:
             while self._waiting:
                 self._running.enter_context(self._waiting.pop(0)())
             for marker in self._markers:
-                self._marks.enter_context(marker(f"step {step}"))
+                self._marks.enter_context(marker(f"{marks.STEP}{step}"))
 
     def after_step(self, step: int) -> None:
         if step in self._steps:
@@ -46,7 +50,7 @@ class Window:
 
 
 @contextlib.contextmanager
-def profiling(cfg: ConfigContainer, ranks: Ranks, folder: Path) -> Iterator[Window]:
+def profiling(cfg: ConfigContainer, ranks: Ranks, folder: Path, trainer: "Trainer | None") -> Iterator[Window]:
     """This rank's window. As in Megatron, it opens once `profile_step_start` steps are done."""
     wanted = cfg.profiling
     profilers: list[_Profiler] = []
@@ -57,7 +61,11 @@ def profiling(cfg: ConfigContainer, ranks: Ranks, folder: Path) -> Iterator[Wind
     import torch
 
     if wanted.use_pytorch_profiler:
-        profilers.append(functools.partial(_trace, folder / PROFILES / f"rank{ranks.rank}.pt.trace.json.gz"))
+        profilers.append(functools.partial(_trace, folder / PROFILES / f"rank{ranks.rank}{TRACE_SUFFIX}"))
+        if trainer:
+            from perf_recipes.runtime.watching.marking import marked
+
+            profilers.append(functools.partial(marked, trainer))
         markers.append(torch.profiler.record_function)
     if wanted.use_nsys_profiler:
         profilers.append(_nsight)

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from perf_recipes.checks import Problem
 from perf_recipes.config import ConfigContainer
@@ -11,6 +12,9 @@ from perf_recipes.runtime.preflight import device_kind
 from perf_recipes.runtime.ranks import Ranks
 from perf_recipes.runtime.record import StepRecord
 from perf_recipes.runtime.watching import dashboards, profilers
+
+if TYPE_CHECKING:
+    from perf_recipes.runtime.trainer import Trainer
 
 _LIBRARIES = {
     "logger.tensorboard_dir": "tensorboard",
@@ -41,7 +45,9 @@ class Watch:
 
 
 @contextlib.contextmanager
-def watching(cfg: ConfigContainer, ranks: Ranks, folder: Path, steps_done: int) -> Iterator[Watch]:
+def watching(
+    cfg: ConfigContainer, ranks: Ranks, folder: Path, steps_done: int, trainer: "Trainer | None" = None
+) -> Iterator[Watch]:
     """Open what the config asks for. What the dashboards hold for steps after `steps_done` is replaced."""
     with contextlib.ExitStack() as stack:
         boards = []
@@ -51,7 +57,7 @@ def watching(cfg: ConfigContainer, ranks: Ranks, folder: Path, steps_done: int) 
             boards.append(stack.enter_context(dashboards.weights_and_biases(cfg, folder, steps_done)))
         if ranks.is_first and cfg.logger.mlflow_experiment:
             boards.append(stack.enter_context(dashboards.mlflow_run(cfg, folder, steps_done)))
-        yield Watch(cfg, boards, stack.enter_context(profilers.profiling(cfg, ranks, folder)))
+        yield Watch(cfg, boards, stack.enter_context(profilers.profiling(cfg, ranks, folder, trainer)))
 
 
 def watching_problems(cfg: ConfigContainer, ranks: Ranks, folder: Path) -> Iterator[Problem]:

@@ -1,11 +1,13 @@
 """A linear's three matmuls on quantized operands, for a dense weight or a stack of experts' weights."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from perf_recipes.results import marks
 from perf_recipes.runtime.backends.portable.matmul import gradient_buffer
 from perf_recipes.runtime.backends.portable.quantization import native
 from perf_recipes.runtime.backends.portable.quantization.blocks import Along, Blocking
@@ -29,11 +31,15 @@ class _Operand:
         self._ready: dict[Along, Any] = {}
 
     def prepare(self, rows: Tensor, *directions: Along) -> None:
-        blocks = None
+        if all(along in self._ready for along in directions):
+            return
+        profiling = torch.autograd.profiler._is_profiler_enabled
+        with torch.profiler.record_function(marks.QUANTIZE) if profiling else contextlib.nullcontext():
+            self._quantize(rows, directions[:1] if self.quantizer.is_symmetric else directions)
+
+    def _quantize(self, rows: Tensor, directions: tuple[Along, ...]) -> None:
+        blocks = self.blocking.cut(rows)
         for along in directions:
-            if along in self._ready:
-                continue
-            blocks = self.blocking.cut(rows) if blocks is None else blocks
             quantized = self.quantizer(blocks, self.blocking, along, rows.dtype)
             served = tuple(Along) if self.quantizer.is_symmetric else (along,)
             if self.is_native:

@@ -23,6 +23,7 @@ class Packed(NamedTuple):
 
 def _two_in_a_byte(values: Tensor) -> Tensor:
     """E2M1's codes count up through 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and a fourth bit is the sign."""
+    values = F.pad(values, (0, -values.shape[1] % 32))  # the kernel takes rows of whole 16 bytes
     size = values.abs()
     codes = torch.where(size <= 2, 2 * size, (size + 2).clamp_(max=7)).add_(values < 0, alpha=8).to(torch.uint8)
     return (codes[:, ::2] | codes[:, 1::2] << 4).contiguous().view(E2M1.dtype)

@@ -1,0 +1,1 @@
+"""Where a step's time went, from the traces of PyTorch's profiler."""
