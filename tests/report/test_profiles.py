@@ -189,10 +189,15 @@ def runs(tmp_path_factory):
     return folder / "plain", folder / "slowed"
 
 
-def test_a_delay_is_found_in_its_module_and_the_parts_add_up(runs):
+@pytest.mark.sweep
+def test_the_parts_add_up_to_the_logged_step(runs):
+    assert report(runs[1]).runs[0].profiles[0].adds_up
+
+
+def test_a_delay_is_found_in_its_module(runs):
     result = report(runs)
     plain, slowed = (one["profiles"][0] for one in result.to_json()["runs"])
-    assert slowed["logged_step_s"] == metrics(runs[1])[1]["step_s"] and slowed["adds_up"]
+    assert slowed["logged_step_s"] == metrics(runs[1])[1]["step_s"]
     assert next(iter(slowed["modules_s"])) == SLOWED
     assert min(slowed["modules_s"][SLOWED].values()) >= DELAY_S and slowed["parts_s"]["experts"] >= 2 * DELAY_S
     assert all(plain["parts_s"][part] > 0 for part in ("matmuls", "experts", "attention", "optimizer", "idle"))
@@ -259,7 +264,8 @@ def test_marks_add_no_operator_and_are_gone_afterwards(settings):
     [
         "deepseek_v3_pretrain_4gpu_vrnvl72_fp8mx_proxy --num_layers 2",
         "qwen3_30b_a3b_pretrain_8gpu_gb300_bf16 --num_layers 2 --moe_a2a_overlap true --cuda_graph_impl none",
-        "llama3_8b_pretrain_8gpu_gb300_fp8cs --num_layers 2 --cuda_graph_impl transformer_engine --cuda_graph_scope mlp",
+        "llama3_8b_pretrain_8gpu_gb300_fp8cs --num_layers 2 --cuda_graph_impl transformer_engine "
+        "--cuda_graph_scope mlp",
     ],
 )
 def test_marks_do_not_change_the_work_of_the_nvidia_backend(line):

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.results import marks
-from perf_recipes.results.folder import PROFILES, TRACE_SUFFIX
+from perf_recipes.results.folder import PROFILES as PROFILES
+from perf_recipes.results.folder import TRACE_SUFFIX
 from perf_recipes.runtime.ranks import Ranks
 
 if TYPE_CHECKING:

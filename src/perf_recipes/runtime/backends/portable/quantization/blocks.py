@@ -32,7 +32,7 @@ class Blocking:
         if self.padded != self.counts:
             zeros = rows.new_zeros(self.block, rows.shape[1])
             rows = torch.cat(
-                [part for run in rows.split(self.counts) for part in (run, zeros[: -len(run) % self.block])]
+                [part for run in rows.split_with_sizes(self.counts) for part in (run, zeros[: -len(run) % self.block])]
             )
         return rows.float().reshape(len(rows) // self.block, self.block, rows.shape[1] // self.block, self.block)
 

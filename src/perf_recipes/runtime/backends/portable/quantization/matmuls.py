@@ -45,7 +45,7 @@ class _Operand:
             if self.is_native:
                 self._ready |= {one: native.pack(quantized, one) for one in served}
             else:
-                self._ready |= dict.fromkeys(served, quantized.dequantize_().split(self.blocking.padded))
+                self._ready |= dict.fromkeys(served, quantized.dequantize_().split_with_sizes(self.blocking.padded))
 
     def __getitem__(self, along: Along) -> Any:
         """Packed for the GPU, or else each matrix with the values that the format would hold, in FP32."""
@@ -127,7 +127,9 @@ class Products:
         else:
             matrices = [matrix.T if along is Along.ROWS else matrix for matrix in self._weight[along]]
             padded = matrices[0].new_empty(sum(left.blocking.padded), matrices[0].shape[1])
-            for out, rows, matrix in zip(padded.split(left.blocking.padded), left[Along.ROWS], matrices, strict=True):
+            for out, rows, matrix in zip(
+                padded.split_with_sizes(left.blocking.padded), left[Along.ROWS], matrices, strict=True
+            ):
                 torch.mm(rows, matrix, out=out)
         result.view(-1, width).copy_(left.blocking.unpadded(padded, width))
         return result
