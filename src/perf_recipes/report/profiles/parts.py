@@ -25,7 +25,9 @@ _KERNELS = {
     Part.ATTENTION: r"flash|fmha|sdpa|attn|attention",
     Part.EXPERTS: r"group(ed)?_?(gemm|mm)(?!::)|[mk]_grouped|groupproblemshape|fused_moe",
     Part.MATMULS: r"gemm|gemv|nvjet|xmma|cijk_|cublas|matmul|^bmm_|cutlass.*tensorop|scudnn|winograd|convolve|[dw]grad",
-    Part.QUANTIZING: r"quantiz|fp[48]_quant|cast.*fp[48]|fp[48].*cast|cast_(and_)?transpose|cast_back|amax|swizzle|hadamard",
+    Part.QUANTIZING: (
+        r"quantiz|fp[48]_quant|cast.*fp[48]|fp[48].*cast|cast_(and_)?transpose|cast_back|amax|swizzle|hadamard"
+    ),
     Part.MEMORY_BOUND: (
         r"at::native|at_cuda_detail|^triton_|cub::|rocprim|transformer_engine|cudnn::|miopen|^mem(cpy|set)|multi_tensor"
         r"|elementwise|norm|softmax|rope|rotary|glu|gelu|silu|relu|permute|sort|topk|entropy|transpose|copy|reduce"
