@@ -14,6 +14,7 @@ from perf_recipes.launch.site import (
     SLURM,
     TRAINJOB,
     WORKLOADRUN,
+    Site,
     add_site_flags,
     flag_of,
     site_from,
@@ -66,8 +67,15 @@ def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Nam
     if not words or words[0] not in _LAUNCHERS:
         raise ConfigError(f"Name a launcher first: perf-recipes launch {'|'.join(_LAUNCHERS[:3])} RECIPE.")
     _add_own(own := Parser(add_help=False, allow_abbrev=False))
+    ours, theirs = split_words(own, words[1:])
+    parse_args(parser, [words[0], *theirs])  # so that a misspelt flag is matched against the launcher's too
+    return own.parse_args(ours, argparse.Namespace(launcher=words[0], job_words=theirs))
+
+
+def split_words(own: argparse.ArgumentParser, words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The flags that `own` knows, with their values; and the rest."""
     takes_value = {flag: action.nargs != 0 for action in own._actions for flag in action.option_strings}
-    ours, theirs, rest = [], [], list(reversed(words[1:]))
+    ours, theirs, rest = [], [], list(reversed(words))
     while rest:
         if (word := rest.pop()).partition("=")[0] not in takes_value:
             theirs.append(word)
@@ -84,8 +92,7 @@ def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Nam
             ours.append(f"{word}={value}")
         else:
             ours.append(word)
-    parse_args(parser, [words[0], *theirs])  # so that a misspelt flag is matched against the launcher's too
-    return own.parse_args(ours, argparse.Namespace(launcher=words[0], job_words=theirs))
+    return ours, theirs
 
 
 def main(args: argparse.Namespace) -> int:
@@ -107,6 +114,12 @@ def main(args: argparse.Namespace) -> int:
 
             return follow(Submitted.record(job, site, answer))
         return 0
+    print_job(job, site)
+    return 0
+
+
+def print_job(job: Launch, site: Site) -> None:
+    """For its user to submit, with what they must do first."""
     if job.needs_package:
         _tell("The job requires the perf-recipes ConfigMap on the cluster: see the comment at the top of the manifest.")
     if job.staging:
@@ -120,7 +133,6 @@ def main(args: argparse.Namespace) -> int:
         )
     sys.stdout.buffer.write(job.text.encode())
     sys.stdout.flush()
-    return 0
 
 
 def _stage(job: Launch) -> int:
@@ -149,6 +161,12 @@ def _refuse_unused(args: argparse.Namespace) -> None:
         if args.job_words or args.submit or typed.keys() - {"namespace"}:
             raise ConfigError("launch package takes only -n and --site. Pipe it to `kubectl apply --server-side -f -`.")
         return
+    refuse_unused_settings(args)
+
+
+def refuse_unused_settings(args: argparse.Namespace) -> None:
+    """Those that were typed, and that `args.launcher` would pass over."""
+    typed = typed_settings(args)
     for name in typed if args.launcher != _STAGE else ():
         # The command of NVIDIA's WorkloadRun guide has -a and -p.
         if args.launcher not in (launchers := SETTINGS[name]["launchers"]) and name not in ("account", "partition"):

@@ -37,6 +37,15 @@ def main(args: argparse.Namespace) -> int:
 def follow(folder: Path) -> int:
     """The status is 0 only if the report passes and the scheduler does not say that the job failed."""
     job, cfg = Submitted.load(folder)
+    if job.tunes:
+        from perf_recipes.cli.tune import follow_tuning
+
+        return follow_tuning(folder, as_json=False)
+    return _conclude(job, cfg, folder, ending) if (ending := watch(job, cfg, folder)) else INTERRUPTED
+
+
+def watch(job: Submitted, cfg: ConfigContainer, folder: Path) -> Ending | None:
+    """Print the job's state and output until it ends; `None` after Ctrl-C."""
     again, endings = f"perf-recipes wait {shlex.quote(str(folder))}", list[Ending]()
     watching = slurm_watch.watch(job) if job.launcher == SLURM else kubernetes_watch.watch(job, folder / "logs")
 
@@ -46,18 +55,18 @@ def follow(folder: Path) -> int:
     print(f"Following the job. Ctrl-C leaves it running; to follow it again: {again}", flush=True)
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        progress.follow(lines(), Path(job.out, METRICS) if job.out else None, cfg.train.train_iters)
+        progress.follow(lines(), Path(job.out, METRICS) if job.out and not job.tunes else None, cfg.train.train_iters)
     except KeyboardInterrupt:
         cancel = f"scancel {job.job}" if job.launcher == SLURM else f"kubectl delete {job.job}"
         cancel += f" -n {job.namespace}" * bool(job.namespace)
         print(
             f"\nThe job is still running or queued. Follow it with `{again}`, or cancel it with `{cancel}`.", flush=True
         )
-        return INTERRUPTED
+        return None
     finally:
         watching.close()
         signal.signal(signal.SIGTERM, before)
-    return _conclude(job, cfg, folder, endings[0])
+    return endings[0]
 
 
 def _conclude(job: Submitted, cfg: ConfigContainer, folder: Path, ending: Ending) -> int:

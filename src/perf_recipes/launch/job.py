@@ -54,6 +54,41 @@ class Program:
 
 
 @dataclass(frozen=True, slots=True)
+class Request:
+    """A command line as the cluster will resolve it, not yet checked.
+
+    Attributes:
+        words: Those of a rank, less `--out` and a recipe that is a file.
+        left_out: A warning for each feature that was turned off for the image's sake.
+    """
+
+    resolution: Resolution
+    words: list[str]
+    recipe_file: RecipeFile | None
+    out: str | None
+    left_out: list[Problem]
+
+
+@dataclass(frozen=True, slots=True)
+class Driver:
+    """A module of this package that each node runs in place of torchrun, to start short runs one after another.
+
+    Attributes:
+        words: Its first arguments. The request's follow them.
+        request: Its resolution gives the job's shape, image and environment.
+        seconds: How long it may hold the nodes. It ends by itself within that.
+    """
+
+    module: str
+    words: Sequence[str]
+    request: Request
+    seconds: int
+
+
+Work = Subject | Program | Driver
+
+
+@dataclass(frozen=True, slots=True)
 class Job:
     """What to run.
 
@@ -77,6 +112,7 @@ class Job:
     network: clouds.Network
     problems: list[Problem] = field(default_factory=list)
     program: Program | None = None
+    driver: Driver | None = None
 
     @property
     def cfg(self) -> ConfigContainer:
@@ -85,7 +121,7 @@ class Job:
     @property
     def resumes(self) -> bool:
         """Whether it saves when it must end."""
-        return is_worth_saving(self.cfg)
+        return is_worth_saving(self.cfg) and not self.driver
 
     @property
     def save_seconds(self) -> int:
@@ -105,7 +141,8 @@ class Job:
         nodes = f"{shape.nodes} node{'s' * (shape.nodes > 1)}"
         each = f"{shape.gpus_per_node} {kind}{'s' * (shape.gpus_per_node > 1)}"
         what = self.program.module if self.program else target.recipe or "A recipe"
-        return f"{ascii(what)[1:-1]} on {nodes} of {each}, from `perf-recipes launch`."
+        command = "tune" if self.driver else "launch"
+        return f"{ascii(what)[1:-1]} on {nodes} of {each}, from `perf-recipes {command}`."
 
     def warn(self, flag: str, message: str) -> None:
         self.problems.append(Problem((flag,), message, is_warning=True))
@@ -143,29 +180,37 @@ class Job:
         return list(dict.fromkeys(problem.message for problem in self.problems))
 
 
-def prepare(words: Subject | Program, site: Site, *, container: bool = True, kubernetes: bool = True) -> Job:
+def prepare(words: Work, site: Site, *, container: bool = True, kubernetes: bool = True) -> Job:
     """Resolve and check a config or a command line as the cluster will: this shell's variables play no part."""
     if isinstance(words, Program):
         return _program_job(words, site, container=container, kubernetes=kubernetes)
+    request = words.request if isinstance(words, Driver) else read_request(words, site, container=container)
+    resolution, rest = request.resolution, request.words
+    findings = check(resolution, racks=racks_of(site))
+    findings.raise_errors()
+    if resolution.config.target.backend is None:  # A node whose GPUs are gone would otherwise choose its CPU.
+        resolution.set_typed("target.backend", "nvidia", "--backend")
+        rest = [*rest, "--backend", "nvidia"]
+    job = _placed(resolution, site, rest, container=container, kubernetes=kubernetes)
+    problems = [*without_answered(findings.warnings, job.image), *request.left_out, *job.problems]
+    driver = words if isinstance(words, Driver) else None
+    return replace(job, recipe_file=request.recipe_file, out=request.out, problems=problems, driver=driver)
+
+
+def read_request(words: Subject, site: Site, *, container: bool) -> Request:
+    """Resolve a config or a command line, and find the words by which a rank will do the same."""
     if isinstance(words, ConfigContainer | Resolution | argparse.Namespace):
         args, left_out, resolution = _parse([]), list[Problem](), resolve(words, environ=site.env)
     else:
         args = _parse(words)
         resolution, left_out = resolve_on_image(args, site.image if container else None, site.env)
-    findings = check(resolution, racks=racks_of(site))
-    findings.raise_errors()
     if isinstance(words, Sequence) and not (args.config or args.config_file):
         recipe_file, rest = _as_given([words] if isinstance(words, str) else list(map(str, words)), args.recipe)
         rest += [word for problem in left_out for word in problem.fix]
     else:  # No rank could repeat the command line, so the config travels resolved.
         recipe_file, rest = RecipeFile("recipe.yaml", to_yaml(resolution.config)), ["--force"] * resolution.force
         rest += ["--save_config_filepath", args.save_config_filepath] * bool(args.save_config_filepath)
-    if resolution.config.target.backend is None:  # A node whose GPUs are gone would otherwise choose its CPU.
-        resolution.set_typed("target.backend", "nvidia", "--backend")
-        rest += ["--backend", "nvidia"]
-    job = _placed(resolution, site, rest, container=container, kubernetes=kubernetes)
-    warnings = without_answered(findings.warnings, job.image)
-    return replace(job, recipe_file=recipe_file, out=args.out, problems=[*warnings, *left_out, *job.problems])
+    return Request(resolution, rest, recipe_file, args.out, left_out)
 
 
 def _as_given(words: list[str], recipe: str | None) -> tuple[RecipeFile | None, list[str]]:

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from perf_recipes.errors import ConfigError, TrainingError
 from perf_recipes.launch.result import Launch
@@ -11,6 +12,9 @@ from perf_recipes.launch.site import SLURM, TRAINJOB, WORKLOADRUN, Site
 from perf_recipes.launch.staging import stage
 from perf_recipes.launch.submit import answer_of, hand_over
 from perf_recipes.resolve.stages import Subject
+
+if TYPE_CHECKING:
+    from perf_recipes.launch.job import Driver
 
 _REMEDIES = {
     "--segment": "This Slurm does not support --segment, or has no block topology. Use --segment 0 to omit it.",
@@ -39,12 +43,17 @@ def launch(launcher: str, words: Subject, site: Site | None = None) -> Launch:
             `[cfg, "--out", "/scratch/run"]`.
         site: The cluster's settings. Those of other launchers are passed over.
     """
+    return write_job(launcher, words, site or Site())
+
+
+def write_job(launcher: str, words: "Subject | Driver", site: Site) -> Launch:
+    """The same, for a driver too."""
     from perf_recipes.launch import slurm, trainjob, workloadrun
 
     writers = {SLURM: slurm.slurm_script, WORKLOADRUN: workloadrun.workloadrun, TRAINJOB: trainjob.trainjob}
     if launcher not in writers:
         raise ConfigError(f"Unknown launcher {launcher}. Choose from {', '.join(writers)}.")
-    return writers[launcher](words, site or Site())
+    return writers[launcher](words, site)
 
 
 def package_manifest(site: Site | None = None) -> str:

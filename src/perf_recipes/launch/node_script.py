@@ -10,6 +10,10 @@ from perf_recipes.launch.shell import failing, here_document, quote, wrapped
 from perf_recipes.launch.site import Site
 from perf_recipes.runtime.machine import EXPECTED_GPUS
 
+STARTED = "PERF_RECIPES_STARTED"
+"""The variable that tells a driver when its job began, in seconds since 1970."""
+NOTE_START = f"export {STARTED}=$(date +%s)"
+
 _START = """\
 # The host's TMPDIR may not be in the container.
 [ -d "${TMPDIR:-/tmp}" ] && [ -w "${TMPDIR:-/tmp}" ] || unset TMPDIR
@@ -37,14 +41,18 @@ def node_script(job: Job, *, python: str, sources: software.Sources, out: str) -
         lines.append(f"export {EXPECTED_GPUS}={job.shape.gpus_per_node}")
     lines += [*software.gathering(job, sources), ""]
 
-    words = [quote(_for_torchrun(word)) for word in job.words]
+    escaped = str if job.driver else _for_torchrun
+    words = [quote(escaped(word)) for word in job.words]
     if other := job.program:
         start = f"perf_recipes.cli.torchrun --module -- {other.module}" if other.ranks else other.module
         return "\n".join([*lines, f'exec "$python" -u -m {start} \\', f"  {wrapped(words)}"]) + "\n"
     if file := job.recipe_file:
         lines += [_writing(file), ""]
         words.insert(0, f'--recipe="$work/{file.name}"' + (quote(f":{file.function}") if file.function else ""))
-    words.append(f"--out={quote(_for_torchrun(job.out)) if job.out else out}")
+    words.append(f"--out={quote(escaped(job.out)) if job.out else out}")
+    if driver := job.driver:
+        words = [*map(quote, driver.words), *words]
+        return "\n".join([*lines, f'exec "$python" -u -m {driver.module} \\', f"  {wrapped(words)}"]) + "\n"
     program = f"{sources.clone}/scripts/performance/run_script.py" if site.clone else "perf_recipes.cli.run_script"
     entry = f"-- {program}" if site.clone else f"--module -- {program}"
     if cfg.profiling.use_nsys_profiler:

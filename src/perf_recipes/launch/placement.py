@@ -8,7 +8,7 @@ from perf_recipes.config.batches import BatchSchedule
 from perf_recipes.config.racks import Racks, nodes_of, nvlink_group
 from perf_recipes.errors import ConfigError
 
-_START_UP = 30 * 60  # pulling the image, compiling kernels and capturing graphs
+START_UP = 30 * 60  # pulling the image, compiling kernels and capturing graphs
 _SLOWEST = 0.05  # of the GPU's BF16 peak; a healthy cluster is several times as fast
 
 
@@ -74,4 +74,4 @@ def seconds_at_peak(cfg: ConfigContainer) -> float:
 
 def sufficient_seconds(cfg: ConfigContainer) -> int:
     """A limit, in whole hours, that only a broken cluster reaches."""
-    return math.ceil((_START_UP + seconds_at_peak(cfg) / _SLOWEST) / 3600) * 3600
+    return math.ceil((START_UP + seconds_at_peak(cfg) / _SLOWEST) / 3600) * 3600

@@ -9,7 +9,7 @@ from perf_recipes.launch.kubernetes import parts
 from perf_recipes.launch.kubernetes.lint import manifest_problems
 from perf_recipes.launch.kubernetes.text import Manifest, literal, to_yaml
 from perf_recipes.launch.mounts import holder
-from perf_recipes.launch.node_script import node_script
+from perf_recipes.launch.node_script import NOTE_START, node_script
 from perf_recipes.launch.result import Launch
 from perf_recipes.launch.shell import quote
 from perf_recipes.launch.software import Sources, clone_command
@@ -68,6 +68,7 @@ def contents(job: Job) -> Contents:
     # The address starts with the name of the TrainJob, and a WorkloadRun has one for each group of nodes.
     out = f'{quote(site.log_dir)}/"${{PET_MASTER_ADDR%%-node-*}}"' if site.log_dir else '"$work/run"'
     script = node_script(job, python="python", sources=sources, out=out)
+    script = f"{NOTE_START}\n{script}" if job.driver else script
     return Contents(f"#!/bin/bash\nset -euo pipefail\n{script}", env, volumes, mounts, init_containers)
 
 
@@ -120,7 +121,13 @@ def _check_storage(job: Job) -> None:
             "The run saves checkpoints, but not to a writable volume, so they would be lost when the pods are "
             "deleted. Put them on a volume that every node can write: --mount CLAIM:/runs --out /runs/NAME.",
         )
-    if out and (mount := holder(out, job.mounts)) and mount.read_only:
+    if job.driver and not (out and holder(out, job.mounts)):
+        job.refuse(
+            "--out",
+            "The results would be lost when the pods are deleted. Put them on a volume that every node can write: "
+            "--mount CLAIM:/runs --out /runs/NAME.",
+        )
+    elif out and (mount := holder(out, job.mounts)) and mount.read_only:
         job.refuse(flag, f"{flag} {out!r} is on a read-only mount. Choose another directory.")
     elif out and mount is None and not job.cfg.checkpoint.save_interval:
         job.warn(

@@ -10,14 +10,13 @@ from perf_recipes.errors import ConfigError
 from perf_recipes.launch import package, sbatch, software, staging
 from perf_recipes.launch.clocks import clock_lines
 from perf_recipes.launch.environment import NAME
-from perf_recipes.launch.job import Job, Program, prepare
+from perf_recipes.launch.job import Job, Work, prepare
 from perf_recipes.launch.mounts import Mount, holder
-from perf_recipes.launch.node_script import node_script
+from perf_recipes.launch.node_script import NOTE_START, node_script
 from perf_recipes.launch.placement import sufficient_seconds
 from perf_recipes.launch.result import Launch
 from perf_recipes.launch.shell import here_document, quote, wrapped
 from perf_recipes.launch.site import SLURM, Site
-from perf_recipes.resolve.stages import Subject
 
 _USUAL_LIMIT = 4 * 3600  # for a run that requeues itself, and so need not fit in one job
 _LONGEST_NOTICE = 65535
@@ -50,12 +49,13 @@ if [ "$status" = 75 ] && [ -z "$cancelled" ]; then
 fi"""
 
 
-def slurm_script(words: Subject | Program, site: Site) -> Launch:
+def slurm_script(words: Work, site: Site) -> Launch:
     """A script for `sbatch`. Relative paths are from the folder in which it is submitted."""
     job = prepare(words, site, container=not site.no_container, kubernetes=False)
     header, secrets = _header(job), _secrets(site)
     srun = ["srun", "--kill-on-bad-exit=1", "--cpu-bind=none", "--export=ALL"]
     before = [f': "${{{name}:?export this variable before running sbatch}}"' for name in secrets]
+    before += [NOTE_START] * bool(job.driver)
     plan = _staging(job)
     if plan.this_copy:
         copy = f"{sbatch.stage_folder(site)}/{package.config_map_name()}/perf_recipes"
@@ -106,7 +106,7 @@ def _folder_stem(job: Job) -> str:
 
 
 def _header(job: Job) -> list[str]:
-    site, shape, enough = job.site, job.shape, sufficient_seconds(job.cfg)
+    site, shape, enough = job.site, job.shape, job.driver.seconds if job.driver else sufficient_seconds(job.cfg)
     seconds = job.limit(min(enough, _USUAL_LIMIT) if job.resumes else enough, requeues=job.resumes)
     more: dict[str, str | None] = {"open-mode": "append"}
     if job.resumes:

@@ -35,6 +35,7 @@ class Submitted:
         job: Slurm's number, or the object as kubectl names it.
         log: A Slurm job's.
         out: Its run folder.
+        tunes: Whether it is a job of `tune`, whose folder holds trials.
     """
 
     launcher: str
@@ -44,9 +45,10 @@ class Submitted:
     log: str | None
     out: str | None
     thresholds: dict[str, str]
+    tunes: bool = False
 
     @staticmethod
-    def record(job: Launch, site: Site, answer: str) -> Path:
+    def record(job: Launch, site: Site, answer: str, *, tunes: bool = False) -> Path:
         """Write the folder of a job, given what `submit_job` returned."""
         if job.launcher == SLURM:
             if not (found := re.search(r"^Submitted batch job (\d+)", answer, re.MULTILINE)):
@@ -55,13 +57,13 @@ class Submitted:
                     "the job may be queued."
                 )
             log, out = (_filled(text, job.name, found[1]) for text in (_log_of(found[1], site), job.out or ""))
-            one = Submitted(SLURM, job.name, found[1], None, log, out, {})
+            one = Submitted(SLURM, job.name, found[1], None, log, out, {}, tunes)
             folder = Path(site.log_dir or "runs", f"{job.name}-{found[1]}.job")
         else:
             kind = f"workloadruns.{site.api_group or API_GROUPS[0]}"
             kind = TRAINJOBS if job.launcher == TRAINJOB else kind
             tests = site.thresholds if job.launcher == WORKLOADRUN else {}
-            one = Submitted(job.launcher, job.name, f"{kind}/{job.name}", site.namespace, None, None, tests)
+            one = Submitted(job.launcher, job.name, f"{kind}/{job.name}", site.namespace, None, None, tests, tunes)
             folder = Path("runs", f"{job.name}-{datetime.datetime.now():%Y%m%d-%H%M%S}.job")
         folder.mkdir(parents=True, exist_ok=True)
         save_config(job.resolution.config, folder / _CONFIG)

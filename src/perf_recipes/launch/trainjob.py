@@ -2,18 +2,17 @@
 
 from perf_recipes.launch import pod
 from perf_recipes.launch.clouds import has_cards
-from perf_recipes.launch.job import Job, Program, prepare
+from perf_recipes.launch.job import Job, Work, prepare
 from perf_recipes.launch.kubernetes import network, parts
 from perf_recipes.launch.kubernetes.text import Manifest
 from perf_recipes.launch.result import Launch
 from perf_recipes.launch.site import TRAINJOB, Site
-from perf_recipes.resolve.stages import Subject
 
 TRAINER = "trainer.kubeflow.org/v1alpha1"
 _KUEUE = "kueue.x-k8s.io"
 
 
-def trainjob(words: Subject | Program, site: Site) -> Launch:
+def trainjob(words: Work, site: Site) -> Launch:
     """The script's ConfigMap, a ComputeDomain where NVLink joins the nodes, a TrainingRuntime and the TrainJob."""
     job = prepare(words, site)
     site, name, shape, contents = job.site, job.name, job.shape, pod.contents(job)

@@ -4,10 +4,10 @@ from perf_recipes import thresholds
 from perf_recipes.errors import ConfigError
 from perf_recipes.launch import durations, pod
 from perf_recipes.launch.clouds import has_cards
-from perf_recipes.launch.job import Job, prepare
+from perf_recipes.launch.job import Driver, Job, prepare
 from perf_recipes.launch.kubernetes import network, parts
 from perf_recipes.launch.kubernetes.text import Manifest
-from perf_recipes.launch.placement import sufficient_seconds
+from perf_recipes.launch.placement import START_UP, sufficient_seconds
 from perf_recipes.launch.result import Launch
 from perf_recipes.launch.site import API_GROUPS, WORKLOADRUN, Site
 from perf_recipes.launch.trainjob import TRAINER
@@ -17,18 +17,20 @@ from perf_recipes.resolve.stages import Subject
 _THROUGHPUT = "logger.log_throughput"
 
 
-def workloadrun(words: Subject, site: Site) -> Launch:
+def workloadrun(words: Subject | Driver, site: Site) -> Launch:
     """One manifest, which `nvcrectl workloadrun run` takes as well as `kubectl`."""
     if (group := site.api_group or API_GROUPS[0]) not in API_GROUPS:
         raise ConfigError(f"--api-group must be {' or '.join(API_GROUPS)}, not {group!r}.", ["--api-group"])
     job = prepare(words, site)
-    if not job.cfg.get(_THROUGHPUT) and not job.resolution.is_typed(_THROUGHPUT):
+    if not job.driver and not job.cfg.get(_THROUGHPUT) and not job.resolution.is_typed(_THROUGHPUT):
         line = words if isinstance(words, list | tuple) else [job.cfg, *["--force"] * job.resolution.force]
         job = prepare([*line, f"{_THROUGHPUT}=true"], site)  # the engine reads TFLOP/s from the log
     _check(job)
     shape, contents, scheduler = job.shape, pod.contents(job), parts.scheduler(site)
     daemon_volumes, daemon = network.daemon() if job.network.daemon else ([], None)
-    timeout = durations.for_go(job.limit(sufficient_seconds(job.cfg)))
+    # The engine's clock also runs while the image is pulled, before a driver's starts.
+    timeout = durations.for_go(job.limit(START_UP + job.driver.seconds if job.driver else sufficient_seconds(job.cfg)))
+    trains = not job.driver  # A driver's output has no steps for the engine to read.
     spec = {
         "image": job.image,
         "imagePullSecrets": parts.pull_secrets(site),
@@ -38,8 +40,8 @@ def workloadrun(words: Subject, site: Site) -> Launch:
         "target": _target(site),
         "gangScheduler": {"schedulerName": scheduler, "queue": site.queue} if scheduler else None,
         "orchestration": {"timeoutPerJob": timeout},
-        "goodputMeasurement": {"logProfileRef": "megatron-bridge", "sampleInterval": "10s"},
-        "thresholds": _thresholds(job) or None,
+        "goodputMeasurement": {"logProfileRef": "megatron-bridge", "sampleInterval": "10s"} if trains else None,
+        "thresholds": (_thresholds(job) or None) if trains else None,
         "resources": parts.resources(job.site, shape.gpus_per_node),
         "framework": {"exec": {"command": pod.COMMAND}},
         "config": {"inline": {pod.SCRIPT: contents.script}},
@@ -137,13 +139,19 @@ def _check(job: Job) -> None:
             )
     if site.nodes and len(set(site.nodes)) < shape.nodes:
         job.refuse("--node", f"The job needs {shape.nodes} nodes, but --node lists only {len(set(site.nodes))}.")
-    if (job.out or cfg.checkpoint.save) and len(set(site.nodes)) != shape.nodes:
+    if job.driver and len(set(site.nodes)) != shape.nodes:
+        job.refuse(
+            "--node",
+            f"The Cluster Readiness Engine runs the job once per group of {shape.nodes} nodes, and each group would "
+            "spend the whole budget. List exactly one group's nodes with --node, or use trainjob.",
+        )
+    elif (job.out or cfg.checkpoint.save) and len(set(site.nodes)) != shape.nodes:
         job.warn(
             "--out",
             f"The job runs once per group of {shape.nodes} nodes, and all groups would write to the same directory. "
             "List exactly one group's nodes with --node.",
         )
-    if not (job.out or site.log_dir):
+    if not (job.out or site.log_dir or job.driver):
         job.warn(
             "--log-dir",
             "The Cluster Readiness Engine deletes the pods of a run that fails or misses a threshold, and their logs "

@@ -1,29 +1,18 @@
 """Running candidates for a few steps on this machine, to rank them by what they really take."""
 
-import subprocess
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from perf_recipes.config import save_config
 from perf_recipes.errors import ConfigError, TrainingError
-from perf_recipes.plan.calibration import Folder, measured_step_s
+from perf_recipes.plan.calibration import Folder
 from perf_recipes.plan.ranking import Candidate
-from perf_recipes.results.folder import RunFolder
-from perf_recipes.results.timing import warm_up_steps
+from perf_recipes.plan.trials.loop import Limits, Loop, name_of
+from perf_recipes.plan.trials.options import Runnable, option_of
+from perf_recipes.plan.trials.record import Trial, Tuning
+from perf_recipes.plan.trials.running import refuse_bad_input, run_here
+from perf_recipes.plan.trials.surrogate import Outcome
 from perf_recipes.runtime import run_folder
-
-_TIMED_STEPS, _BAD_INPUT = 10, 2
-_QUIET = {
-    **dict.fromkeys(("checkpoint.save", "checkpoint.save_interval", "checkpoint.load"), "null"),
-    **dict.fromkeys(
-        ("logger.wandb_project", "logger.mlflow_experiment", "logger.tensorboard_dir", "train.eval_interval"), "null"
-    ),
-    **dict.fromkeys(("train.exit_interval", "train.exit_duration_in_mins"), "null"),
-    **dict.fromkeys(("profiling.use_pytorch_profiler", "profiling.use_nsys_profiler"), "false"),
-}
-"""A trial must not touch the real run's checkpoints or dashboards, nor be slowed or cut short."""
 
 
 def measure(
@@ -37,10 +26,21 @@ def measure(
     """
     if fault := run_folder.fault(Path(out)):
         raise ConfigError(f"The trials cannot be written to {out}: {fault}. Choose another --out.", ["--out"])
-    tried = []
-    for number, candidate in enumerate(candidates, start=1):
-        progress(f"Running {number} of {len(candidates)}: {candidate.layout}")
-        tried.append(_trial(candidate, Path(out, str(number))))
+    runnables = {
+        option_of(one.plan.config, {"place": place}): Runnable(one.plan.config, one.overrides, one.layout)
+        for place, one in enumerate(candidates)
+    }
+    tuning = Tuning("", "", str(out), 0)
+
+    def runner(runnable: Runnable, seconds: float) -> tuple[str, Outcome]:
+        folder = Path(out, str(1 + [one is runnable for one in runnables.values()].index(True)))
+        progress(f"Running {len(tuning.trials) + 1} of {len(candidates)}: {runnable.layout}")
+        refuse_bad_input(outcome := run_here(runnable, folder, seconds))
+        return str(folder), outcome
+
+    Loop(list(runnables), runnables.get, runner, tuning, Limits()).search(tries_all=True)
+    trials = {trial.option: trial for trial in tuning.trials}
+    tried = [_tried(one, trials[name_of(option)]) for one, option in zip(candidates, runnables, strict=True)]
     times = [one.measured_step_s for one in tried if one.measured_step_s]
     if not times:
         raise TrainingError(
@@ -50,23 +50,9 @@ def measure(
     return sorted(ranked, key=lambda one: (one.measured_step_s is None, one.measured_step_s))
 
 
-def _trial(candidate: Candidate, folder: Path) -> Candidate:
-    cfg, saved = candidate.plan.config, folder.with_suffix(".yaml")
-    saved.parent.mkdir(parents=True, exist_ok=True)
-    save_config(cfg, saved)
-    words = [f"--recipe={saved}", f"--out={folder}", f"--max_steps={warm_up_steps(cfg) + _TIMED_STEPS}"]
-    words += [f"--num_gpus={cfg.target.num_gpus}", *(f"{key}={value}" for key, value in _QUIET.items())]
-    try:
-        command = [sys.executable, "-m", "perf_recipes.cli", "run", *words]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    finally:
-        saved.unlink()
-    lines = done.stderr.strip().splitlines() or [f"The run exited with status {done.returncode}"]
-    if done.returncode == _BAD_INPUT:
-        raise ConfigError(f"--measure cannot run here. {lines[-1].removeprefix('error: ')}", ["--measure"])
-    if done.returncode:
-        return replace(candidate, run=str(folder), reason=f"The trial in {folder} failed. {lines[-1]}")
-    return replace(candidate, run=str(folder), measured_step_s=measured_step_s(RunFolder(folder)))
+def _tried(candidate: Candidate, trial: Trial) -> Candidate:
+    reason = candidate.reason if trial.step_s else f"The trial in {trial.run} failed. {trial.error}"
+    return replace(candidate, run=trial.run, measured_step_s=trial.step_s, reason=reason)
 
 
 def _with_result(one: Candidate, predicted_place: int, best_s: float) -> Candidate:

@@ -24,7 +24,7 @@ _LAYOUT_RULES = {
     *("rank-grid", "batch-size", "microbatch-groups", "layout", "even-split", "hybrid-stages"),
     *("quantization-alignment", "sequence-split", "weight-shards", "optimizer-instances", "layout-alone"),
 }
-_SIZES = {"TP": TP, "PP": PP, "VP": VP, "CP": CP, "EP": EP, "micro-batch": MICRO}
+SIZES = {"TP": TP, "PP": PP, "VP": VP, "CP": CP, "EP": EP, "micro-batch": MICRO}
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,11 +41,7 @@ class Candidate:
     @property
     def layout(self) -> str:
         """Its sizes and its recompute, in a few words."""
-        model = self.plan.config.model
-        sizes = [f"{name} {size}" for name, key in _SIZES.items() if (size := self.plan.config.get(key) or 1) > 1]
-        redone = "every layer" if model.recompute_method == "uniform" else " + ".join(model.recompute_modules or [])
-        redone = f"{model.recompute_num_layers} layers per stage" if model.recompute_method == "block" else redone
-        return ", ".join([*(sizes or ["data parallelism only"]), *[f"recompute {redone}"] * bool(redone)])
+        return layout_words(self.plan.config)
 
     def to_json(self) -> dict[str, Any]:
         """An entry of `tune --json`. Once it has been measured, `step_s` and the rates are the measured ones."""
@@ -58,6 +54,15 @@ class Candidate:
             found |= {"source": "measured", "step_s": self.measured_step_s}
             found |= {"gpu": None} if self.plan.config.target.proxy == "local" else {}
         return found
+
+
+def layout_words(cfg: ConfigContainer) -> str:
+    """The sizes and the recompute."""
+    model = cfg.model
+    sizes = [f"{name} {size}" for name, key in SIZES.items() if (size := cfg.get(key) or 1) > 1]
+    redone = "every layer" if model.recompute_method == "uniform" else " + ".join(model.recompute_modules or [])
+    redone = f"{model.recompute_num_layers} layers per stage" if model.recompute_method == "block" else redone
+    return ", ".join([*(sizes or ["data parallelism only"]), *[f"recompute {redone}"] * bool(redone)])
 
 
 def tune(
@@ -84,8 +89,8 @@ def tune(
     room = hardware.gpu.memory_gib / (calibration.reserved if calibration else 1) if cfg.target.gpu else math.inf
     for batch, last_resort in product(space.batches(), (False, True)):
         search = Search(space, batch, hardware, room)
-        search.settled = {sizes for sizes in space.sizes(batch) if _leaves_nvlink(resolution, sizes) != last_resort}
-        for sizes, changes in search:
+        search.settled = {sizes for sizes in space.sizes(batch) if leaves_nvlink(resolution, sizes) != last_resort}
+        for sizes, changes, _, _ in search:
             again, changes = search.variants.resolve(changes)
             again.force = False
             findings = check(again, racks=racks)
@@ -95,7 +100,7 @@ def tune(
                 and (one := predict(again.config, calibration, tuple(w.message for w in findings.warnings))).fits
             ):
                 search.settled.add(sizes)
-                found.append(Candidate(_overrides(resolution, changes), one))
+                found.append(Candidate(overrides_of(resolution, changes), one))
             if len(found) == top or len(refusals) > _MOST_REFUSALS + top:
                 break
         if found:
@@ -104,20 +109,21 @@ def tune(
     raise _nothing_found(space, refusals, min(least, default=None))
 
 
-def _leaves_nvlink(resolution: Resolution, sizes: Sizes) -> bool:
+def leaves_nvlink(resolution: Resolution, sizes: Sizes) -> bool:
     """Whether `check` would warn that it sends experts' tokens further than the recipe does, over the network."""
     gpu = resolution.config.target.gpu
     return gpu is not None and sizes.ep > max(GPUS[gpu].nvlink_domain, resolution.original.get(EP))
 
 
 def _refuse_what_no_layout_mends(resolution: Resolution, racks: Racks | None) -> None:
-    open_keys = {key for key in _SIZES.values() if not resolution.is_typed(key)}
+    open_keys = {key for key in SIZES.values() if not resolution.is_typed(key)}
     for problem in check(resolution, racks=racks).errors:
         if not (open_keys & set(problem.keys) or problem.rule in _LAYOUT_RULES or is_about_memory(problem)):
             raise ConfigError(problem.message, problem.keys)
 
 
-def _overrides(resolution: Resolution, changes: Changes) -> tuple[str, ...]:
+def overrides_of(resolution: Resolution, changes: Changes) -> tuple[str, ...]:
+    """The words that make these changes at the end of the command line."""
     target = resolution.config.target
     count = {"target.num_gpus": target.num_gpus} if resolution.changed("target.num_gpus") else {}
     return tuple(f"{key}={show(value)}" for key, value in (count | changes).items())
@@ -125,7 +131,7 @@ def _overrides(resolution: Resolution, changes: Changes) -> tuple[str, ...]:
 
 def _nothing_found(space: Space, refusals: list[str], least_gib: float | None) -> ConfigError:
     resolution, target = space.resolution, space.cfg.target
-    held = [resolution.typed[key] for key in (*_SIZES.values(), BATCH) if resolution.is_typed(key)]
+    held = [resolution.typed[key] for key in (*SIZES.values(), BATCH) if resolution.is_typed(key)]
     where = f"{target.num_gpus} x {target.gpu}" + (f" with {', '.join(held)}" if held else "")
     if refusals:
         return ConfigError(f"No layout passes check on {where}. The fastest layout fails with: {refusals[0]}")
@@ -162,6 +168,6 @@ def _reason(own: Plan, plans: list[Plan], recipe: ConfigContainer) -> str:
         said += f"; less time on {gain}" * (gaps[gain] < -0.002)
     if len(plans) > 1 and own is min(plans, key=lambda plan: plan.memory.peak_reserved_gib):
         said += "; the most memory headroom"
-    if all(own.config.get(key) == recipe.get(key) for key in _SIZES.values()):
+    if all(own.config.get(key) == recipe.get(key) for key in SIZES.values()):
         said += "; the recipe's default parallel sizes"
     return f"{said}."

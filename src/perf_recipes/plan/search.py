@@ -7,14 +7,17 @@ how many layouts come near the best, and not on the number of GPUs.
 
 import heapq
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import fmean
+from typing import NamedTuple
 
 from perf_recipes.checks import alignment, grids, pipeline
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.arithmetic import VP
 from perf_recipes.memory import estimate_memory
+from perf_recipes.memory.estimate import MemoryEstimate
 from perf_recipes.model.pipeline import stages
 from perf_recipes.model.spec import ModelSpec
 from perf_recipes.plan.balancing import Costs, Counts, cuts, written
@@ -28,6 +31,15 @@ _RECUT = 1.15
 """The most by which another cut or interleaving lowers the memory of a plain pipeline's first rank."""
 
 
+class Layout(NamedTuple):
+    """One that fits. Its `config` is valid until the search goes on."""
+
+    sizes: Sizes
+    changes: Changes
+    config: ConfigContainer
+    memory: MemoryEstimate
+
+
 class Search:
     """The search at one global batch, for layouts that need at most `room_gib` of a GPU."""
 
@@ -38,9 +50,11 @@ class Search:
         self.recomputes = space.recomputes()
         self.settled: set[Sizes] = set()
         """Sizes that the caller wants no more of."""
+        self.slowest_s = math.inf
+        """The step time beyond which the caller wants no more."""
         self.least_gib: float | None = None
         """The least memory among the layouts that did not fit."""
-        self._queue: list[tuple[float, int, Sizes, Callable[[], Changes | None]]] = []
+        self._queue: list[tuple[float, int, Sizes, Callable[[], Layout | None]]] = []
         self._order = itertools.count()
         self._costs: dict[tuple[object, ...], Costs] = {}
         self._state_gib: dict[tuple[int, ...], float] = {}
@@ -48,17 +62,17 @@ class Search:
         self._straggling = 1 + self.costs.straggling(space.cfg.target.num_gpus)
         self._own_cut = _cut_of(space.resolution.original)
 
-    def __iter__(self) -> Iterator[tuple[Sizes, Changes]]:
+    def __iter__(self) -> Iterator[Layout]:
         """Layouts that fit, fastest first."""
         for sizes in self.space.sizes(self.batch):
             if chunks := self.space.chunks(sizes.pp, self._microbatches(sizes)):
                 self._push(self._bound(sizes, 0, max(chunks)), sizes, partial(self._try_sizes, sizes, chunks))
-        while self._queue:
+        while self._queue and self._queue[0][0] <= self.slowest_s:
             _, _, sizes, look_closer = heapq.heappop(self._queue)
-            if sizes not in self.settled and (changes := look_closer()):
-                yield sizes, changes
+            if sizes not in self.settled and (layout := look_closer()):
+                yield layout
 
-    def _push(self, seconds: float, sizes: Sizes, look_closer: Callable[[], Changes | None]) -> None:
+    def _push(self, seconds: float, sizes: Sizes, look_closer: Callable[[], Layout | None]) -> None:
         heapq.heappush(self._queue, (seconds, next(self._order), sizes, look_closer))
 
     def _try_sizes(self, sizes: Sizes, chunks: list[int]) -> None:
@@ -93,13 +107,13 @@ class Search:
         seconds = sum(step_parts(workload, self.costs).values())
         self._push(seconds, sizes, partial(self._try_memory, sizes, level, chunks, cut))
 
-    def _try_memory(self, sizes: Sizes, level: int, chunks: int, cut: Counts | None) -> Changes | None:
+    def _try_memory(self, sizes: Sizes, level: int, chunks: int, cut: Counts | None) -> Layout | None:
         cfg = self._config(sizes, level, chunks, cut)
-        if not self._has_room(estimate_memory(cfg).needed_gib):
+        if not self._has_room((memory := estimate_memory(cfg)).needed_gib):
             return None
         layout = written(cfg, cut) if cut and sizes.pp > 1 else {}
         chosen = sizes.changes() | {VP: chunks if chunks > 1 else None, BATCH: self.batch}
-        return chosen | layout | self.recomputes[level] | self.variants.extras(sizes)
+        return Layout(sizes, chosen | layout | self.recomputes[level] | self.variants.extras(sizes), cfg, memory)
 
     def _has_room(self, gib: float) -> bool:
         if gib <= self.room_gib:
