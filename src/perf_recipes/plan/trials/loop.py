@@ -79,7 +79,7 @@ class Loop:
     def search(self, *, tries_all: bool = False) -> str:
         """Run trials, and return why they ended."""
         while True:
-            searched = [trial for trial in self.tuning.trials if not trial.is_repeat]
+            searched = [trial for trial in self._evidence() if not trial.is_repeat]
             failures = [trial for trial in searched if trial.job == self._job and not trial.out_of_memory]
             if self.limits.trials is not None and len(searched) >= self.limits.trials:
                 return f"{len(searched)} trials have run, as --measure asked"
@@ -97,23 +97,28 @@ class Loop:
             self._run(option)
 
     def _choose(self) -> tuple[float, Option] | None:
-        tried = {trial.option for trial in self.tuning.trials if trial.job == self._job or self._still_counts(trial)}
+        tried = {trial.option for trial in self._evidence()}
         if "" in self.options and "" not in tried:
             return math.inf, self.options[""]
         best = None if self.tuning.finalist is None else self.options[self.tuning.finalist]
         untried = [option for name, option in self.options.items() if name not in tried]
         return next((pair for pair in self._surrogate.ranked(untried, best) if self.runnable(pair[1])), None)
 
-    def _still_counts(self, trial: Trial) -> bool:
-        """If nothing ran in the earlier jobs, the fault was not the candidates', and may have been mended since."""
-        return trial.out_of_memory or any(one.step_s for one in self.tuning.trials if one.job == trial.job)
+    def _evidence(self) -> list[Trial]:
+        """If nothing ran in an earlier job, the fault was not its candidates', and may have been mended since."""
+        jobs = {self._job, *(trial.job for trial in self.tuning.trials if trial.step_s)}
+        return [
+            one for one in self.tuning.trials if one.option in self.options and (one.job in jobs or one.out_of_memory)
+        ]
 
     def _repeat(self) -> None:
         """In turns, so that a drift in the cluster's speed falls on both alike. A finalist that fails gives way."""
         while (finalist := self.tuning.finalist) is not None:
             here = [trial for trial in self.tuning.trials if trial.job == self._job]
             runs = {finalist: sum(trial.option == finalist and trial.is_repeat for trial in here)}
-            if any(trial.step_s for trial in self.tuning.trials if not trial.option):
+            own = [trial for trial in self._evidence() if not trial.option]
+            # One failure of the recipe may have been a node's, and without it there is no gain to report.
+            if any(trial.step_s for trial in own) or (len(own) == 1 and not own[0].out_of_memory):
                 runs[""] = sum(not trial.option for trial in here)
             name = min(runs, key=lambda name: (runs[name], bool(name)))
             if runs[name] >= _REPEATS or not self._has_time(self.options[name], 0):
@@ -124,8 +129,9 @@ class Loop:
         runnable, began = self.runnable(option), self._clock()
         assert runnable is not None
         expected_s, usual = self._surrogate.step_s(option), self._seconds(option)
-        patience = START_UP + _PATIENCE * steps_of(runnable) * expected_s if usual is None else _PATIENCE * usual + 60
-        allowed, left = self.limits.trial_seconds or patience, self.limits.deadline - began
+        left = self.limits.deadline - began
+        first = min(START_UP + _PATIENCE * steps_of(runnable) * expected_s, left / 2)
+        allowed = self.limits.trial_seconds or (first if usual is None else _PATIENCE * usual + 60)
         self.tuning.stopped = None
         run, outcome = self.runner(runnable, min(allowed, left))
         if not outcome.step_s and self._clock() >= self.limits.deadline:
@@ -141,7 +147,7 @@ class Loop:
 
     def _learn(self) -> None:
         """The repeats measure the finalist, and so must not help to choose it, except by failing."""
-        trials = [trial for trial in self.tuning.trials if trial.option in self.options and self._still_counts(trial)]
+        trials = self._evidence()
         self._surrogate.learn([
             (self.options[one.option], Outcome(one.step_s, one.allocated_gib, one.out_of_memory))
             for one in trials

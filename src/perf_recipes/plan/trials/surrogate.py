@@ -6,7 +6,7 @@ greatest expected improvement (Jones et al. 1998), times its chance of running a
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from statistics import NormalDist
@@ -23,8 +23,9 @@ _NOISES = {0.01: 0.8, 0.03: 0.15, 0.1: 0.05}
 """Between runs, with their prior weights."""
 _MEMORY, _MEMORY_OF_ONE = 0.08, 0.02
 """Of the memory model's error: what all layouts share, and what each has besides."""
-_MEMORY_ERRORS = [step / 200 for step in range(-80, 161)]
-_SURPRISE = 1e-3
+_MEMORY_ERRORS = [step / 100 for step in range(-40, 81)]
+_SURPRISE = 1e-4
+"""The least likelihood of any result, so that one that the others contradict rules nothing out."""
 _BLAME = 0.9
 """The chance that a trial which failed did so for one of its settings."""
 
@@ -77,7 +78,7 @@ class Surrogate:
 
     def chance(self, option: Option) -> float:
         """That it neither runs out of memory, nor fails as a trial with some of its settings did."""
-        fits = sum(weight * _fits(option, error) for error, weight in self._memory)
+        fits = math.sumprod(self._memory.values(), _fits(option, self._memory))
         return fits * math.prod(1 - _BLAME * len(one & option.traits.items()) / len(one) for one in self._suspects)
 
     def ranked(self, options: Sequence[Option], best: Option | None) -> list[tuple[float, Option]]:
@@ -114,35 +115,30 @@ def _features(option: Option) -> Iterator[tuple[object, float]]:
         yield trait, _SIZE if trait[0] in SIZES else _SWITCH
 
 
-def _fits(option: Option, error: float) -> float:
-    """The chance, if the memory model is low by `error`. Its margin is for what may or may not be needed."""
+def _fits(option: Option, errors: Iterable[float]) -> list[float]:
+    """The chance, if the memory model is low by each of these. Its margin is for what may or may not be needed."""
     memory = option.memory
-    if memory.capacity_gib is None:
-        return 1.0
-    used = memory.peak_used_gib
-    margin = math.log(memory.needed_gib / used)
-    spare = math.log(memory.capacity_gib / used) - error - margin / 4
-    return _NORMAL.cdf(spare / math.hypot(_MEMORY_OF_ONE, margin / 3))
+    margin = math.log(memory.needed_gib / memory.peak_used_gib)
+    spare = math.log((memory.capacity_gib or math.inf) / memory.peak_used_gib) - margin / 4
+    width = math.sqrt(2) * math.hypot(_MEMORY_OF_ONE, margin / 3)
+    return [math.erfc((error - spare) / width) / 2 for error in errors]
 
 
-def _memory_errors(seen: Seen) -> list[tuple[float, float]]:
+def _memory_errors(seen: Seen) -> dict[float, float]:
     """The errors that the memory model may have, with their weights, from peaks and from running out or not."""
-    weights = []
-    for error in _MEMORY_ERRORS:
-        weight = _NORMAL.pdf(error / _MEMORY) + _SURPRISE
-        for option, outcome in seen:
-            if outcome.out_of_memory:
-                weight *= 1 - _fits(option, error) + _SURPRISE
-            elif outcome.step_s:
-                weight *= _fits(option, error) + _SURPRISE
-            if outcome.allocated_gib:
-                measured = math.log(outcome.allocated_gib / option.memory.peak_allocated_gib)
-                weight *= _NORMAL.pdf((measured - error) / _MEMORY_OF_ONE) / _NORMAL.pdf(0) + _SURPRISE
-        weights.append(weight)
+    factors = [_bell(0, _MEMORY)]
+    for option, outcome in seen:
+        if outcome.out_of_memory or outcome.step_s:
+            factors.append([fits if outcome.step_s else 1 - fits for fits in _fits(option, _MEMORY_ERRORS)])
+        if outcome.allocated_gib:
+            factors.append(_bell(math.log(outcome.allocated_gib / option.memory.peak_allocated_gib), _MEMORY_OF_ONE))
+    weights = [math.prod(each + _SURPRISE for each in column) for column in zip(*factors, strict=True)]
     total = sum(weights) or 1
-    return [
-        (error, weight / total) for error, weight in zip(_MEMORY_ERRORS, weights, strict=True) if weight > total / 1000
-    ]
+    return {error: one / total for error, one in zip(_MEMORY_ERRORS, weights, strict=True) if one > total / 1e4}
+
+
+def _bell(mean: float, deviation: float) -> list[float]:
+    return [math.exp(-(((error - mean) / deviation) ** 2) / 2) for error in _MEMORY_ERRORS]
 
 
 def _cholesky(matrix: list[list[float]], diagonal: float) -> list[list[float]]:
