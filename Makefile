@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 
 .PHONY: setup demo test test-proxies test-sweeps test-gpu lint bench rehearse-all rehearse-catalogue differential key-sweep faults
-.PHONY: test-layouts test-versions against-bridge fingerprints gpu-bench predictions isolation fit golden surface testbeds testbed-slurm testbed-kubernetes
+.PHONY: test-layouts test-versions against-bridge fingerprints gpu-bench predictions tuning tuning-on-slurm isolation fit golden surface testbeds testbed-slurm testbed-kubernetes
 
 setup: $(VENV)/.installed
 
@@ -95,6 +95,12 @@ faults: setup
 predictions: setup
 	$(BIN)/python benchmarks/prediction.py
 	$(BIN)/python benchmarks/layouts.py
+
+tuning: setup
+	$(BIN)/python benchmarks/tuning.py $(ARGS)
+
+tuning-on-slurm: setup
+	PYTHONPATH=tests $(BIN)/python benchmarks/tuning_on_slurm.py $(ARGS)
 
 isolation: setup
 	PYTHONPATH=tests $(BIN)/python benchmarks/isolation.py $(ARGS)

@@ -3,7 +3,7 @@
     python benchmarks/tuning.py [--set fresh|development] [--clusters 20] [RECIPE...] [--json]
 
 A simulated cluster is the cost model with other constants. Each is multiplied by its own draw from 0.7 to 1.3, and so
-are the transfer costs of each token dispatcher, which the model prices alike. Memory is 0.9 to 1.1 times the
+are the transfer costs of each token dispatcher, for which the model has one rate. Memory is 0.9 to 1.1 times the
 prediction, with a random part of the margin for library versions, and a layout that needs more than the GPU has fails.
 Each measurement has 1% of noise. A "rough" cluster also has effects that the cost model cannot express: up to 2% each
 way for every value of TP, PP, CP, EP, the micro-batch and the dispatcher.
@@ -17,7 +17,6 @@ recipe's do.
 
 import argparse
 import copy
-import itertools
 import json
 import math
 import random
@@ -121,7 +120,7 @@ class Sweep:
                 self.best[index], self.changes[index] = seconds[index], changes
 
     def run(self):
-        for style in itertools.chain(*self.options.styles()):
+        for style in self.options.styles():
             self._style(style, 1)
             if not self.options.resolution.config.get(_TP_OVERLAP):
                 self._style(style | {_TP_OVERLAP: True}, 2)

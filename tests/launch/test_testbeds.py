@@ -22,10 +22,12 @@ from support.testbeds import kubernetes, kubernetes_bed, slurm  # noqa: F401
 from support.testbeds.kubernetes_bed import objects
 from support.testbeds.processes import wait_for
 
+from perf_recipes import Site
 from perf_recipes.cli import main
 from perf_recipes.launch.clouds import CLOUDS
 from perf_recipes.launch.kubernetes.lint import manifest_problems
 from perf_recipes.launch.kubernetes.text import to_yaml
+from perf_recipes.plan import tuning_job
 
 # ruff: noqa: F811  (fixtures are imported by name)
 
@@ -232,6 +234,12 @@ def test_the_server_accepts_the_manifests_of_every_named_recipe(cluster, trainjo
     assert [kinds.count(kind) for kind in ("WorkloadRun", "TrainJob", "TrainingRuntime")] == [64, 32, 32]
     assert kinds.count("ComputeDomain") == 18  # on racks, and on more than one node
     assert cluster.dry_run(runs[0].replace("gpusPerNode", "gpusPerHost")).returncode == 1
+
+
+def test_the_server_accepts_the_manifests_of_a_tuning(cluster):
+    site = Site(mounts=["runs:/runs"], nodes=["a", "b"])
+    run, job = (tuning_job(kind, [RACK, "--out", "/runs/a"], 8, site).text for kind in ("workloadrun", "trainjob"))
+    assert {"WorkloadRun", "TrainJob", "Pod"} <= {item["kind"] for item in accepted(cluster, [run, job, as_a_pod(job)])}
 
 
 def test_the_server_reads_typed_text_as_it_was_typed(cluster, recorder):

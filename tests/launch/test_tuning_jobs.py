@@ -16,7 +16,7 @@ from perf_recipes.cli import main
 from perf_recipes.config.racks import Racks
 from perf_recipes.plan import tuning_job
 from perf_recipes.plan.trials.job import Terms
-from perf_recipes.plan.trials.record import IN_LOG, parse_tuning
+from perf_recipes.plan.trials.record import tuning_in_logs
 from perf_recipes.resolve import resolve
 
 RACK = "llama3_8b_pretrain_8gpu_gb300_bf16"
@@ -116,7 +116,10 @@ def test_a_pods_script_tunes_a_proxy_and_keeps_what_was_assigned(tmp_path):
     }
     done = subprocess.run(["bash", "-c", script], env=os.environ | env, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    tuning = parse_tuning(done.stdout.partition(IN_LOG)[2], "the log")
+    (log := tmp_path / "pod.log").write_text(
+        "".join(f"2026-03-01T12:00:00Z {line}\n" for line in done.stdout.split("\n"))
+    )
+    tuning = tuning_in_logs([log])
     assert tuning.result == "PASSED" and any(trial.overrides for trial in tuning.trials)
     for trial in tuning.trials:
         ran = load_config(Path(trial.run, "config.yaml"))

@@ -23,9 +23,8 @@ from perf_recipes.launch.site import (
     typed_settings,
 )
 from perf_recipes.launch.submitted import Submitted
-from perf_recipes.logs import read_lines
 from perf_recipes.plan import Tuning, calibrate, load_tuning, measure, to_text, tune, tune_here, tuning_job
-from perf_recipes.plan.trials.record import IN_LOG, RECORD, parse_tuning
+from perf_recipes.plan.trials.record import RECORD, tuning_in_logs
 from perf_recipes.plan.trials.text import tuning_text
 from perf_recipes.resolve import add_flags, parse_args, resolve
 from perf_recipes.resolve.flags import Parser
@@ -163,10 +162,8 @@ def follow_tuning(folder: Path, *, as_json: bool) -> int:
         if ending.succeeded is False and not status:
             raise TrainingError(f"That result is from before this job failed. See {job.log}.")
         return status
-    for log in sorted(path for path in folder.glob("logs/**/*") if path.is_file()):
-        for line in read_lines(log, longest=1 << 22):
-            if text := line.partition(IN_LOG)[2]:
-                return _show(parse_tuning(text, str(log)), as_json)
+    if tuning := tuning_in_logs(sorted(folder.glob("logs/**/*.log"))):
+        return _show(tuning, as_json)
     raise TrainingError(
         f"The job ended without a result. Its output is in {job.log or folder / 'logs'}, and any trials that it "
         "finished are in its --out directory."

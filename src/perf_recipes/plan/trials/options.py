@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 
 from perf_recipes.checks import Racks, check
@@ -23,7 +23,7 @@ from perf_recipes.plan.workload import Workload, workload_of
 from perf_recipes.resolve import Resolution
 from perf_recipes.resolve.conflicts import find_conflicts
 
-_SLOWEST = 1.2
+_SLOWEST = 1.15
 """How much slower than the best one that surely fits a layout may be predicted, and still be worth a thought."""
 _ROOM, _DOUBTFUL, _SURE = 1.25, 1.12, 0.88
 """Shares of a GPU's memory: the most that a layout may need with its margin, and without; and what surely fits."""
@@ -158,21 +158,15 @@ class Options:
         """Whether its settings go together, and leave the numbers of the run as they were."""
         return _pinned(cfg) == self._pinned and not any(find_conflicts(cfg))
 
-    def styles(self) -> Iterator[list[Changes]]:
-        """The ways to set the dispatcher, the graphs and combined 1F1B, in groups that the cost model prices alike."""
-        own = self.resolution
-        offered = [dispatcher for dispatcher in switches.dispatchers(own) if self._is_offered(dispatcher)]
-        for graph, overlap in product(switches.graphs(own), switches.expert_overlaps(own)):
-            groups = defaultdict(list)
-            for dispatcher in offered:
-                style = graph | overlap | dispatcher
-                cfg = self.styled(style).config
-                # What clashes with the recipe's sizes alone may yet go with others.
-                sizes = set(SIZES.values())
-                clashes = any(sizes.isdisjoint((*one.causes, *one.remedies)) for one in find_conflicts(cfg))
-                if not style or not clashes:
-                    groups[bool(cfg.get(switches.BACKEND))].append(style)
-            yield from groups.values()
+    def styles(self) -> Iterator[Changes]:
+        """The ways to set the graphs, combined 1F1B and the dispatcher, starting with the recipe's own."""
+        own, sizes = self.resolution, set(SIZES.values())
+        offered = filter(self._is_offered, switches.dispatchers(own))
+        for graph, overlap, dispatcher in product(switches.graphs(own), switches.expert_overlaps(own), offered):
+            clashes = find_conflicts(self.styled(style := graph | overlap | dispatcher).config)
+            # What clashes with the recipe's sizes alone may yet go with others.
+            if not style or not any(sizes.isdisjoint((*one.causes, *one.remedies)) for one in clashes):
+                yield style
 
     def styled(self, style: Changes) -> Resolution:
         """The command line with these switches typed."""
@@ -192,7 +186,7 @@ class Options:
     def gather(self) -> list[Option]:
         """The recipe itself, and then the rest from the fastest predicted."""
         found, slowest = list[Option](), math.inf
-        for style, *alike in self.styles():
+        for style in self.styles():
             search, kept = self.search(style), defaultdict[Sizes, list[Option]](list)
             for sizes, changes, cfg, memory in search:
                 if _adds_to(kept[sizes], changes, memory) and self.allows(cfg) and self.suits(cfg):
@@ -201,7 +195,7 @@ class Options:
                         slowest = option.step_s * _SLOWEST
                     if _surely_fits(memory) and len(kept[sizes]) >= _EACH_SIZE:
                         search.settled.add(sizes)
-                    found += [option, *(_under(option, other) for other in alike)]
+                    found.append(option)
                 if style or sum(map(bool, kept.values())) >= _FEWEST_SIZES:
                     search.slowest_s = slowest
                 if sum(one.memory.fits for each in kept.values() for one in each) >= _EACH_STYLE:
@@ -234,12 +228,6 @@ class Options:
                     if self.allows(cfg) and is_sound(cfg):
                         found.append(option_of(cfg, changes))
         return found
-
-
-def _under(option: Option, style: Changes) -> Option:
-    """The same layout with another library for its dispatcher."""
-    traits = option.traits | {"dispatcher": str(style[switches.BACKEND])}
-    return replace(option, changes=option.changes | style, traits=traits)
 
 
 def _adds_to(kept: list[Option], changes: Changes, memory: MemoryEstimate) -> bool:

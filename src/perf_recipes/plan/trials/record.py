@@ -4,12 +4,13 @@ import json
 import math
 import os
 import statistics
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from perf_recipes.errors import ConfigError
-from perf_recipes.logs import Verdict
+from perf_recipes.logs import Verdict, read_lines
 
 FORMAT_VERSION = 1
 RECORD, WINNER = "tuning.json", "winner.yaml"
@@ -130,12 +131,21 @@ def load_tuning(folder: str | os.PathLike[str]) -> Tuning:
     """Read the folder of a tuning, which may still be running. Raises `ConfigError` if it is not one."""
     if not (path := Path(folder, RECORD)).is_file():
         raise ConfigError(f"{folder} has no {RECORD}. Give the --out directory of a tuning whose job has started.")
-    tuning = parse_tuning(path.read_text(encoding="utf-8", errors="replace"), str(path))
+    tuning = _parse(path.read_text(encoding="utf-8", errors="replace"), str(path))
     tuning.folder = os.fspath(folder)
     return tuning
 
 
-def parse_tuning(text: str, source: str) -> Tuning:
+def tuning_in_logs(logs: Iterable[Path]) -> Tuning | None:
+    """The record that the first node printed as it ended."""
+    for log in logs:
+        for line in read_lines(log, longest=1 << 22):
+            if text := line.partition(IN_LOG)[2]:
+                return _parse(text, str(log))
+    return None
+
+
+def _parse(text: str, source: str) -> Tuning:
     """From what `to_json` gave. The figures are worked out anew from the trials."""
     try:
         document = json.loads(text)

@@ -11,14 +11,15 @@ from dataclasses import dataclass
 from itertools import product
 from statistics import NormalDist
 
-from perf_recipes.plan.ranking import SIZES
 from perf_recipes.plan.trials.options import Option
 
 _NORMAL = NormalDist()
 # Standard deviations, of logarithms.
 _OVERALL, _CONSTANT, _DISPATCHER, _SIZE, _SWITCH = 1.0, 0.2, 0.2, 0.005, 0.01
+_LEAST_KNOWN = ("dispatcher", "graphs", "EP overlap", "TP overlap", "recompute")
+"""The traits that get `_SWITCH`."""
 _DOUBTS = {1.0: 0.8, 3.0: 0.15, 9.0: 0.05}
-"""Factors on all but the first of those, with their prior weights: a cluster may be far from the model."""
+"""Factors on all those deviations but the first, with their prior weights: a cluster may be far from the model."""
 _NOISES = {0.01: 0.8, 0.03: 0.15, 0.1: 0.05}
 """Between runs, with their prior weights."""
 _MEMORY, _MEMORY_OF_ONE = 0.08, 0.02
@@ -109,10 +110,10 @@ def _features(option: Option) -> Iterator[tuple[object, float]]:
     """Independent causes of error, each scaled by its standard deviation."""
     for name, slope in option.slopes.items():
         yield name, slope * _CONSTANT
-        if name.startswith("dispatch"):  # The cost model prices all libraries alike.
+        if name.startswith("dispatch"):  # The cost model has one rate for all libraries.
             yield (name, option.traits.get("dispatcher")), slope * _DISPATCHER
     for trait in option.traits.items():
-        yield trait, _SIZE if trait[0] in SIZES else _SWITCH
+        yield trait, _SWITCH if trait[0] in _LEAST_KNOWN else _SIZE
 
 
 def _fits(option: Option, errors: Iterable[float]) -> list[float]:
