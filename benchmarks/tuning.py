@@ -247,7 +247,8 @@ def main():
     for name in args.recipes or SETS[args.set]:
         rows += (own := list(cases(name, args.clusters)))
         table[name] = summary([row for row in own if not row["rough"]])
-        print(f"{name}: {table[name]}", file=sys.stderr, flush=True)
+        rough = summary([row for row in own if row["rough"]])
+        print(f"{name}: {table[name]}\n  rough: {rough}", file=sys.stderr, flush=True)
         for row in own:
             if args.misses and row["regret"] > CLOSE:
                 print(f"  {row}", file=sys.stderr, flush=True)

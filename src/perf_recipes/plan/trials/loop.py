@@ -137,9 +137,19 @@ class Loop:
         if not outcome.step_s and self._clock() >= self.limits.deadline:
             return  # It was cut short, which says nothing against it.
         trial = Trial(
-            *(name_of(option), runnable.layout, list(runnable.overrides), list(runnable.warnings), run, self._job),
-            *(is_repeat, expected_s, self._clock() - began),
-            *(outcome.step_s, outcome.allocated_gib, outcome.out_of_memory, outcome.error),
+            option=name_of(option),
+            layout=runnable.layout,
+            overrides=list(runnable.overrides),
+            warnings=list(runnable.warnings),
+            run=run,
+            job=self._job,
+            is_repeat=is_repeat,
+            expected_s=expected_s,
+            seconds=self._clock() - began,
+            step_s=outcome.step_s,
+            allocated_gib=outcome.allocated_gib,
+            out_of_memory=outcome.out_of_memory,
+            error=outcome.error,
         )
         self.tuning.trials.append(trial)
         self._learn()

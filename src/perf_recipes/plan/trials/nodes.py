@@ -41,7 +41,7 @@ class Node:
     """One of a job's nodes. It waits for the others for at most `seconds`, and then for each order as long."""
 
     def __init__(self, index: int, count: int, host: str, port: int, seconds: float) -> None:
-        from torch.distributed import TCPStore
+        from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
         self.index, self.count, self._orders, self._grace_s = index, count, 0, _GRACE_S
         with _talking("The job's nodes did not all start"):

@@ -152,7 +152,8 @@ def _parse(text: str, source: str) -> Tuning:
         if (version := document["version"]) != FORMAT_VERSION:
             raise ConfigError(f"{source} has format version {version}. Upgrade perf-recipes to read it.")
         values = {one.name: document[one.name] for one in fields(Tuning)}
-        tuning = Tuning(**values | {"trials": [Trial(**trial) for trial in document["trials"]]})
+        tuning = Tuning(**values)
+        tuning.trials = [Trial(**trial) for trial in document["trials"]]
         tuning.to_json()
     except ConfigError:
         raise
