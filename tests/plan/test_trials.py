@@ -86,6 +86,7 @@ def test_a_recipe_whose_layout_does_not_suit_its_gpus_is_tuned_without_a_trial_o
     assert (options.own, check(options.first).ok) == (None, True)
 
 
+@pytest.mark.sweep
 def test_ten_trials_come_near_the_best_of_a_full_sweep_of_simulated_clusters():
     rows = [row for row in simulation.cases(DENSE, 10) if not row["rough"]]
     assert all(row["trials"] <= 10 and row["regret"] > -1e-9 for row in rows)
