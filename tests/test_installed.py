@@ -44,7 +44,7 @@ def test_the_base_install_lists_checks_plans_and_launches_without_torch(source, 
         return succeeds(programs / "perf-recipes", *words, cwd=tmp_path)
 
     assert says("--version").split() == ["perf-recipes", importlib.metadata.version("perf-recipes")]
-    assert len(json.loads(says("list", "--json"))) == 336
+    assert len(json.loads(says("list", "--json"))) == 376
     assert json.loads(says("check", RECIPE, "--json"))["ok"]
     assert json.loads(says("plan", RECIPE, "--json"))["step_s"] > 0
     assert "#SBATCH --nodes=64" in says("launch", "slurm", RECIPE, "-a", "account", "-p", "partition")

@@ -51,7 +51,7 @@ def test_an_untouched_recipe_uses_only_our_keys_and_reports_no_change():
         if not resolution.config.ddp.use_megatron_fsdp:  # A new rule must not change a recipe unnoticed.
             assert settled <= {"comm_overlap.tp_comm_overlap", "optimizer.use_precision_aware_optimizer"}, recipe.name
         unreported[recipe.name] = len(settled)
-    assert sum(unreported.values()) == 198
+    assert sum(unreported.values()) == 213
 
 
 def test_a_change_reads_as_key_then_values_then_reason():
@@ -151,6 +151,7 @@ def test_the_shared_configs_on_which_megatron_core_raises():
 
 
 ACTING = {
+    "experimental_attention_variant",
     "qk_clip",
     "qk_clip_threshold",
     "qk_clip_alpha",

@@ -88,7 +88,10 @@ def test_it_says_where_it_lies_outside_the_evidence():
     assert estimate_memory(resolved(DEEPSEEK_MX).config).caveats == ()
     for line, word in [
         (f"{LLAMA} --cuda_graph_impl transformer_engine", "captured per-layer CUDA graphs"),
-        (f"{LLAMA} model.attention_output_gate=true", "step time estimates: model.attention_output_gate"),
+        (
+            "nemotron_3_nano_pretrain_8gpu_gb300_bf16 model.moe_shortcut_connection=true",
+            "step time estimates: model.moe_shortcut_connection",
+        ),
         (f"{LLAMA} --backend portable", "portable"),
         ("qwen3_30b_a3b_pretrain_8gpu_b200_bf16 model.moe_router_force_load_balancing=false", "balanced expert load"),
     ]:

@@ -34,6 +34,7 @@ def length(stages, ranks, microbatches):
 def test_the_work_of_all_ranks_is_the_models_flops(recipe):
     cfg = load_recipe(recipe)
     cfg.model.update(recompute_granularity=None, recompute_modules=None)
+    cfg.set("model.moe_megakernel_backend", None)  # which recomputes too
     cfg.train.micro_batch_size *= 32  # Experts then have so many rows that their padding does not show.
     cfg.train.global_batch_size *= 32
     workload, flops = workload_of(ModelSpec(cfg), hardware := hardware_of(cfg)), 0

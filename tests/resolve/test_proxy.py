@@ -10,14 +10,15 @@ from support.runs import on_ranks
 from perf_recipes.catalog import list_recipes
 from perf_recipes.checks import check
 from perf_recipes.config import parameter_count
+from perf_recipes.config.arithmetic import TP
 from perf_recipes.config.layers import decoder_symbols, mtp_symbols
 
 NAMES = [recipe.name for recipe in list_recipes()]
 DEEPSEEK = "deepseek_v3_pretrain_256gpu_gb300_bf16"
-SHORT = ("-ms", "2", "-sl", "16", "-mb", "1")
-ON_TWO_RANKS = proxies.distinct(2, *SHORT)
-if not os.environ.get("ALL_PROXIES"):  # `make test-proxies` trains them all; this is an even sample.
-    ON_TWO_RANKS = dict(list(ON_TWO_RANKS.items())[:: -(-len(ON_TWO_RANKS) // 25)])
+SHORT = ("-ms", "2", "-mb", "1", "-gb", "4")
+# `make test-proxies` trains every different proxy. This is one for each model.
+SAMPLE = NAMES if os.environ.get("ALL_PROXIES") else {one.model: one.name for one in list_recipes(gpu="gb300")}.values()
+ON_TWO_RANKS = proxies.distinct(SAMPLE, 2, *SHORT)
 
 
 def structure(cfg):
@@ -78,7 +79,10 @@ def test_parallelism_grows_with_the_ranks(nproc, sizes):
 def test_typed_values_win_and_the_rest_fits_them(name, typed):
     resolution = proxies.local(name, 4, *(f"{key}={value}" for key, value in typed.items()))
     assert {key: resolution.config.get(key) for key in typed} == typed
-    assert check(resolution).errors == []
+    errors = check(resolution).errors
+    if name.startswith("deepseek_v4"):  # It has no tensor parallelism, and pools 128 tokens at a time.
+        errors = [one for one in errors if one.keys[0] not in typed.keys() & {"model.seq_length", TP}]
+    assert errors == []
 
 
 def test_the_note_names_what_is_not_represented():

@@ -52,10 +52,10 @@ def graph_life(cfg, backend, ledger):
 def read_loss_in_forward(cfg, backend, ledger):
     """Train with a loss function that reads on the host, as a careless edit would make it."""
     from perf_recipes.rehearsal.measure import measure
-    from perf_recipes.runtime import losses
+    from perf_recipes.runtime import forward
 
-    real = losses._loss
-    losses._loss = lambda mask, token_losses: (mask.sum().item(), real(mask, token_losses))[1]
+    real = forward._loss
+    forward._loss = lambda mask, token_losses: (mask.sum().item(), real(mask, token_losses))[1]
     return measure(cfg, backend, ledger).step.host_reads
 
 

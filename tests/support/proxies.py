@@ -1,4 +1,3 @@
-from perf_recipes.catalog import list_recipes
 from perf_recipes.resolve import resolve
 from support.runs import trainer
 
@@ -7,13 +6,13 @@ def local(recipe, nproc=1, *words):
     return resolve([recipe, "--proxy", "local", "--nproc", str(nproc), *words], environ={})
 
 
-def distinct(nproc, *words):
-    """One recipe's name and proxy for each different proxy that the catalogue gives."""
+def distinct(names, nproc, *words):
+    """One recipe's name and proxy for each different proxy among them."""
     found = {}
-    for recipe in list_recipes():
-        cfg = local(recipe.name, nproc, *words).config
+    for name in names:
+        cfg = local(name, nproc, *words).config
         values = {key: value for key, value in cfg.flat().items() if not key.startswith(("target.", "model.hf_"))}
-        found.setdefault(repr(sorted(values.items())), (recipe.name, cfg))
+        found.setdefault(repr(sorted(values.items())), (name, cfg))
     return dict(found.values())
 
 

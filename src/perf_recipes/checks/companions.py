@@ -152,7 +152,7 @@ def companions(cfg: ConfigContainer) -> Iterator[Companion]:
     ):
         yield Companion(keys, present, f"optimizer.optimizer={name}", ("optimizer.optimizer",))
     yield Companion(keys_of(optimizer="layer_wise_param_layout"), is_layer_wise(cfg), "sharded Muon", (LAYER_WISE,))
-    packing = keys_of(model="max_seqlen_per_dp_cp_rank pad_packed_seq_alignment")
+    packing = keys_of(model="max_seqlen_per_dp_cp_rank")
     yield Companion(packing, has_packed_rows(cfg), "compressed attention under context parallelism", (CP,))
     yield Companion(keys_of(optimizer="dsa_*"), "C" in layer_symbols(cfg), "C layers", ("model.hybrid_layer_pattern",))
     on_nvidia = cfg.target.backend != "portable"

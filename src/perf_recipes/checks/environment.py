@@ -7,6 +7,7 @@ from perf_recipes.config.arithmetic import EP, TP, weight_shards
 from perf_recipes.config.container import ENV_PREFIX
 from perf_recipes.findings import Problem, Rule, setting
 from perf_recipes.resolve import Resolution
+from perf_recipes.resolve.environment import FREE, lacks_deterministic_experts
 from perf_recipes.tuning import precision_of
 
 HYBRIDEP_RANKS = Rule("hybridep-ranks", "policy")
@@ -60,7 +61,7 @@ def problems(resolution: Resolution) -> Iterator[Problem]:
 
 def _engine(cfg: ConfigContainer, env: dict[str, str]) -> Iterator[Problem]:
     for rule, key, name, wanted in (
-        (DETERMINISTIC_ENVIRONMENT, _MODE, "NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0"),
+        (DETERMINISTIC_ENVIRONMENT, _MODE, FREE, "0"),
         (OFFLOAD_ENVIRONMENT, "model.fine_grained_activation_offloading", "NVTE_CPU_OFFLOAD_V1", "1"),
     ):
         if cfg.get(key) and cfg.target.gpu and env.get(name) != wanted:
@@ -78,12 +79,10 @@ def _engine(cfg: ConfigContainer, env: dict[str, str]) -> Iterator[Problem]:
 
 
 def _determinism(cfg: ConfigContainer, env: dict[str, str]) -> Iterator[Problem]:
-    model, free = cfg.model, "NVTE_ALLOW_NONDETERMINISTIC_ALGO"
-    gated = model.use_transformer_engine_op_fuser and model.gated_linear_unit and model.moe_mlp_glu_interleave_size
-    if gated and precision_of(cfg) in ("fp8mx", "nvfp4") and (env.get(free), env.get(_FUSED_EXPERTS)) == ("0", "1"):
-        name, value = (_FUSED_EXPERTS, 0) if cfg.get(_MODE) else (free, 1)
-        message = f"{_FUSED_EXPERTS}=1 has no deterministic kernel for gated experts, which {free}=0 requires."
-        keys = (ENV_PREFIX + free, ENV_PREFIX + _FUSED_EXPERTS)
+    if lacks_deterministic_experts(cfg, env):
+        name, value = (_FUSED_EXPERTS, 0) if cfg.get(_MODE) else (FREE, 1)
+        message = f"{_FUSED_EXPERTS}=1 has no deterministic kernel for gated experts, which {FREE}=0 requires."
+        keys = (ENV_PREFIX + FREE, ENV_PREFIX + _FUSED_EXPERTS)
         yield DETERMINISTIC_EXPERTS.error(keys, f"{message} Set {name}={value}.", {ENV_PREFIX + name: value})
     for name, allowed in _DETERMINISTIC_VALUES.items() if cfg.get(_MODE) else ():
         if name in env and not {part.strip() for part in env[name].split(",")} <= set(allowed):

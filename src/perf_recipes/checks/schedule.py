@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from perf_recipes.config.batches import SCHEDULE_LENGTHS, BatchSchedule, schedule_counts_samples, schedule_in_samples
 from perf_recipes.findings import Problem, Rule, setting
 from perf_recipes.resolve import Resolution
+from perf_recipes.resolve.resolution import IN_CODE
 
 WARMUP_LENGTH = Rule("warmup-length", "impossible")
 SCHEDULE_ORDER = Rule("schedule-order", "impossible")
@@ -68,7 +69,8 @@ def _steps_and_samples(resolution: Resolution) -> Iterator[Problem]:
             yield STEPS_AND_SAMPLES.error((samples, steps), message, {samples: None})
     for key, converted in schedule_in_samples(cfg).items() if schedule_counts_samples(cfg) else ():
         other = SCHEDULE_LENGTHS[key]
-        both = resolution.is_typed(key) and resolution.is_typed(other)
+        laid_over = resolution.typed.get(other) == IN_CODE != resolution.typed.get(key)  # as a command line is
+        both = resolution.is_typed(key) and resolution.is_typed(other) and not laid_over
         if both and None not in (converted, cfg.get(key)) and converted != cfg.get(key):
             message = f"{setting(cfg, other)} is {converted} samples, but {setting(cfg, key)}. Keep one of the two."
             yield STEPS_AND_SAMPLES.error((key, other), message, {key: converted})

@@ -8,8 +8,10 @@ from perf_recipes.config.container import ENV_PREFIX
 from perf_recipes.config.gpus import is_rack
 from perf_recipes.credentials import MASK
 from perf_recipes.resolve.resolution import Resolution
+from perf_recipes.tuning import precision_of
 
 Environment = dict[str, int | str]
+FREE = "NVTE_ALLOW_NONDETERMINISTIC_ALGO"
 _OF_LIBRARIES = ("CUDA_", "CUBLAS_", "NCCL_", "NVTE_", "PYTORCH_", "TORCH_NCCL_", "MAMBA_", "CAUSAL_CONV1D_")
 """The checks look at exported variables that begin so, whether or not the config has a value for them."""
 
@@ -34,6 +36,20 @@ def derive_environment(resolution: Resolution, environ: Mapping[str, str]) -> No
             resolution.exported[name] = environ[name]
             if environ[name] != str(cfg.get(key)):
                 resolution.adapt(key, variable_value(environ[name]), "exported in the shell")
+    if (
+        lacks_deterministic_experts(cfg, cfg.env_vars)
+        and not cfg.get("model.deterministic_mode")
+        and FREE not in environ
+    ):
+        resolution.adapt(ENV_PREFIX + FREE, 1, "fused gated experts have no deterministic kernel in this precision")
+
+
+def lacks_deterministic_experts(cfg: ConfigContainer, env: Mapping[str, object]) -> bool:
+    """Whether the variables ask Transformer Engine for fused gated experts that are deterministic, which it refuses."""
+    model = cfg.model
+    gated = model.use_transformer_engine_op_fuser and model.gated_linear_unit and model.moe_mlp_glu_interleave_size
+    asked = (str(env.get(FREE)), str(env.get("NVTE_CUTEDSL_FUSED_GROUPED_MLP"))) == ("0", "1")
+    return bool(gated) and asked and precision_of(cfg) in ("fp8mx", "nvfp4")
 
 
 def variable_value(text: str) -> int | str:
@@ -56,7 +72,7 @@ def environment_rules(cfg: ConfigContainer) -> Environment:
     if cfg.target.gpu is not None:
         env = _collectives(cfg) | _allocator(cfg) | _dispatcher(cfg) | _kernels(cfg)
     if cfg.get("model.deterministic_mode"):
-        env |= {"NCCL_ALGO": "Ring", "CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NVTE_ALLOW_NONDETERMINISTIC_ALGO": 0}
+        env |= {"NCCL_ALGO": "Ring", "CUBLAS_WORKSPACE_CONFIG": ":4096:8", FREE: 0}
     return {name: value for name, value in env.items() if not _reason_unused(cfg, name)}
 
 

@@ -63,7 +63,8 @@ def deepseek_v4_pro_pretrain_256gpu_gb300_fp8mx_config() -> ConfigContainer:
     )
     cfg.optimizer.update(lr=2e-4, min_lr=2e-5, adam_beta2=0.999, adam_eps=1e-8)
     cfg.optimizer.update(use_precision_aware_optimizer=False, exp_avg_dtype="float32", exp_avg_sq_dtype="float32")
-    # MUON
+    cfg.optimizer.update(optimizer="muon", use_distributed_optimizer=False, use_layer_wise_distributed_optimizer=True)
+    cfg.optimizer.update(muon_coefficient_type="deepseekv4", muon_num_ns_steps=10, muon_tp_mode="blockwise")
     cfg.scheduler.update(lr_warmup_init=2e-5, lr_warmup_iters=0)
     cfg.ddp.update(grad_reduce_in_fp32=True, bucket_size=64_000_000)
     cfg.comm_overlap.overlap_param_gather = False

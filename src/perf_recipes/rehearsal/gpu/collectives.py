@@ -57,7 +57,7 @@ def run(func: Any, args: Any, kwargs: Any) -> Any:
     group = _c10d.ProcessGroup.unbox(args[position])
     buffers = [tree_leaves(arg) for arg in args[:position]]
     sizes = [sum(tensor.nbytes for tensor in tensors) for tensors in buffers]
-    if op == "all_gather" and len(buffers[0]) == group.size():  # NCCL takes a list of unequal parts
+    if name == "all_gather_":  # into a list, whose parts NCCL lets be unequal
         _check_sizes(op, [buffers[0][group.rank()].nbytes, sizes[1]], 1)
     else:
         _check_sizes(op, sizes, group.size())

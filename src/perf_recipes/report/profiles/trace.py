@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from perf_recipes.errors import ConfigError
-from perf_recipes.files.opener import as_text
+from perf_recipes.files.opener import as_text, open_bytes
 from perf_recipes.logs.lines import Source
 
 _HEAD = 1 << 21  # the devices and the process groups come before the events
@@ -53,7 +53,7 @@ class Trace:
 
 @contextlib.contextmanager
 def _opened(source: Source) -> Iterator[io.TextIOWrapper]:
-    with Path(source).open("rb") as stream, as_text(stream, "replace") as text:
+    with open_bytes(source) as stream, as_text(stream, "replace") as text:
         yield text
 
 

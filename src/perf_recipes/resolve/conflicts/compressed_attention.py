@@ -46,9 +46,10 @@ def conflicts(cfg: ConfigContainer) -> Iterator[Conflict]:
         if cfg.get(key) != value:
             why = "packed rows, cut end to end, are only for compressed attention under context parallelism"
             yield Conflict(PACKED_ROWS, why, {key: value}, (CP,))
-    if has_compressed_attention(cfg):  # A dispatcher would size its buffers by these.
-        for key in ("model.pad_packed_seq_alignment", "model.max_seqlen_per_dp_cp_rank"):
-            yield from requires(cfg, PACKED_ROWS, key, False, "requires context parallelism", CP)
+    why = "requires compressed attention under context parallelism"
+    yield from requires(cfg, PACKED_ROWS, "model.pad_packed_seq_alignment", False, why, CP)
+    if has_compressed_attention(cfg):  # A dispatcher would size its buffers by it.
+        yield from requires(cfg, PACKED_ROWS, "model.max_seqlen_per_dp_cp_rank", False, why, CP)
 
 
 def _kernels(cfg: ConfigContainer) -> Iterator[Conflict]:
