@@ -146,7 +146,8 @@ def test_the_shared_configs_on_which_megatron_core_raises():
     for case in sorted(cases, key=lambda case: str(case.process)):
         findings = check(case.resolution)
         if findings.ok:
-            assert case.resolution.adapted and not findings.unchecked, case.line
+            is_our_default = not case.resolution.changed(*case.resolution.typed)
+            assert (case.resolution.adapted or is_our_default) and not findings.unchecked, case.line
             assert key_sweep.config_errors([case.cfg]) == [None], case.line
 
 

@@ -177,7 +177,7 @@ MISTAKES = {
     "data-vocabulary": f"{LLAMA} --dataset_paths absent.txt --vocab_size 100",
     "forced-balance": f"{QWEN} --dataset_paths absent.txt",
     "unused-setting": f"{LLAMA} model.moe_router_topk=4",
-    "uncounted": "nemotron_3_nano_pretrain_8gpu_gb300_bf16 model.moe_shortcut_connection=true",
+    "uncounted": "nemotron_3_nano_pretrain_8gpu_gb300_bf16 model.moe_shortcut_connection=true --cuda_graph_impl none",
     "idle-feature": f"{H100} model.cpu_offloading=true",
     "ignored-setting": f"{H100} model.experimental_attention_variant=gdn",
     "megatron-core": f"{H100} model.no_rope_freq=5",

@@ -111,7 +111,7 @@ def test_each_model_of_the_catalogue_and_its_proxy_have_exact_counterparts():
         ("llama", "activation_func", "gelu"),
         ("llama", "rotary_percent", 0.5),
         ("llama", "layernorm_zero_centered_gamma", True),
-        ("qwen3", "window_size", [4, 0]),
+        ("nemotron 3", "window_size", [4, 0]),
         ("qwen3", "moe_shared_expert_intermediate_size", 16),
         ("deepseek", "moe_layer_freq", [0, 1, 0, 1]),
         ("deepseek", "moe_router_group_topk", 1),

@@ -11,6 +11,8 @@ from perf_recipes.model.kernels import elementwise, linear, tensor_parallel
 from perf_recipes.model.layers.attention import GROUPS, HEADS, HEADS_PER_GROUP, Attention
 from perf_recipes.model.layers.base import Operation, Tensor
 
+_OF_OTHERS = ("rotary_base", "rotary_percent", "output_projection_")
+
 
 class LatentAttention(Attention):
     """Without `q_lora_rank`, the queries come straight from the input."""
@@ -26,7 +28,7 @@ class LatentAttention(Attention):
     def owns(cls, name: str) -> bool:
         from perf_recipes.config.megatron_fields import LATENT_ATTENTION_ONLY
 
-        return f"model.{name}" in LATENT_ATTENTION_ONLY and name not in ("rotary_base", "rotary_percent")
+        return f"model.{name}" in LATENT_ATTENTION_ONLY and not name.startswith(_OF_OTHERS)
 
     def matrices(self) -> list[Matrix]:
         ctx, model, heads, (key, value) = self.ctx, self.model, self.model.num_attention_heads, self.head_sizes()
