@@ -9,6 +9,7 @@ import functools
 import json
 import multiprocessing
 import os
+import statistics
 import sys
 import warnings
 
@@ -31,24 +32,25 @@ def measure(cfg: ConfigContainer, args: argparse.Namespace) -> dict[str, Result]
 
 
 def summarize(cfg: ConfigContainer, results: dict[str, Result], device: torch.device) -> dict[str, object]:
-    """Ratios of each contender's fastest step, since a shared machine only ever adds time."""
-    fastest = {name: min(result.step_s) for name, result in results.items() if not result.error}
-    peers = [name for name in fastest if name not in (OURS, MATMUL)]
-    if OURS not in fastest or MATMUL not in fastest or not peers:
+    """Ratios of each contender's median step."""
+    median = {name: statistics.median(result.step_s) for name, result in results.items() if not result.error}
+    peers = [name for name in median if name not in (OURS, MATMUL)]
+    if OURS not in median or MATMUL not in median or not peers:
         sys.exit("\n".join(f"{name} did not run: {result.error}" for name, result in results.items() if result.error))
-    best = min(peers, key=fastest.__getitem__)
+    best = min(peers, key=median.__getitem__)
     tokens = cfg.train.global_batch_size * cfg.model.seq_length
-    matmul_rate = matmul_flops(device) / fastest[MATMUL]
+    matmul_rate = matmul_flops(device) / median[MATMUL]
     return {
-        "ratio_to_best_peer": fastest[best] / fastest[OURS],
-        "share_of_matmul_rate": flops_per_token(cfg) * tokens / fastest[OURS] / matmul_rate,
+        "ratio_to_best_peer": median[best] / median[OURS],
+        "share_of_matmul_rate": flops_per_token(cfg) * tokens / median[OURS] / matmul_rate,
         "memory_ratio_to_leanest_peer": results[OURS].peak_mib / min(results[name].peak_mib for name in peers),
+        "memory_ratio_to_best_peer": results[OURS].peak_mib / results[best].peak_mib,
         "best_peer": best,
         "matmul_gflops": matmul_rate / 1e9,
         "contenders": {
             name: {"error": result.error}
             if result.error
-            else {"tokens_per_s": tokens / fastest[name], "step_s": result.step_s, "peak_mib": result.peak_mib}
+            else {"tokens_per_s": tokens / median[name], "step_s": result.step_s, "peak_mib": result.peak_mib}
             for name, result in results.items()
             if name != MATMUL
         },
@@ -83,6 +85,7 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--dtype", choices=["fp32", "bf16"], help="default: fp32 on cpu, bf16 on cuda")
     parser.add_argument("--families", nargs="+", choices=list(FAMILIES), default=list(FAMILIES))
     parser.add_argument("--sequence", type=_positive, help="tokens in a sequence")
+    parser.add_argument("--vocabulary", type=_positive, help="words in the vocabulary")
     parser.add_argument("--threads", type=_positive, default=torch.get_num_threads(), help="for each contender")
     parser.add_argument("--warmup", type=_positive, default=1, help="steps that are not counted")
     parser.add_argument("--repeats", type=_positive, default=5, help="steps that are counted")
@@ -102,6 +105,7 @@ def main() -> None:
     args = parse_args()
     size = SIZES[args.device]
     size = dataclasses.replace(size, sequence=args.sequence or size.sequence)
+    size = dataclasses.replace(size, vocabulary=args.vocabulary or size.vocabulary)
     bf16 = args.dtype == "bf16" if args.dtype else args.device == "cuda"
     os.environ.setdefault("PYTHONWARNINGS", "ignore")
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)

@@ -8,7 +8,7 @@ from torch import Size, Tensor
 from torch.distributed import ProcessGroup
 
 from perf_recipes.runtime.backends.portable import matmul
-from perf_recipes.runtime.backends.portable.fusion import fused_on_cuda
+from perf_recipes.runtime.backends.portable.fusion import fused
 from perf_recipes.runtime.backends.portable.linear import ReplicatedLinear, parallel_linear
 from perf_recipes.runtime.backends.portable.norm import GroupNorm, Norm
 from perf_recipes.runtime.backends.portable.permute import collect, spread
@@ -142,7 +142,7 @@ PATCHES: tuple[Patch, ...] = (
     Patch(f"{_DISPATCHER}:unpermute", _unpermuting_by_rows, "It scatters."),
     Patch(
         "megatron.core.models.common.embeddings.rope_utils:_apply_rotary_pos_emb_bshd",
-        fused_on_cuda,
+        fused,
         "Without Transformer Engine the rotation is a dozen kernels.",
     ),
     Patch(

@@ -5,7 +5,7 @@ import torch
 from support.kernels import assert_same_function, on_every_device, random_tensors
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from perf_recipes.runtime.backends.portable import attention, tiled_attention
+from perf_recipes.runtime.backends.portable import attention, matmul, tiled_attention
 
 HEADS = pytest.mark.parametrize(
     ("groups", "key_width", "value_width"),
@@ -48,6 +48,12 @@ def test_long_sequences_stay_in_the_fused_cpu_kernel(monkeypatch, groups, key_wi
 def test_tiles_of_one_head_and_the_default_scale(monkeypatch, length):
     monkeypatch.setattr(tiled_attention, "_TILE_SCORES", 1)
     check({}, 2, 16, 8, length, scale=None)
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+def test_bf16_takes_tiles_of_its_own(monkeypatch, groups):
+    monkeypatch.setattr(matmul, "cpu_multiplies_natively", lambda dtype: True)
+    check({"dtype": torch.bfloat16}, groups, 16, 8, 300)
 
 
 def test_memory_kept_for_the_backward_pass_is_linear_in_the_length():

@@ -1,3 +1,4 @@
+import random
 from functools import partial
 
 import pytest
@@ -84,3 +85,28 @@ def test_a_bf16_step_multiplies_in_bf16_only_on_a_cpu_that_can(monkeypatch, fami
     with trainer(cfg) as started, MatmulDtypes() as dtypes:
         assert started.step().loss == pytest.approx(5.55, abs=0.1)  # ln 256
     assert (torch.bfloat16 in dtypes.seen) == native
+
+
+class MatmulShapes(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__.rstrip("_").endswith("mm"):
+            self.seen.add(tuple(arg.shape for arg in args))
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(8, 24), (24, 8)])
+def test_experts_in_bf16_meet_few_shapes_and_none_of_each_others_rows(monkeypatch, inputs, outputs):
+    monkeypatch.setattr(matmul, "cpu_multiplies_natively", lambda dtype: True)
+    chance, shapes = random.Random(0), MatmulShapes()
+    for _ in range(20):
+        counts = [chance.choice([0, chance.randrange(1, 96)]) for _ in range(6)]
+        tensors = random_tensors({"dtype": torch.bfloat16}, (sum(counts), inputs), (6, outputs, inputs))
+        ours, plain = (partial(kernel, counts=counts) for kernel in (grouped_linear, plain_grouped_linear))
+        assert_same_function(ours, plain, tensors)
+        with shapes:
+            ours(*(tensor.requires_grad_() for tensor in tensors)).sum().backward()
+    assert len(shapes.seen) <= 3 * 3  # three products, of 32, 64 or 96 rows

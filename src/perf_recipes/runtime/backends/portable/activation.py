@@ -11,7 +11,7 @@ from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from perf_recipes.runtime.backends.portable.fusion import fused_on_cuda
+from perf_recipes.runtime.backends.portable.fusion import fused
 
 
 def has_tuned_activation(config: TransformerConfig) -> bool:
@@ -44,7 +44,7 @@ def expert_activation(config: TransformerConfig) -> Callable[[Tensor, Tensor], T
     return functools.partial(activate, gated=config.gated_linear_unit) if plain else None
 
 
-@fused_on_cuda
+@fused
 def _quick_geglu(x: Tensor, weights: Tensor, *, limit: float | None, offset: float) -> Tensor:
     """GPT-OSS's activation."""
     gate, up = x.chunk(2, -1)
@@ -59,7 +59,7 @@ def _clamped_swiglu(x: Tensor, weights: Tensor, *, limit: float) -> Tensor:
     return activate(torch.cat([gate.clamp(max=limit), up.clamp(-limit, limit)], -1), weights, gated=True)
 
 
-@fused_on_cuda
+@fused
 def _forward(x: Tensor, weights: Tensor | None, gated: bool) -> Tensor:
     if gated:
         gate, up = x.chunk(2, -1)
@@ -69,7 +69,7 @@ def _forward(x: Tensor, weights: Tensor | None, gated: bool) -> Tensor:
     return y if weights is None else y.mul_(weights)
 
 
-@fused_on_cuda
+@fused
 def _backward(grad_y: Tensor, x: Tensor, weights: Tensor | None, gated: bool) -> tuple[Tensor, Tensor | None]:
     # Both activations are a product of two factors, and the gradient of the second one is needed twice.
     first, second = x.chunk(2, -1) if gated else (x, x)

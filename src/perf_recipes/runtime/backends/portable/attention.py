@@ -13,7 +13,7 @@ from megatron.core.transformer.utils import is_layer_window_attention, make_shar
 from torch import Tensor, nn
 
 from perf_recipes.runtime.backends.portable.context_parallel import attend_together
-from perf_recipes.runtime.backends.portable.matmul import widened
+from perf_recipes.runtime.backends.portable.matmul import compiles_each_shape, widened
 from perf_recipes.runtime.backends.portable.parameters import training_device
 from perf_recipes.runtime.backends.portable.tiled_attention import tiled_attention
 from perf_recipes.runtime.backends.portable.windows_and_sinks import windowed_attention, with_sink
@@ -147,8 +147,9 @@ class CausalAttention(nn.Module):
         if self.cp_group is not None:
             raise NotImplementedError("The portable backend cannot split packed sequences by context parallelism.")
         lengths = packed_seq_params.cu_seqlens_q.diff().tolist()
-        documents = zip(*(tensor[:, None].split_with_sizes(lengths) for tensor in (query, key, value)), strict=True)
-        return torch.cat([self._attend(*document) for document in documents])[:, 0]
+        whole = (tensor.float() if compiles_each_shape(tensor) else tensor for tensor in (query, key, value))
+        documents = zip(*(tensor[:, None].split_with_sizes(lengths) for tensor in whole), strict=True)
+        return torch.cat([self._attend(*document) for document in documents])[:, 0].to(query.dtype)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         dropout = self.dropout if self.training else 0.0

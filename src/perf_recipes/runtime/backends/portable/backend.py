@@ -4,13 +4,11 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
 from perf_recipes.model.precision import matmul_format
 from perf_recipes.runtime.backends.base import Backend, StepDuties, TrainingParts
 from perf_recipes.runtime.backends.portable import specs
 from perf_recipes.runtime.backends.portable.allocator import keep_freed_memory
-from perf_recipes.runtime.backends.portable.fusion import can_compile
+from perf_recipes.runtime.backends.portable.fusion import compiling
 from perf_recipes.runtime.backends.portable.quantization import modules
 from perf_recipes.runtime.patches import kernels, no_cuda, no_engine
 from perf_recipes.runtime.patches.patch import applied
@@ -26,13 +24,8 @@ class PortableBackend(Backend):
             if self.device.type == "cpu":
                 keep_freed_memory()
                 stack.enter_context(applied([*no_cuda.torch_views(), *no_cuda.PATCHES]))
-            if not self._compiles():
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(compiling(self.cfg, self.device))
             yield
-
-    def _compiles(self) -> bool:
-        """Megatron-Core wraps its small functions in torch.compile, which on CPU takes longer than a proxy's run."""
-        return self.device.type == "cuda" and can_compile()
 
     def model_settings(self) -> dict[str, Any]:
         # Megatron-Core quantizes only through Transformer Engine, so it is told of no format.

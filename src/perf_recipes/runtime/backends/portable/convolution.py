@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from perf_recipes.runtime.backends.portable.fusion import fused_on_cuda
+from perf_recipes.runtime.backends.portable.fusion import fused
 
 
 def _taps_by_delay(weight: Tensor) -> Tensor:
@@ -24,12 +24,12 @@ def _convolve(x: Tensor, taps: Tensor, bias: Tensor) -> Tensor:
     return y
 
 
-@fused_on_cuda
+@fused
 def _forward(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return F.silu(_convolve(x, _taps_by_delay(weight), bias), inplace=True).to(x.dtype)
 
 
-@fused_on_cuda
+@fused
 def _backward(grad_y: Tensor, x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     taps = _taps_by_delay(weight)
     grad = torch.ops.aten.silu_backward(grad_y.float(), _convolve(x, taps, bias))

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from perf_recipes.runtime.backends.portable.fusion import fused_on_cuda
+from perf_recipes.runtime.backends.portable.fusion import fused
 
 # FP32 temporaries cover this many logits at a time: within a CPU's cache, and enough to fill a GPU.
 _CPU_BLOCK, _GPU_BLOCK = 2**18, 2**27
@@ -16,12 +16,12 @@ def _block_rows(logits: Tensor) -> int:
     return max(1, (_CPU_BLOCK if logits.is_cpu else _GPU_BLOCK) // logits.shape[-1])
 
 
-@fused_on_cuda
+@fused
 def _log_normalizer(logits: Tensor) -> Tensor:
     return logits.float().logsumexp(-1, keepdim=True)
 
 
-@fused_on_cuda
+@fused
 def _overwrite_with_gradient(logits: Tensor, normalizer: Tensor, scale: Tensor) -> None:
     logits.copy_(logits.float().sub_(normalizer).exp_().mul_(scale))  # in FP32, every step is in place
 

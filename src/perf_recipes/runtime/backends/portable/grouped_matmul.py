@@ -1,13 +1,20 @@
 """One matmul for many experts: consecutive runs of rows, each times its own expert's weight."""
 
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from perf_recipes.runtime.backends.portable.matmul import add_product, gradient_buffer, multiply_into
+from perf_recipes.config.arithmetic import round_up
+from perf_recipes.runtime.backends.portable.matmul import (
+    add_product,
+    compiles_each_shape,
+    gradient_buffer,
+    multiply_into,
+)
 
 
 def _kernel_offsets(x: Tensor, weight: Tensor, counts: list[int]) -> Tensor | None:
@@ -24,14 +31,43 @@ def _kernel_offsets(x: Tensor, weight: Tensor, counts: list[int]) -> Tensor | No
     return ends.to(x.device, non_blocking=True)
 
 
+def _runs(x: Tensor, counts: list[int]) -> Iterator[tuple[int, int, int, int]]:
+    """Each expert that has rows: its index, its first row, their number, and how many rows to multiply.
+
+    Where each new shape is costly, that is the next of eight sizes in an octave.
+    """
+    start, is_rounded = 0, compiles_each_shape(x)
+    for expert, count in enumerate(counts):
+        if count:
+            yield expert, start, count, round_up(count, max(32, 1 << count.bit_length() >> 4)) if is_rounded else count
+        start += count
+
+
+def _rows(x: Tensor, start: int, count: int, size: int) -> Tensor:
+    """``count`` rows, and zeros up to ``size``."""
+    rows = x[start : start + count]
+    return rows if count == size else F.pad(rows, (0, 0, 0, size - count))
+
+
 def _multiply(x: Tensor, matrices: Tensor, counts: list[int], offsets: Tensor | None) -> Tensor:
     if offsets is not None:
         return F.grouped_mm(x, matrices, offs=offsets)
-    y = x.new_empty(len(x), matrices.shape[-1])
-    for out, rows, matrix in zip(y.split_with_sizes(counts), x.split_with_sizes(counts), matrices, strict=True):
-        if len(rows):
-            multiply_into(out, rows, matrix)
+    y, total = x.new_empty(len(x), matrices.shape[-1]), len(x)
+    for expert, start, count, size in _runs(x, counts):
+        if start + size <= total:  # The spare rows are a later expert's, which overwrites them.
+            multiply_into(y[start : start + size], x[start : start + size], matrices[expert])
+        else:
+            y[start : start + count] = (_rows(x, start, count, size) @ matrices[expert])[:count]
     return y
+
+
+def _add_weight_gradients(total: Tensor, grad_y: Tensor, x: Tensor, counts: list[int]) -> None:
+    """Zeros in the narrower factor's spare rows are enough to keep a later expert's rows out."""
+    for expert, start, count, size in _runs(x, counts):
+        left, right = count, min(size, len(x) - start)
+        if grad_y.shape[1] > x.shape[1]:
+            left, right = right, left
+        add_product(total[expert], _rows(grad_y, start, left, size).T, _rows(x, start, right, size))
 
 
 class _GroupedLinear(torch.autograd.Function):
@@ -52,9 +88,7 @@ class _GroupedLinear(torch.autograd.Function):
                 products[expert].zero_()  # the kernel may leave an empty product unwritten
             total.add_(products)
         else:
-            for out, grad_rows, rows in zip(total, grad_y.split_with_sizes(counts), x.split(counts), strict=True):
-                if len(rows):
-                    add_product(out, grad_rows.T, rows)
+            _add_weight_gradients(total, grad_y, x, counts)
         return _multiply(grad_y, ctx.weight, counts, ctx.offsets), grad_weight, None
 
 

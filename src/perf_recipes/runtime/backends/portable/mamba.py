@@ -6,7 +6,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from perf_recipes.runtime.backends.portable.convolution import causal_conv_silu
-from perf_recipes.runtime.backends.portable.fusion import fused_on_cuda
+from perf_recipes.runtime.backends.portable.fusion import fused
 from perf_recipes.runtime.backends.portable.matmul import widened
 from perf_recipes.runtime.backends.portable.scan import chunked_scan
 
@@ -59,6 +59,6 @@ class ConvScan(nn.Module):
         return _gated(gate, y.flatten(2))
 
 
-@fused_on_cuda
+@fused
 def _gated(gate: Tensor, y: Tensor) -> Tensor:
     return F.silu(gate) * y.to(gate.dtype)

@@ -21,6 +21,11 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_cpu and not cpu_multiplies_natively(tensor.dtype) else tensor
 
 
+def compiles_each_shape(tensor: Tensor) -> bool:
+    """Whether its products go to oneDNN, where each new shape costs milliseconds, and a megabyte that it keeps."""
+    return tensor.is_cpu and tensor.element_size() == 2 and cpu_multiplies_natively(tensor.dtype)
+
+
 @functools.cache
 def _onednn_is_faster() -> bool:
     """PyTorch gives FP32 products to MKL, which keeps its AVX-512 kernels for Intel's CPUs. oneDNN has no such rule."""

@@ -9,18 +9,18 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
-from perf_recipes.runtime.backends.portable.fusion import fused_on_cuda
+from perf_recipes.runtime.backends.portable.fusion import fused
 from perf_recipes.runtime.backends.portable.parameters import initial_device, replicated
 
 
-@fused_on_cuda
+@fused
 def _normalize(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
     scale = torch.rsqrt(length.square() / x.shape[-1] + eps)
     return (x * scale).mul_(weight).to(x.dtype), scale
 
 
-@fused_on_cuda
+@fused
 def _normalize_backward(grad_y: Tensor, x: Tensor, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     unit = x * scale
     product = grad_y * unit

@@ -14,6 +14,7 @@ from torch import Tensor
 from perf_recipes.runtime.backends.portable.matmul import widened
 
 _TILE_ROWS = 128  # queries: enough for an efficient matmul, few enough that little of a tile is masked
+_NARROW_ROWS = 512  # in 16 bits, where a call to oneDNN costs as much as a product of 128 rows
 _TILE_SCORES = 2**18  # a megabyte per thread
 
 
@@ -33,9 +34,12 @@ class _Tile(NamedTuple):
 def _tiles(q: Tensor, k: Tensor) -> Iterator[_Tile]:
     groups, length, _ = k.shape
     sharing = q.shape[1] // length
-    step = min(length, max(_TILE_ROWS // sharing, 16))
+    is_wide = q.element_size() > 2
+    step = min(length, max(_TILE_ROWS // sharing, 16) if is_wide else min(max(_NARROW_ROWS // sharing, 32), 256))
     mask = q.new_full((step, step), -torch.inf).triu_(1).repeat_interleave(sharing, 0)
     together = max(1, _TILE_SCORES // (len(mask) * length)) * torch.get_num_threads()
+    if not is_wide and step < length:  # oneDNN would copy a slice of several heads
+        together = 1
     for first in range(0, groups, together):
         heads = slice(first, first + together)
         for start in range(0, length, step):
