@@ -17,7 +17,8 @@ def pytest_collection_modifyitems(config, items):
     from perf_recipes.runtime.machine import visible_gpus
 
     for item in items:
-        if item.get_closest_marker("sweep") and "sweep" not in config.getoption("-m"):
+        sweep, case = item.get_closest_marker("sweep"), item.name.partition("[")[2]
+        if sweep and "sweep" not in config.getoption("-m") and not case.startswith(tuple(sweep.kwargs.get("but", ()))):
             item.add_marker(pytest.mark.skip(reason="a long sweep: make test-sweeps"))
     if visible_gpus():
         return

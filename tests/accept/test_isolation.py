@@ -14,6 +14,7 @@ from perf_recipes.accept.stages import benchmarks_of
 WHOLE = "slow on the whole cluster"
 
 
+@pytest.mark.sweep(but=["gb300", "h100"])
 @pytest.mark.parametrize(("gpu", "nodes", "clusters"), [("gb300", 18, 60), ("h100", 37, 60), ("gb200", 1152, 8)])
 def test_faults_are_named_and_sound_clusters_pass(gpu, nodes, clusters):
     found = study(gpu, nodes, range(clusters))

@@ -102,6 +102,7 @@ def with_faults(bed, folder, *, slow=False, wrong=False, dies_in=None):
     return answer(bed, folder, "report")
 
 
+@pytest.mark.sweep
 def test_a_sound_bed_passes_though_it_is_killed_and_cancelled_and_no_job_runs_twice(bed, tmp_path):
     with accepting(bed, tmp_path, "-g", "cpu"):
         until_submitted(tmp_path, "cpu-load-*", 2)

@@ -48,6 +48,7 @@ def test_a_proxy_learns_text_on_two_ranks_with_a_progress_bar(tmp_path):
     assert (out / "earlier" / "1" / "metrics.jsonl").read_text() == "an earlier run\n"
 
 
+@pytest.mark.sweep(but=["1"])
 @pytest.mark.parametrize("ranks", ["1", "2"])
 def test_sigterm_saves_and_the_status_says_so(ranks, tmp_path):
     out = tmp_path / "costs $$ ${local_rank}"
@@ -85,6 +86,7 @@ def test_bad_input_starts_nothing(words, named):
     assert (done.returncode, done.stdout, named in done.stderr) == (2, "", True), done.stderr
 
 
+@pytest.mark.sweep(but=["1"])
 @pytest.mark.parametrize("ranks", ["1", "2"])
 def test_ranks_end_with_a_launcher_that_is_killed_outright(ranks, tmp_path):
     words = ["run", RECIPE, "--proxy", "local", "--nproc", ranks, "-ms", "10000", "-sl", "16", "--out", tmp_path]

@@ -85,6 +85,7 @@ def test_the_cluster_readiness_engine_reads_the_log(guide_run):
     assert all(step["tflops"] for step in steps)
 
 
+@pytest.mark.sweep
 def test_one_slurm_task_for_each_rank(tmp_path):
     env = {"SLURM_STEP_ID": "0", "SLURM_NTASKS": "2", "SLURM_TASKS_PER_NODE": "2", "SLURM_JOB_NODELIST": "localhost"}
     env |= {"MASTER_PORT": str(free_port()), "CUDA_VISIBLE_DEVICES": ""}

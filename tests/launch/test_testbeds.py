@@ -57,6 +57,7 @@ def unbroken(tmp_path_factory):
     return metrics(folder / AWKWARD), done.stdout
 
 
+@pytest.mark.sweep
 def test_the_script_of_a_workloadrun_trains_a_proxy(unbroken):
     steps, log = unbroken
     assert [step["step"] for step in steps] == [1, 2, 3, 4, 5, 6]
@@ -70,6 +71,7 @@ def submitted(slurm, folder, line, *more, env=None):
     return done.stdout.split()[-1]
 
 
+@pytest.mark.sweep
 def test_a_signalled_job_saves_requeues_and_ends_as_an_unbroken_run(slurm, unbroken, tmp_path):
     job = submitted(slurm, tmp_path, f"{PROXY} -gn 1 --name proxy -p batch", env={"TMPDIR": str(tmp_path)})
     log, out = tmp_path / f"proxy-{job}.log", tmp_path / "runs" / f"proxy-{job}"
@@ -293,6 +295,7 @@ def test_submit_creates_the_job_with_its_package_or_nothing(cluster):
     assert cluster.kubectl("get", "configmap", "first", "-n", "team").returncode == 1
 
 
+@pytest.mark.sweep(but=["aws"])
 @pytest.mark.parametrize("cloud", CLOUDS)
 def test_the_server_accepts_each_clouds_manifests_and_pods(cluster, cloud, capsys):
     cluster.install("mpijob-v0.8.0")
@@ -309,6 +312,7 @@ def test_the_server_accepts_each_clouds_manifests_and_pods(cluster, cloud, capsy
     assert len(accepted(cluster, texts)) >= 40
 
 
+@pytest.mark.sweep(but=["workloadrun"])
 @pytest.mark.parametrize(("launcher", "ending", "status"), [("trainjob", "Complete", 0), ("workloadrun", "Failed", 1)])
 def test_waiting_keeps_the_logs_of_pods_that_are_then_deleted(cluster, tmp_path, launcher, ending, status):
     """The bed has no controller or kubelet, so this test makes the pods, and a wrapper of kubectl gives their logs."""

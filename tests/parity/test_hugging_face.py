@@ -78,6 +78,9 @@ def first_loss(model, cfg):
     return F.cross_entropy(model(tokens).logits.mT, labels).item()
 
 
+@pytest.mark.sweep(
+    but=["tied llama-layout0", "deepseek-layout1", "nemotron 3-layout3", "qwen3-next", "gpt-oss-layout9"]
+)
 @pytest.mark.parametrize(
     ("name", "layout"),
     [

@@ -49,6 +49,7 @@ def assign(cfg, key, value, rng):
         setattr(getattr(cfg, section), name, value)
 
 
+@pytest.mark.sweep(but=["llama3_8b", "deepseek", "nemotron_3_nano"])
 @pytest.mark.parametrize("recipe", [L8, DEEPSEEK_MX, LLAMA_FSDP, LLAMA_PIPELINE, NANO, SUPER])
 def test_assigning_and_overriding_resolve_to_the_same_config(recipe):
     rng, followed = random.Random(recipe), 0

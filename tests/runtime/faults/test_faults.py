@@ -25,6 +25,7 @@ def config(steps=6, hang_s=None):
     return cfg
 
 
+@pytest.mark.sweep(but=["hang", "raise", "nan"])
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -50,6 +51,7 @@ def test_torchrun_names_a_killed_rank(tmp_path):
     assert re.search(r"rank +: 1 .*SIGKILL", output.rpartition("Root Cause")[2], re.DOTALL), output
 
 
+@pytest.mark.sweep(but=["SIGKILL"])
 @pytest.mark.parametrize(
     ("fault", "survivor", "message"),
     [
@@ -66,6 +68,7 @@ def test_with_no_launcher_to_end_it_a_survivor_ends_itself(fault, survivor, mess
     assert message in (tmp_path / "run" / "train.log").read_text().splitlines()[-1]
 
 
+@pytest.mark.sweep(but=["1"])
 @pytest.mark.parametrize("ranks", ["1", "0,1"])
 def test_a_rank_that_holds_the_interpreter_lock_through_its_first_step_survives(ranks, tmp_path):
     output = finish(config(hang_s=3), run := tmp_path / "run", ranks=2, fault=f"compile {ranks} 1")
@@ -112,5 +115,6 @@ def test_a_signal_to_one_rank_or_the_time_limit_saves_and_stops_all(fault, words
     assert store.read_manifest(store.find(run)).step == len(metrics(run)) == step
 
 
+@pytest.mark.sweep
 def test_a_few_kills_at_random_moments_change_nothing(tmp_path):
     assert kill_and_resume(tmp_path, kills=3, seed=1)[0] == 3
