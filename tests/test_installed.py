@@ -55,9 +55,11 @@ def test_the_base_install_lists_checks_plans_and_launches_without_torch(source, 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_training_install_trains_and_reports(source, tmp_path):
+def test_the_training_install_trains_reports_and_accepts(source, tmp_path):
     command = installed(source, "[train]", tmp_path) / "perf-recipes"
     succeeds(command, "run", RECIPE, "--proxy", "local", "--nproc", "2", "-ms", "8", "--out", "run", cwd=tmp_path)
     report = json.loads(succeeds(command, "report", "run", "--json", "--html", "run.html", cwd=tmp_path))
     assert (report["result"], report["steps"]) == ("PASSED", 8)
     assert (tmp_path / "run.html").read_text().count("data:image/svg+xml") == 3
+    accepted = json.loads(succeeds(command, "accept", "run", "local", "--nodes=2", "--out=out", "--json", cwd=tmp_path))
+    assert accepted["result"] == "PASSED" and (tmp_path / "out/report.html").exists()

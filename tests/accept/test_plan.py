@@ -65,6 +65,13 @@ def test_the_exemplar_suite_has_nvidias_workloads_and_claims_no_pass(capsys):
     assert "no result here is an Exemplar pass" in plan["notes"][0]
 
 
+@pytest.mark.parametrize(("suite", "model"), [("exemplar-26.08", "kimi_k2"), ("exemplar-26.10", "deepseek_v4_flash")])
+def test_each_exemplar_release_has_its_own_model(suite, model, capsys):
+    plan = planned(capsys, f"slurm -g gb300 --nodes 144 --suite {suite}")
+    large = {job["benchmark"].split()[0] for job in plan["jobs"] if job["benchmark"].endswith("512 GPUs")}
+    assert large & {"kimi_k2", "deepseek_v4_flash"} == {model}
+
+
 def test_cpu_nodes_need_no_gpu_tool_and_are_labelled(capsys):
     plan = planned(capsys, "local")
     assert (plan["gpu_hours"], "says nothing about GPUs" in plan["notes"][0]) == (0, True)

@@ -32,7 +32,7 @@ _GUIDE = {
 }
 _NO_HYBRID_EP = {key: 1 if value is None else None for key, value in _GUIDE.items() if key.startswith("env_vars.")}
 _ON_512 = {"model.tensor_model_parallel_size": 2, "model.context_parallel_size": 4, "model.sequence_parallel": True}
-# For recipes whose names match, our value where it is not upstream's. docs/recipes.md gives the reasons.
+# For recipes whose names match, our value where it is not upstream's. docs/from-bridge.md gives the reasons.
 DEVIATIONS = {
     "deepseek_v3_pretrain_256gpu_(gb300|vrnvl72)_bf16": _GUIDE,
     "deepseek.*partial_cg_dev": {
@@ -271,14 +271,14 @@ def test_every_recipe_is_at_upstreams_import_path():
 
 @needs_reference
 def test_the_docs_list_every_upstream_key_that_is_left_out():
-    docs = (ROOT / "docs/recipes.md").read_text()
+    docs = (ROOT / "docs/from-bridge.md").read_text()
     left_out = {key for recipe in list_recipes() for key in upstream()[recipe.name]["values"] if key in REFUSED}
     assert left_out
     assert [key for key in sorted(left_out) if key not in docs] == []
 
 
 def test_the_docs_list_every_deviation():
-    docs = (ROOT / "docs/recipes.md").read_text()
+    docs = (ROOT / "docs/from-bridge.md").read_text()
     assert [
         key
         for table in [*DEVIATIONS.values(), *dict(IDLE).values()]
