@@ -47,7 +47,7 @@ def _gain(tuning: Tuning, found: Comparison) -> str:
         why = "did not run in the same job" if any(trial.step_s for trial in own) else "failed"
         return f"There is no gain to report: the recipe itself {why if own else 'does not pass check on these GPUs'}."
     if not found.winner.option:
-        return "No candidate was measured to be faster."
+        return "No gain beyond the noise."
     against = f"over the recipe's {seconds(found.recipe_step_s)} s"
     if found.gain_noise is None:
         return f"The gain {against} looks like {found.gain:.1%}, but too few runs were repeated to confirm it."
