@@ -9,6 +9,7 @@ import functools
 import json
 import multiprocessing
 import os
+import re
 import statistics
 import sys
 import warnings
@@ -28,7 +29,9 @@ def measure(cfg: ConfigContainer, args: argparse.Namespace) -> dict[str, Result]
     """Every contender's result on one model."""
     entrants = contenders(cfg, compiled=not args.no_compile) | {MATMUL: matmul}
     loops = {name: functools.partial(stepping, contender) for name, contender in entrants.items()}
-    return take_turns(loops, cfg, Rules(args.device, args.threads, args.warmup, args.repeats, args.cpu_time))
+    loops = {name: loop for name, loop in loops.items() if name in (OURS, MATMUL) or re.search(args.peers, name)}
+    rules = Rules(args.device, args.threads, args.warmup, args.repeats, args.cpu_time, args.device == "cpu")
+    return take_turns(loops, cfg, rules)
 
 
 def summarize(cfg: ConfigContainer, results: dict[str, Result], device: torch.device) -> dict[str, object]:
@@ -90,6 +93,7 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--warmup", type=_positive, default=1, help="steps that are not counted")
     parser.add_argument("--repeats", type=_positive, default=5, help="steps that are counted")
     parser.add_argument("--cpu-time", action="store_true", help="on a busy machine: count CPU time, on one thread")
+    parser.add_argument("--peers", default="", metavar="PATTERN", help="only the peers whose names match")
     parser.add_argument("--no-compile", action="store_true", help="leave out the peers under torch.compile")
     args = parser.parse_args()
     if args.device == "cuda" and args.cpu_time:

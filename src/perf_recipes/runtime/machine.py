@@ -57,7 +57,7 @@ def visible_gpus() -> int:
     """The number of CUDA devices that a process started from here would see."""
     count = 0
     with _nvml() as nvml:
-        count = nvml.nvmlDeviceGetCount()
+        count = int(nvml.nvmlDeviceGetCount())
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is None:
         return count

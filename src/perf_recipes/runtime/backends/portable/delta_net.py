@@ -47,7 +47,10 @@ class DeltaNet(GatedDeltaNet):
         mixed = _joined([causal_conv_silu(document, taps, no_bias) for document in _documents(mixed, cu_seqlens_q)])
         both, value = mixed.split_with_sizes([2 * keys // cp_size, values // cp_size], -1)
         width = self.key_head_dim  # A unit vector is an RMS-normed one, over the root of its width.
-        both = rms_norm(both.unflatten(-1, (-1, width)), no_bias.new_full([width], width**-0.5), _UNIT_EPS / width)
+        both = rms_norm(
+            torch.unflatten(both, -1, (-1, width)), no_bias.new_full([width], width**-0.5), _UNIT_EPS / width
+        )
         rate, shift = (get_parameter_local_cp(one, 0, cp_group).float() for one in (self.A_log, self.dt_bias))
         decay = -rate.exp() * F.softplus(alpha.float() + shift)
-        return *both.chunk(2, 2), value.unflatten(-1, (-1, self.value_head_dim)), gate, beta.float().sigmoid(), decay
+        value = torch.unflatten(value, -1, (-1, self.value_head_dim))
+        return *both.chunk(2, 2), value, gate, beta.float().sigmoid(), decay

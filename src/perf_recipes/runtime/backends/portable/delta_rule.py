@@ -40,12 +40,12 @@ def _chunked(tensor: Tensor, key_heads: int, size: int) -> Tensor:
     """From ``[batch, length, head, width]``, in FP32. Padding with zeros changes no earlier output."""
     if padding := -tensor.shape[1] % size:
         tensor = F.pad(tensor, (0, 0, 0, 0, 0, padding))
-    split = tensor.unflatten(2, (key_heads, -1)).unflatten(1, (-1, size)).permute(1, 0, 3, 4, 2, 5)
+    split = torch.unflatten(torch.unflatten(tensor, 2, (key_heads, -1)), 1, (-1, size)).permute(1, 0, 3, 4, 2, 5)
     return split.to(torch.float32, memory_format=torch.contiguous_format, copy=True).flatten(1, 2)
 
 
 def _unchunked(tensor: Tensor, batch: int, length: int, dtype: torch.dtype) -> Tensor:
-    joined = tensor.unflatten(1, (batch, -1)).permute(1, 0, 4, 2, 3, 5)
+    joined = torch.unflatten(tensor, 1, (batch, -1)).permute(1, 0, 4, 2, 3, 5)
     return joined.to(dtype, memory_format=torch.contiguous_format, copy=True).flatten(3, 4).flatten(1, 2)[:, :length]
 
 

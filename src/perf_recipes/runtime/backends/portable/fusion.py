@@ -15,6 +15,8 @@ from torch import Tensor
 
 from perf_recipes.config import ConfigContainer
 
+type Kernel[**P, R] = Callable[Concatenate[Tensor, P], R]
+
 _WORTH_COMPILING = 2**19
 """Numbers in a microbatch's hidden state. Compiling for a CPU takes longer than a smaller model's whole run."""
 _on_cpu = False
@@ -46,12 +48,21 @@ def compiling(cfg: ConfigContainer, device: torch.device) -> Iterator[None]:
         _on_cpu = False
 
 
-def fused[**P, R](function: Callable[Concatenate[Tensor, P], R]) -> Callable[Concatenate[Tensor, P], R]:
+def fused[**P, R](function: Kernel[P, R]) -> Kernel[P, R]:
     """Run ``function`` under ``torch.compile`` on a GPU, and on a CPU where `compiling` has chosen to."""
+    return _compiled_where(function, lambda first: can_compile() if first.is_cuda else first.is_cpu and _on_cpu)
+
+
+def fused_on_cuda[**P, R](function: Kernel[P, R]) -> Kernel[P, R]:
+    """For one that sums over positions, which the CPU's compiler does more slowly than PyTorch's own kernels."""
+    return _compiled_where(function, lambda first: first.is_cuda and can_compile())
+
+
+def _compiled_where[**P, R](function: Kernel[P, R], pays: Callable[[Tensor], bool]) -> Kernel[P, R]:
     compiled = functools.cache(lambda: torch.compile(function))
 
     def call(first: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        chosen = compiled() if (first.is_cuda and can_compile()) or (first.is_cpu and _on_cpu) else function
+        chosen = compiled() if pays(first) else function
         return chosen(first, *args, **kwargs)
 
     return functools.update_wrapper(call, function)

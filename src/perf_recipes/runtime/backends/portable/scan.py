@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from perf_recipes.runtime.backends.portable.fusion import fused
+from perf_recipes.runtime.backends.portable.fusion import fused_on_cuda
 
 # A decay below exp(-40) is far under FP32's resolution, and stopping there keeps slow denormals out of the matmuls.
 _LOG_FLOOR = -40.0
@@ -69,7 +69,7 @@ def _carry_at_once(written: Tensor, total: Tensor, reverse: bool) -> Tensor:
     return torch.einsum("bghzc,bcgnhp->bzgnhp", between.to(written.dtype), written).contiguous()
 
 
-@fused
+@fused_on_cuda
 def _forward(x: Tensor, dt: Tensor, rate: Tensor, b: Tensor, c: Tensor, skip: Tensor) -> tuple[Tensor, Tensor]:
     log = (dt * rate).cumsum(3)
     total = log[:, :, :, -1:]
@@ -81,7 +81,7 @@ def _forward(x: Tensor, dt: Tensor, rate: Tensor, b: Tensor, c: Tensor, skip: Te
     return y, states
 
 
-@fused
+@fused_on_cuda
 def _backward(
     grad_y: Tensor, x: Tensor, dt: Tensor, rate: Tensor, b: Tensor, c: Tensor, skip: Tensor, states: Tensor
 ) -> tuple[Tensor, ...]:
