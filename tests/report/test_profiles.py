@@ -14,7 +14,9 @@ import pytest
 import torch
 from support import marked_rehearsal, tiny
 from support.commands import metrics, run
+from support.jobs import finish
 from support.nccl_logs import SHARED
+from support.quantized import quantized
 from support.rehearsals import shortened
 from support.runs import trainer
 
@@ -204,6 +206,21 @@ def test_a_delay_is_found_in_its_module(runs):
     lines = to_text(result).splitlines()
     assert lines[1 + next(at for at, line in enumerate(lines) if "module (forward" in line)].split()[0] == SLOWED
     assert "A predicted on h100" in to_text(result) and f"<td>{SLOWED}</td>" in to_html(result)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("schedule", ["pipeline", "combined"])
+def test_each_rank_of_a_quantized_run_is_profiled_under_each_schedule(schedule, tmp_path):
+    size = "pipeline_model_parallel_size" if schedule == "pipeline" else "expert_model_parallel_size"
+    cfg, words = quantized("qwen", "fp8mx", 2, num_layers=2, **{size: 2}), "-pyp true --profiling_ranks 0,1"
+    cfg.mixed_precision.bf16 = cfg.comm_overlap.overlap_moe_expert_parallel_comm = schedule == "combined"
+    finish(cfg, tmp_path / "run", *words.split(), "--profiling_start_step=1", "--profiling_stop_step=3", ranks=2)
+    first, second = report(tmp_path / "run").runs[0].profiles
+    assert first.adds_up and first.steps == second.steps == (2, 3)
+    for found in (first, second):
+        assert found.parts_s["quantizing"] > 0 < found.parts_s["communication"]
+        assert min(found.modules_s["decoder.layers.0.mlp.experts.linear_fc1"]) > 0
+        assert {"forward", "backward"} < {one.name for one in read_trace(found.name).ranges}
 
 
 def test_a_trace_of_another_run_does_not_add_up_and_a_cut_one_fails_nothing(runs, tmp_path):
