@@ -46,6 +46,7 @@ def test_every_job_of_a_plan_is_accepted_and_pinned_to_its_nodes(gpu, nodes, clo
     assert done.stdout.count('"kind": "TrainJob"') == len(jobs)
 
 
+@pytest.mark.sweep
 def test_the_watcher_follows_statuses_resumes_and_cleans_up(bed, tmp_path):
     (tmp_path / "kubectl").write_text(
         f'#!/bin/bash\n[[ " $* " != *" logs "* ]] || exec cat {tmp_path}/"${{@: -1}}"\n'

@@ -41,6 +41,7 @@ SIZES = [(gpu, nodes, "quick") for gpu in GPUS for nodes in (1, 19)]
 SIZES += [("gb300", 35, "standard"), ("h100", 130, "standard"), ("h100", 64, "exemplar"), ("gb200", 144, "exemplar")]
 
 
+@pytest.mark.sweep(but=["gb300", "h100"])
 @pytest.mark.parametrize(("gpu", "nodes", "suite"), SIZES)
 def test_each_stage_covers_the_nodes_and_each_training_job_passes_its_checks(gpu, nodes, suite, capsys):
     plan = planned(capsys, f"slurm -g {gpu} --nodes {nodes} --suite {suite}")

@@ -124,6 +124,7 @@ def test_a_sound_bed_passes_though_it_is_killed_and_cancelled_and_no_job_runs_tw
     assert set(Counter(log.parent for log in tmp_path.glob("out*/jobs/*/*.log")).values()) == {1}
 
 
+@pytest.mark.sweep
 def test_a_slow_node_a_wrong_one_and_one_that_dies_are_each_named(bed, tmp_path):
     reasons = with_faults(bed, tmp_path, slow=True, wrong=True, dies_in="network-pairs-*")["node_reasons"]
     assert "peers' median" in reasons["n2"] and "wrong results" in reasons["n3"] and "down" in reasons["n4"]

@@ -35,6 +35,7 @@ CHOICES = {
 }
 
 
+@pytest.mark.sweep(but=["deepseek", "nemotron_3_nano", "llama3_70b_pretrain_64gpu_gb300_fp"])
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("recipe", [DEEPSEEK_MX, LLAMA_FSDP, LLAMA_PIPELINE, NANO, SUPER])
 def test_random_overrides(recipe):

@@ -174,7 +174,7 @@ def test_merging_lines_keeps_the_totals(read, monkeypatch):
         (b"", "no line of a Megatron"),
         (b"x" * 3_000_000, "no line of a Megatron"),
         (random.Random(0).randbytes(9000), "not text"),
-        (gzip.compress("\n".join(healthy().lines).encode())[:-30], "truncated gzip"),
+        (gzip.compress("\n".join(healthy().lines).encode())[:-30], "truncated archive"),
         (b"Training epoch 0, iteration 7/999 | lr: 1e-6 | train_step_timing in s: 4.1 |\n", "NeMo"),
         (b"# Avg bus bandwidth    : 438.1\n", "--fabric"),
     ],

@@ -20,7 +20,7 @@ from perf_recipes.resolve import Resolution, add_flags, apply_flags, apply_overr
 from perf_recipes.resolve.flags import Parser
 from support.command_lines import DEEPSEEK, DEEPSEEK_MX, LLAMA, LLAMA_PIPELINE, NANO, SUPER
 from support.key_values import OUR_KEYS, values
-from support.mistakes import FP8, GPT_OSS, H100, LAYOUT, MISTAKES, MXFP8, PATTERN, QWEN, QWEN_MX
+from support.mistakes import FP8, GPT_OSS, H100, KIMI, LAYOUT, MISTAKES, MXFP8, PATTERN, QWEN, QWEN_MX, V4
 
 IMPOSSIBLE = {name for name, rule in RULES.items() if rule.kind == "impossible" and name in MISTAKES}
 RECIPES = [LLAMA, H100, FP8, MXFP8, LLAMA_PIPELINE, DEEPSEEK, DEEPSEEK_MX, QWEN, QWEN_MX, GPT_OSS, NANO, SUPER]
@@ -43,6 +43,9 @@ TRIGGERS = {rule: line for rule, line in MISTAKES.items() if rule in IMPOSSIBLE}
     "quantization-alignment": f"{MXFP8} --hidden_size 272",
     "bf16-edge-layers": f"{FP8} model.first_last_layers_bf16=true model.num_layers_at_end_in_bf16=3",
     "offloaded-layers": f"{H100} -ol 2",
+    "layer-wise-features": f"{KIMI} -pp 1 -ep 2 ddp.num_distributed_optimizer_instances=2",
+    "expert-megakernel": f"{V4} -ep 2 model.moe_megakernel_backend=mok",
+    "hash-routing": f"{V4} -ep 2 -pp 4 '{PATTERN}=WE|CE|HE|CE' model.moe_num_hash_layers=2",
 }
 TRIGGERS = {rule: line for rule, line in TRIGGERS.items() if rule in IMPOSSIBLE}
 # Every key can be drawn. These decide the most, so half of the draws are from them.

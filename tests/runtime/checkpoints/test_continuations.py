@@ -55,6 +55,7 @@ PLAIN_OPTIMIZER = [
 ]
 
 
+@pytest.mark.sweep(but=["deepseek"])
 @pytest.mark.parametrize(
     ("family", "pipeline"),
     [("deepseek", {"pipeline_model_parallel_layout": "Ettt|tmL"}), ("hybrid", {"hybrid_layer_pattern": "ME|*-"})],
