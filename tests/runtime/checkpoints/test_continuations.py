@@ -34,8 +34,9 @@ def figures(run):
         six_steps("deepseek", bf16=True, expert_model_parallel_size=2, moe_router_force_load_balancing=True),
         six_steps("hybrid", tensor_model_parallel_size=2, sequence_parallel=True),
         pytest.param(six_steps("deepseek-v4", bf16=True, expert_model_parallel_size=2), marks=pytest.mark.sweep),
+        pytest.param(six_steps("qwen-next", bf16=True, expert_model_parallel_size=2), marks=pytest.mark.sweep),
     ],
-    ids=["llama", "deepseek", "hybrid", "deepseek-v4"],
+    ids=["llama", "deepseek", "hybrid", "deepseek-v4", "qwen-next"],
 )
 def test_a_resumed_run_is_bit_identical(cfg, tmp_path):
     cfg.train.update(eval_interval=2, eval_iters=1)
