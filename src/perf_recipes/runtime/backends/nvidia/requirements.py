@@ -35,6 +35,8 @@ class Software:
         if nccl := _nccl_version():
             versions[needs.NCCL] = nccl
         versions |= {name: _UNVERSIONED for name, module in needs.MODULES.items() if machine.installed(module)}
+        if needs.APEX in versions:
+            versions[needs.APEX] = machine.version_of("apex") or _UNVERSIONED
         if (deep_ep := importlib.util.find_spec("deep_ep")) and deep_ep.origin:
             exports = Path(deep_ep.origin).read_text(encoding="utf-8", errors="replace")
             present = [name for name, export in _DEEP_EP_CLASSES.items() if re.search(rf"\b{export}\b", exports)]
