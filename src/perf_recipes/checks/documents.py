@@ -7,13 +7,14 @@ from perf_recipes.config.arithmetic import CP
 from perf_recipes.config.documents import ATTENTION, EOD_ID, LOSS, POSITIONS, masks
 from perf_recipes.config.layers import has_compressed_attention
 from perf_recipes.findings import Problem, Rule, setting
+from perf_recipes.resolve.environment import FREE
 from perf_recipes.resolve.needs import HOPPER
 
 END_OF_DOCUMENT = Rule("end-of-document", "policy", forceable=False)
 DOCUMENT_MASK = Rule("document-mask", "policy", forceable=False)
 
 _MICRO, _PER_TOKEN = "train.micro_batch_size", "model.calculate_per_token_loss"
-_FREE = "env_vars.NVTE_ALLOW_NONDETERMINISTIC_ALGO"
+_FREE = f"env_vars.{FREE}"
 
 
 def problems(cfg: ConfigContainer) -> Iterator[Problem]:

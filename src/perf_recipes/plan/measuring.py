@@ -4,15 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from perf_recipes.errors import ConfigError, TrainingError
+from perf_recipes.errors import TrainingError
 from perf_recipes.plan.calibration import Folder
 from perf_recipes.plan.ranking import Candidate
 from perf_recipes.plan.trials.loop import Limits, Loop, name_of
 from perf_recipes.plan.trials.options import Runnable, option_of
 from perf_recipes.plan.trials.record import Trial, Tuning
-from perf_recipes.plan.trials.running import refuse_bad_input, run_here
+from perf_recipes.plan.trials.running import refuse_bad_input, refuse_unwritable, run_here
 from perf_recipes.plan.trials.surrogate import Outcome
-from perf_recipes.runtime import run_folder
 
 
 def measure(
@@ -24,8 +23,7 @@ def measure(
         ConfigError: This machine cannot run them, or `out` cannot be written.
         TrainingError: Every run failed.
     """
-    if fault := run_folder.fault(Path(out)):
-        raise ConfigError(f"The trials cannot be written to {out}: {fault}. Choose another --out.", ["--out"])
+    refuse_unwritable(Path(out))
     runnables = {
         option_of(one.plan.config, {"place": place}): Runnable(one.plan.config, one.overrides, one.layout)
         for place, one in enumerate(candidates)

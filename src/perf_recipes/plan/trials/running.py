@@ -17,6 +17,7 @@ from perf_recipes.plan.trials.loop import steps_of
 from perf_recipes.plan.trials.options import Runnable
 from perf_recipes.plan.trials.surrogate import Outcome
 from perf_recipes.results.folder import RunFolder
+from perf_recipes.runtime import run_folder
 
 QUIET: dict[str, object] = {
     **dict.fromkeys(("checkpoint.save", "checkpoint.save_interval", "checkpoint.load")),
@@ -131,6 +132,12 @@ def run_here(runnable: Runnable, folder: Path, seconds: float) -> Outcome:
     save_config(runnable.config, saved := folder / "candidate.yaml")
     command = [sys.executable, "-m", "perf_recipes.cli", "run", f"--recipe={saved}", f"--out={folder}"]
     return outcome_of(folder, [supervise([*command, *trial_words(runnable)], folder / "node-0.log", seconds)])
+
+
+def refuse_unwritable(out: Path) -> None:
+    """For the folder that is to hold the trials."""
+    if fault := run_folder.fault(out):
+        raise ConfigError(f"The trials cannot be written to {out}: {fault}. Choose another --out.", ["--out"])
 
 
 def refuse_bad_input(outcome: Outcome) -> None:

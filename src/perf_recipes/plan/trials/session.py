@@ -17,7 +17,7 @@ from perf_recipes.plan.calibration import Folder
 from perf_recipes.plan.trials.loop import Limits, Loop
 from perf_recipes.plan.trials.options import Options, Runnable
 from perf_recipes.plan.trials.record import RECORD, WINNER, Trial, Tuning, load_tuning
-from perf_recipes.plan.trials.running import refuse_bad_input, run_here
+from perf_recipes.plan.trials.running import refuse_bad_input, refuse_unwritable, run_here
 from perf_recipes.plan.trials.surrogate import Outcome
 from perf_recipes.plan.trials.text import trial_line
 from perf_recipes.resolve.stages import Subject, resolved
@@ -84,8 +84,7 @@ def conduct(
     job_seconds: float = math.inf,
 ) -> Tuning:
     """Tune in a job that has held its GPUs since `began`, by the monotonic clock, and may for `job_seconds`."""
-    if fault := run_folder.fault(out):
-        raise ConfigError(f"The trials cannot be written to {out}: {fault}. Choose another --out.", ["--out"])
+    refuse_unwritable(out)
     with run_folder.locked(out):
         tuning, gpus = _opened(options, out, budget), options.first.target.num_gpus
         earlier, pool = tuning.spent_gpu_hours, options.gather()

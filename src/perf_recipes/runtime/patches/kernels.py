@@ -74,8 +74,7 @@ def _gating_widened(gating: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _mixing_widened(write: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def call(mixing: Tensor, *others: Tensor | None) -> Tensor:
-        is_slow = mixing.is_cpu and not matmul.cpu_multiplies_natively(mixing.dtype)
-        return write(mixing.float() if is_slow else mixing, *others)
+        return write(matmul.widened(mixing), *others)
 
     return call
 

@@ -25,6 +25,6 @@ class CompressedAttention(DSv4HybridSelfAttention):
             super().__init__(config, **arguments)
 
     def _apply_linear_o_group_proj(self, input_: Tensor) -> Tensor:
-        dtype = torch.float32 if input_.is_cpu and not matmul.cpu_multiplies_natively(input_.dtype) else input_.dtype
+        wide = matmul.widened(input_)
         weight = self.linear_o_group_proj.unflatten(0, (input_.shape[-2], -1))
-        return torch.einsum("...gi,goi->...go", input_.to(dtype), weight.to(dtype)).to(input_.dtype)
+        return torch.einsum("...gi,goi->...go", wide, weight.to(wide.dtype)).to(input_.dtype)
