@@ -1,5 +1,6 @@
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -7,6 +8,13 @@ import pytest
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
 # Test files run side by side, and threads that spin for a busy core slow everything many times over.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_environment():
+    """An exported variable changes what a recipe resolves to, and files share a process in no fixed order."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 def pytest_addoption(parser):

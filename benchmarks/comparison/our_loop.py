@@ -17,7 +17,7 @@ from perf_recipes.runtime import distributed
 from perf_recipes.runtime.backends.base import Backend
 from perf_recipes.runtime.checkpoints import resume
 from perf_recipes.runtime.distributed import from_first_rank
-from perf_recipes.runtime.environment import export_variables, own_gpu_only
+from perf_recipes.runtime.environment import exported, own_gpu_only
 from perf_recipes.runtime.faults.stops import Stops
 from perf_recipes.runtime.run_log import RunLog
 from perf_recipes.runtime.supervision import supervise
@@ -50,7 +50,7 @@ def trace(cfg: ConfigContainer, backend: Backend, ledger: Ledger, case: Case) ->
         stack.enter_context(mock.patch.object(Trainer, "steps", steps))
         for module in (distributed, resume):
             stack.enter_context(mock.patch.object(module, "from_first_rank", _as_if_first))
-        export_variables(cfg)
+        stack.enter_context(exported(cfg.env_vars))
         with before_cuda():
             stack.enter_context(own_gpu_only(cfg, backend.ranks))
         log = RunLog(cfg, backend.ranks, Path(stack.enter_context(tempfile.TemporaryDirectory())), None, None)

@@ -137,14 +137,13 @@ def _run(job: Job) -> Any:
     from perf_recipes.rehearsal.ledger import LEDGER
     from perf_recipes.rehearsal.stand_ins import engine
     from perf_recipes.runtime.backends.nvidia.backend import NvidiaBackend
-    from perf_recipes.runtime.environment import export_variables
+    from perf_recipes.runtime.environment import exported
     from perf_recipes.runtime.ranks import Ranks
 
     cfg, target = job.cfg, job.cfg.target
-    export_variables(cfg)
     on_node = min(target.gpus_per_node or target.num_gpus, target.num_gpus)
     ranks = Ranks(job.rank, target.num_gpus, job.rank % on_node, on_node)
-    with gpu.posing_as(cfg, ranks):
+    with exported(cfg.env_vars), gpu.posing_as(cfg, ranks):
         engine.forget_gpu()
         return job.function(cfg, NvidiaBackend(cfg, ranks, torch.device("cuda", 0)), LEDGER, *job.args)
 

@@ -3,16 +3,38 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.runtime.ranks import Ranks
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
+_READ_ONCE = ("CUDA_DEVICE_MAX_CONNECTIONS", "PYTORCH_CUDA_ALLOC_CONF")
 
 
-def export_variables(cfg: ConfigContainer) -> None:
-    os.environ.update({name: str(value) for name, value in cfg.env_vars.items()})
+@contextlib.contextmanager
+def exported(variables: Mapping[str, object]) -> Iterator[None]:
+    """Set for a while only: one that stayed would win over the next config's, as if the user had exported it."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def _cuda_has_started() -> bool:
+    return bool((torch := sys.modules.get("torch")) and torch.cuda.is_initialized())
+
+
+def too_late(cfg: ConfigContainer) -> str | None:
+    """Before the config's variables are set: a line for the log, if CUDA has read some of them already."""
+    changed = (name for name, value in cfg.env_vars.items() if os.environ.get(name) != str(value))
+    if (names := sorted(name for name in changed if name.startswith(_READ_ONCE))) and _cuda_has_started():
+        return f"warning: CUDA was started before training, and keeps the values that it saw then: {', '.join(names)}"
+    return None
 
 
 @contextlib.contextmanager
@@ -27,13 +49,8 @@ def own_gpu_only(cfg: ConfigContainer, ranks: Ranks) -> Iterator[str | None]:
     dispatches = model.num_moe_experts and not cfg.get("model.moe_megakernel_backend")  # which needs to see its peers
     if not dispatches or dispatcher != ("flex", "ncclep") or len(visible) == 1 or ranks.has_own_gpu:
         yield None
-    elif (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+    elif _cuda_has_started():
         yield "warning: CUDA was started before training, so each rank sees all of its node's GPUs, which slows NCCL EP"
     else:
-        os.environ[_VISIBLE] = visible[ranks.local_rank].strip()
-        try:
+        with exported({_VISIBLE: visible[ranks.local_rank].strip()}):
             yield "each rank sees only its own GPU, for NCCL EP"
-        finally:
-            del os.environ[_VISIBLE]
-            if before is not None:
-                os.environ[_VISIBLE] = before

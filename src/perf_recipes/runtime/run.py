@@ -19,7 +19,7 @@ from perf_recipes.results.timing import Point, measure, warm_up_steps
 from perf_recipes.runtime import machine, run_folder, run_log
 from perf_recipes.runtime.backends.nvidia import numa
 from perf_recipes.runtime.checkpoints import compatibility, store
-from perf_recipes.runtime.environment import export_variables, own_gpu_only
+from perf_recipes.runtime.environment import exported, own_gpu_only, too_late
 from perf_recipes.runtime.faults.error_file import DISK_FULL, record_error
 from perf_recipes.runtime.faults.stops import listening
 from perf_recipes.runtime.forward import ForwardStep
@@ -68,9 +68,10 @@ def train(
     resolution = following_dataset(resolution, user)
     cfg, ranks = resolution.config, Ranks.from_environment()
     findings = check_here(resolution, ranks, folder)
-    export_variables(cfg)
+    late = too_late(cfg)
 
     with contextlib.ExitStack() as stack:
+        stack.enter_context(exported(cfg.env_vars))
         stack.enter_context(_failure_recorded())
         if ranks.is_first:
             stack.enter_context(locked_folders(cfg, folder))
@@ -83,7 +84,7 @@ def train(
             log.event(f"warning: {warning.message}")
         log.event(run_log.start_line(cfg))
         log.user_code(user.describe())
-        if note := stack.enter_context(own_gpu_only(cfg, ranks)):
+        for note in filter(None, [late, stack.enter_context(own_gpu_only(cfg, ranks))]):
             log.event(note)
 
         with collector_paused():

@@ -12,6 +12,7 @@ from perf_recipes.config import ConfigContainer
 from perf_recipes.results import marks
 from perf_recipes.results.folder import PROFILES as PROFILES
 from perf_recipes.results.folder import TRACE_SUFFIX
+from perf_recipes.runtime.environment import exported
 from perf_recipes.runtime.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -96,16 +97,9 @@ def _trace(path: Path) -> Iterator[None]:
         profile.export_chrome_trace(str(path))
 
 
-@contextlib.contextmanager
-def _kineto_silent() -> Iterator[None]:
+def _kineto_silent() -> contextlib.AbstractContextManager[None]:
     """The profiler's library logs it as an error that a CPU run has no GPU. An exported level wins."""
-    exported = _KINETO_LEVEL in os.environ
-    os.environ.setdefault(_KINETO_LEVEL, "6")
-    try:
-        yield
-    finally:
-        if not exported:
-            del os.environ[_KINETO_LEVEL]
+    return exported({_KINETO_LEVEL: os.environ.get(_KINETO_LEVEL, 6)})
 
 
 @contextlib.contextmanager
