@@ -10,7 +10,7 @@ from perf_recipes.config import GPUS, ConfigContainer, data_parallel_size
 from perf_recipes.config.arithmetic import is_interleaved
 from perf_recipes.config.edits import for_its_caller
 from perf_recipes.config.gpus import GpuName
-from perf_recipes.config.layers import decoder_symbols
+from perf_recipes.config.layers import MEGAKERNEL, decoder_symbols
 from perf_recipes.config.model import Dispatcher, GraphModule, OffloadModule, RecomputeModule
 from perf_recipes.config.precisions import PRECISIONS as PRECISIONS
 from perf_recipes.config.precisions import Precision as Precision
@@ -233,7 +233,7 @@ def overlap_experts_in_one_graph(cfg: ConfigContainer, capacity: float = 1.5) ->
 def megakernel(cfg: ConfigContainer, *, sms: int, rows: int) -> None:
     """Dispatch, run all experts and combine in one kernel, which gives `sms` to traffic and keeps `rows` tokens."""
     options = {"fwd_num_comm_sms": sms, "bwd_num_comm_sms": sms, "minibatch_size": 4096, "macrobatch_size": rows}
-    cfg.set("model.moe_megakernel_backend", "mok")
+    cfg.set(MEGAKERNEL, "mok")
     cfg.set(
         "model.moe_megakernel_backend_config",
         options | {"schedule_capacity_multiplier": 0.0625, "all_gather_top_experts_chunk_bytes": 2048},

@@ -7,7 +7,7 @@ from perf_recipes.config.arithmetic import EP, TP, weight_shards
 from perf_recipes.config.container import ENV_PREFIX
 from perf_recipes.findings import Problem, Rule, setting
 from perf_recipes.resolve import Resolution
-from perf_recipes.resolve.environment import FREE, lacks_deterministic_experts
+from perf_recipes.resolve.environment import FREE, FUSED_EXPERTS, lacks_deterministic_experts
 from perf_recipes.tuning import precision_of
 
 HYBRIDEP_RANKS = Rule("hybridep-ranks", "policy")
@@ -25,7 +25,6 @@ _RANKS = "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN"
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 _REGISTER = "NCCL_GRAPH_REGISTER"
 _ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
-_FUSED_EXPERTS = "NVTE_CUTEDSL_FUSED_GROUPED_MLP"
 _MODE, _COMBINED = "model.deterministic_mode", "comm_overlap.overlap_moe_expert_parallel_comm"
 _FIX = "Unset the variable, and the right value is derived."
 _DETERMINISTIC_VALUES = {
@@ -80,9 +79,9 @@ def _engine(cfg: ConfigContainer, env: dict[str, str]) -> Iterator[Problem]:
 
 def _determinism(cfg: ConfigContainer, env: dict[str, str]) -> Iterator[Problem]:
     if lacks_deterministic_experts(cfg, env):
-        name, value = (_FUSED_EXPERTS, 0) if cfg.get(_MODE) else (FREE, 1)
-        message = f"{_FUSED_EXPERTS}=1 has no deterministic kernel for gated experts, which {FREE}=0 requires."
-        keys = (ENV_PREFIX + FREE, ENV_PREFIX + _FUSED_EXPERTS)
+        name, value = (FUSED_EXPERTS, 0) if cfg.get(_MODE) else (FREE, 1)
+        message = f"{FUSED_EXPERTS}=1 has no deterministic kernel for gated experts, which {FREE}=0 requires."
+        keys = (ENV_PREFIX + FREE, ENV_PREFIX + FUSED_EXPERTS)
         yield DETERMINISTIC_EXPERTS.error(keys, f"{message} Set {name}={value}.", {ENV_PREFIX + name: value})
     for name, allowed in _DETERMINISTIC_VALUES.items() if cfg.get(_MODE) else ():
         if name in env and not {part.strip() for part in env[name].split(",")} <= set(allowed):
@@ -130,7 +129,7 @@ def _slowing(cfg: ConfigContainer, env: dict[str, str]) -> Iterator[Problem]:
         ),
         ("NCCL_PROTO", "simple", weight_shards(cfg) > 1, "slows the small gathers of sharded weights"),
         (
-            _FUSED_EXPERTS,
+            FUSED_EXPERTS,
             "0",
             fused and precision_of(cfg) in ("fp8mx", "nvfp4"),
             "turns off the op fuser's expert kernels",

@@ -10,6 +10,7 @@ from perf_recipes.config.container import ConfigContainer
 
 COMPRESSION = {"W": 0, "C": 4, "H": 128}
 """How many tokens one compressed key stands for. W has only its window."""
+MEGAKERNEL = "model.moe_megakernel_backend"
 
 
 def symbols_per_layer(cfg: ConfigContainer) -> int:

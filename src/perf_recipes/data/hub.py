@@ -91,14 +91,15 @@ def at_hand(source: str, revision: str | None = None) -> Path | None:
 
 def read_json(path: Path) -> dict[str, Any]:
     """The object in a JSON file."""
+    cause = ""
     try:
         document = json.loads(path.read_bytes())
     except OSError as error:
         raise ConfigError(
             f"its {path.name} cannot be read ({error.strerror}). Give a directory in Transformers' format."
         ) from None
-    except (ValueError, RecursionError):
-        document = None
+    except (ValueError, RecursionError) as error:
+        document, cause = None, f" ({error})"
     if not isinstance(document, dict):
-        raise ConfigError(f"its {path.name} is not a JSON object. Download it again.")
+        raise ConfigError(f"its {path.name} is not a JSON object{cause}. Correct it, or fetch a fresh copy.")
     return document

@@ -63,6 +63,11 @@ def matmul_format(cfg: ConfigContainer) -> Format:
     return found
 
 
+def output_format(cfg: ConfigContainer) -> Format:
+    """The output layer's. Megatron-Core quantizes it to MXFP8 or not at all, in an FP4 model too."""
+    return MXFP8 if cfg.model.fp8_output_proj and matmul_format(cfg).is_quantized else plain_format(cfg)
+
+
 def parameter_format(cfg: ConfigContainer) -> Format:
     """The format in which the weights of those matmuls are stored."""
     precision = cfg.mixed_precision

@@ -52,7 +52,7 @@ class ModelSpec:
         self._contexts = {"decoder": Context(cfg), "plain": Context(cfg, quantized=False)}
         self._layers: dict[tuple[str, str, bool], DecoderLayer] = {}
         self.embedding = Embedding(self._contexts["plain"])
-        self.output = Output(self._contexts["decoder" if cfg.model.fp8_output_proj else "plain"])
+        self.output = Output(self._contexts["plain"])
         self.depths = cfg.model.mtp_num_layers or 0
         self.mtp: list[Block] = []
         """One depth of multi-token prediction."""

@@ -12,6 +12,7 @@ from perf_recipes.tuning import precision_of
 
 Environment = dict[str, int | str]
 FREE = "NVTE_ALLOW_NONDETERMINISTIC_ALGO"
+FUSED_EXPERTS = "NVTE_CUTEDSL_FUSED_GROUPED_MLP"
 _OF_LIBRARIES = ("CUDA_", "CUBLAS_", "NCCL_", "NVTE_", "PYTORCH_", "TORCH_NCCL_", "MAMBA_", "CAUSAL_CONV1D_")
 """The checks look at exported variables that begin so, whether or not the config has a value for them."""
 
@@ -48,7 +49,7 @@ def lacks_deterministic_experts(cfg: ConfigContainer, env: Mapping[str, object])
     """Whether the variables ask Transformer Engine for fused gated experts that are deterministic, which it refuses."""
     model = cfg.model
     gated = model.use_transformer_engine_op_fuser and model.gated_linear_unit and model.moe_mlp_glu_interleave_size
-    asked = (str(env.get(FREE)), str(env.get("NVTE_CUTEDSL_FUSED_GROUPED_MLP"))) == ("0", "1")
+    asked = (str(env.get(FREE)), str(env.get(FUSED_EXPERTS))) == ("0", "1")
     return bool(gated) and asked and precision_of(cfg) in ("fp8mx", "nvfp4")
 
 
@@ -144,9 +145,7 @@ def _kernels(cfg: ConfigContainer) -> Environment:
         env["NVTE_CPU_OFFLOAD_V1"] = 1
     if model.num_moe_experts and model.use_transformer_engine_op_fuser:
         # The gated kernel sums the routers' gradients with atomics, in no fixed order.
-        env["NVTE_CUTEDSL_FUSED_GROUPED_MLP"] = int(
-            not (model.gated_linear_unit and cfg.get("model.deterministic_mode"))
-        )
+        env[FUSED_EXPERTS] = int(not (model.gated_linear_unit and cfg.get("model.deterministic_mode")))
         if cfg.comm_overlap.overlap_moe_expert_parallel_comm and precision.fp8:
             env["CUDNNFE_CLUSTER_OVERLAP_MARGIN"] = 8
     return env

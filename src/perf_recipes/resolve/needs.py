@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.arithmetic import weight_shards
-from perf_recipes.config.layers import has_compressed_attention, layer_symbols
+from perf_recipes.config.layers import MEGAKERNEL, has_compressed_attention, layer_symbols
 from perf_recipes.config.optimizers import uses_muon
 
 ENGINE = "transformer-engine"
@@ -149,8 +149,8 @@ def _precision(cfg: ConfigContainer) -> Iterator[Need]:
 
 def _experts(cfg: ConfigContainer) -> Iterator[Need]:
     model = cfg.model
-    if cfg.get(key := "model.moe_megakernel_backend"):  # It takes the dispatcher's place.
-        yield Need("The expert megakernel", key, f"{key}=null", {KITTENS: ""}, BLACKWELL)
+    if cfg.get(MEGAKERNEL):  # It takes the dispatcher's place.
+        yield Need("The expert megakernel", MEGAKERNEL, f"{MEGAKERNEL}=null", {KITTENS: ""}, BLACKWELL)
         return
     static = model.moe_expert_rank_capacity_factor is not None
     if model.moe_token_dispatcher_type == "flex":

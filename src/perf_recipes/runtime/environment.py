@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Mapping
 
 from perf_recipes.config import ConfigContainer
+from perf_recipes.config.layers import MEGAKERNEL
 from perf_recipes.runtime.ranks import Ranks
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -46,7 +47,7 @@ def own_gpu_only(cfg: ConfigContainer, ranks: Ranks) -> Iterator[str | None]:
     model, before = cfg.model, os.environ.get(_VISIBLE)
     visible = before.split(",") if before else [str(index) for index in range(ranks.local_world_size)]
     dispatcher = model.moe_token_dispatcher_type, model.moe_flex_dispatcher_backend
-    dispatches = model.num_moe_experts and not cfg.get("model.moe_megakernel_backend")  # which needs to see its peers
+    dispatches = model.num_moe_experts and not cfg.get(MEGAKERNEL)  # which needs to see its peers
     if not dispatches or dispatcher != ("flex", "ncclep") or len(visible) == 1 or ranks.has_own_gpu:
         yield None
     elif _cuda_has_started():

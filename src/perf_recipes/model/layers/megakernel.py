@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from perf_recipes.config import ConfigContainer
+from perf_recipes.config.layers import MEGAKERNEL
 from perf_recipes.model.context import Matrix
 from perf_recipes.model.kernels import elementwise, grouped_linear
 from perf_recipes.model.layers import mlp
@@ -15,7 +16,7 @@ from perf_recipes.model.layers.moe import MixtureOfExperts
 from perf_recipes.model.precision import FP32, MXFP8
 from perf_recipes.model.work import Collective, total
 
-MEGAKERNEL, OPTIONS = "model.moe_megakernel_backend", "model.moe_megakernel_backend_config"
+OPTIONS = "model.moe_megakernel_backend_config"
 _MOE = ("moe",)
 _DEFAULT_ROWS = 131072
 

@@ -9,7 +9,7 @@ from perf_recipes.model import hyper_connections
 from perf_recipes.model.context import Context, Matrix, Width
 from perf_recipes.model.kernels import elementwise, linear, tensor_parallel
 from perf_recipes.model.layers.base import Layer, Operation, Tensor
-from perf_recipes.model.precision import FP32
+from perf_recipes.model.precision import FP32, output_format
 from perf_recipes.model.work import Work
 
 MTP_WIDTH = Rule("mtp-width", "impossible")
@@ -17,7 +17,7 @@ MTP_WIDTH = Rule("mtp-width", "impossible")
 
 def _table(ctx: Context, module: str) -> Matrix:
     words = Width(padded_vocab_size(ctx.cfg), "vocab_size", ctx.tp)
-    return Matrix(module, words, ctx.hidden, ctx.format, ctx.plain)
+    return Matrix(module, words, ctx.hidden, ctx.plain, ctx.plain)
 
 
 class Embedding(Layer):
@@ -43,7 +43,7 @@ class Output(Layer):
     """The last norm, and for the model and each depth of multi-token prediction, the logits and their cross-entropy."""
 
     def matrices(self) -> list[Matrix]:
-        return [_table(self.ctx, "output_layer")]
+        return [_table(self.ctx, "output_layer")._replace(format=output_format(self.cfg))]
 
     def other_parameters(self) -> int:
         return self.ctx.norm_parameters(self.model.hidden_size) + hyper_connections.merge_parameters(self.ctx)
@@ -61,7 +61,8 @@ class Output(Layer):
         yield Tensor("logits", self._heads() * logits, plain if in_place else FP32.bytes, "logits")
         gradients = ctx.tokens * model.hidden_size + (ctx.stream if model.sequence_parallel else 0)
         gradients += 0 if model.gradient_accumulation_fusion else words * model.hidden_size
-        quantized = logits * ctx.format.both_ways if ctx.format.is_quantized else 0
+        form = self.weights[0].format
+        quantized = logits * form.both_ways if form.is_quantized else 0
         yield Tensor("gradients", gradients * plain + quantized, 1, "workspace")
         if not in_place and ctx.plain != FP32:
             yield Tensor("logits as they were made, or their gradient", logits, plain, "workspace")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.arithmetic import CP
-from perf_recipes.config.layers import has_compressed_attention, has_packed_rows, layer_symbols
+from perf_recipes.config.layers import MEGAKERNEL, has_compressed_attention, has_packed_rows, layer_symbols
 from perf_recipes.findings import Rule
 from perf_recipes.resolve.conflicts.conflict import (
     BF16,
@@ -114,9 +114,7 @@ def _packed(cfg: ConfigContainer) -> Iterator[Conflict]:
     if (cfg.get(_SLOTS) or 0) < 2:
         yield Conflict(PACKED_ROWS, f"{why} room for a sample and its padding", {_SLOTS: 2}, (CP,))
     uneven = "model.moe_hybridep_pad_uneven_dispatch_inputs"
-    if model.moe_flex_dispatcher_backend == "hybridep" and not (
-        cfg.get("model.moe_megakernel_backend") or cfg.get(uneven)
-    ):
+    if model.moe_flex_dispatcher_backend == "hybridep" and not (cfg.get(MEGAKERNEL) or cfg.get(uneven)):
         yield Conflict(PACKED_ROWS, "HybridEP takes packed rows only if it may pad them", {uneven: True}, (CP,))
     if model.cuda_graph_impl == "transformer_engine":
         if model.cuda_graph_modules != ["attn"]:

@@ -13,7 +13,7 @@ from torch import nn
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.model.context import excepted_format
-from perf_recipes.model.precision import MXFP8, Format, matmul_format, plain_format, quantized_layers
+from perf_recipes.model.precision import Format, matmul_format, output_format, plain_format, quantized_layers
 from perf_recipes.model.spec import ModelSpec
 from perf_recipes.runtime.backends.base import StepDuties, TrainingParts
 from perf_recipes.runtime.backends.portable.experts import ExpertLinear
@@ -44,7 +44,7 @@ def formats(cfg: ConfigContainer, chunk: nn.Module) -> Iterator[tuple[str, nn.Mo
         at_edge = layer is not None and layer.layer_number - 1 not in layers
         if at_edge or (path.startswith("mtp.") and cfg.get("model.keep_mtp_in_bf16")):
             continue
-        usual = MXFP8 if path == "output_layer" else matmul_format(cfg)  # Megatron-Core has no FP4 output layer
+        usual = output_format(cfg) if path == "output_layer" else matmul_format(cfg)
         if (found := excepted_format(cfg, path, usual)) != plain_format(cfg):
             yield path, module, found
 
