@@ -26,7 +26,7 @@ def check(like, groups, key_width, value_width, length=150, scale=0.1):
     shapes = (length, 2, 4, key_width), (length, 2, groups, key_width), (length, 2, groups, value_width)
     with sdpa_kernel(FUSED):  # falling back to the whole score matrix is an error
         assert_same_function(
-            partial(attention.causal_attention, scale=scale),
+            partial(attention.attention, scale=scale),
             partial(plain_attention, scale=scale),
             random_tensors(like, *shapes),
         )
@@ -61,7 +61,7 @@ def test_memory_kept_for_the_backward_pass_is_linear_in_the_length():
         sizes = []
         inputs = [tensor.requires_grad_() for tensor in random_tensors({}, *[(length, 1, 2, 16)] * 3)]
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: sizes.append(tensor.numel()), lambda _: None):
-            attention.causal_attention(*inputs, scale=None)
+            attention.attention(*inputs, scale=None)
         return sum(sizes)
 
     assert kept(1024) == 4 * kept(256)
@@ -76,12 +76,39 @@ def plain_windows_and_sinks(query, key, value, sinks=None, *, window):
     return torch.einsum("bhqk,kbhd->qbhd", weights / total, value).flatten(2)
 
 
-@on_every_device
-@pytest.mark.parametrize(("window", "sink"), [(16, False), (16, True), (7, True), (None, True), (200, True)])
-def test_windows_and_sinks_stay_in_fused_kernels(like, window, sink):
+WINDOWS_AND_SINKS = pytest.mark.parametrize(
+    ("window", "sink"), [(16, False), (16, True), (7, True), (1, True), (None, True), (200, True), (400, True)]
+)
+
+
+def check_windows_and_sinks(like, window, sink, length, width):
     def ours(query, key, value, sinks=None):
         return attention.attention(query, key, value, 0.125, window=window, sinks=sinks)
 
-    shapes = [(75, 2, 4, 64), (75, 2, 2, 64), (75, 2, 2, 64)] + [(4,)] * sink
+    shapes = [(length, 2, 4, width), (length, 2, 2, width), (length, 2, 2, width)] + [(4,)] * sink
     with sdpa_kernel(FUSED):
         assert_same_function(ours, partial(plain_windows_and_sinks, window=window), random_tensors(like, *shapes))
+
+
+@on_every_device
+@WINDOWS_AND_SINKS
+def test_windows_and_sinks_stay_in_fused_kernels(monkeypatch, like, window, sink):
+    monkeypatch.setattr(attention, "_LONGEST_TILED", 0)
+    check_windows_and_sinks(like, window, sink, 75, 64)
+
+
+@WINDOWS_AND_SINKS
+@pytest.mark.parametrize("width", [8, 64], ids=["computed again", "kept"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+def test_windows_and_sinks_in_tiles(monkeypatch, window, sink, width, dtype):
+    monkeypatch.setattr(matmul, "cpu_multiplies_natively", lambda dtype: True)
+    check_windows_and_sinks({"dtype": dtype}, window, sink, 300, width)
+
+
+@pytest.mark.parametrize("sink", [-200.0, 200.0])
+def test_a_sink_far_from_every_score_leaves_the_gradients_finite(sink):
+    inputs = [*random_tensors({}, *[(40, 1, 2, 8)] * 3), torch.full((2,), sink)]
+    query, key, value, sinks = (tensor.requires_grad_() for tensor in inputs)
+    y = attention.attention(query, key, value, 0.125, sinks=sinks)
+    torch.testing.assert_close(y, plain_attention(query, key, value, 0.125) * (sink < 0))
+    assert all(grad.isfinite().all() for grad in torch.autograd.grad(y.sum(), inputs))

@@ -22,14 +22,7 @@ _LONGEST_TILED = 2048  # beyond this, PyTorch's CPU kernel skips enough masked k
 _ROWS_OF_SCORES = 256
 
 
-def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float = 0.0) -> Tensor:
-    """Attention over ``[sequence, batch, heads, width]`` tensors, as ``[sequence, batch, heads * value width]``.
-
-    Keys and values may have fewer heads than queries, and values another width.
-    """
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
-    if query.is_cpu and len(query) <= _LONGEST_TILED and not dropout:
-        return tiled_attention(query, key, value, scale).flatten(2)
+def _fused_attention(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
     q, k, v = (widened(t).permute(1, 2, 0, 3) for t in (query, key, value))
     width = v.shape[-1]
     if q.is_cpu and width != q.shape[-1]:  # the CPU's fused kernel wants one width
@@ -51,15 +44,22 @@ def attention(
     window: int | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """:func:`causal_attention` over the last ``window`` keys only, with a score for each head that takes no value."""
+    """Causal attention over ``[sequence, batch, heads, width]`` tensors, as ``[sequence, batch, heads * value width]``.
+
+    Keys and values may have fewer heads than queries, and values another width. A query sees only the last ``window``
+    keys, and ``sinks`` has a score for each head that takes no value.
+    """
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     length, heads, width = len(query), query.shape[2], value.shape[-1]
+    window = window if window and window < length else None
+    if query.is_cpu and length <= _LONGEST_TILED and not dropout:
+        return tiled_attention(query, key, value, scale, window, sinks).flatten(2)
     if sinks is not None:
         query, key, value = with_sink(query, key, value, sinks, scale)
-    if window is not None and window < length:
+    if window is not None:
         y = windowed_attention(query, key, value, scale, dropout, window=window, sink=sinks is not None)
     else:
-        y = causal_attention(query, key, value, scale, dropout).reshape(len(query), query.shape[1], heads, -1)
+        y = _fused_attention(query, key, value, scale, dropout).reshape(len(query), query.shape[1], heads, -1)
     return y.flatten(2) if sinks is None else y[-length:, ..., :width].flatten(2)
 
 
