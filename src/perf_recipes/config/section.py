@@ -1,6 +1,6 @@
 """What all config sections share: checked assignment, other spellings as attributes, and a record of assignments."""
 
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from perf_recipes.config.idioms import plain_value
@@ -15,8 +15,11 @@ class _TakesOtherSpellings(type):
     if not TYPE_CHECKING:
 
         def __call__(cls, **values):
-            section = super().__call__(**{name: one for name, one in values.items() if name.startswith("_")})
-            object.__setattr__(section, "_given", {})
+            defaults = {
+                name: spec.default_factory() if spec.default is MISSING else spec.default
+                for name, spec in cls.__dataclass_fields__.items()
+            }
+            section = cls._from_values(defaults | {name: one for name, one in values.items() if name.startswith("_")})
             section.update(**{name: one for name, one in values.items() if not name.startswith("_")})
             return section
 
@@ -40,7 +43,7 @@ class Section(metaclass=_TakesOtherSpellings):
 
     @classmethod
     def _from_values(cls, values: dict[str, Any]) -> Self:
-        """They come from another section, which has checked them."""
+        """They are defaults, or come from another section, which has checked them."""
         self = object.__new__(cls)
         for name, value in (values | {"_owner": None, "_given": values.get("_given", {})}).items():
             object.__setattr__(self, name, value)
@@ -64,9 +67,7 @@ class Section(metaclass=_TakesOtherSpellings):
 
         def __setattr__(self, name, value):
             key, spec = f"{self.NAME}.{name}", self.__dataclass_fields__.get(name)
-            if spec and not hasattr(self, "_given"):  # a default
-                object.__setattr__(self, name, value)
-            elif (owner := self._container()) is not None:
+            if (owner := self._container()) is not None:
                 owner.set(key, value)
             elif spec:
                 object.__setattr__(self, name, conform(key, plain_value(key, value), spec.type))

@@ -39,5 +39,9 @@ def config_map(site: Site) -> Manifest:
 
 
 def _files() -> dict[str, bytes]:
-    paths = sorted(path for path in FOLDER.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
-    return {f"perf_recipes/{path.relative_to(FOLDER).as_posix()}": path.read_bytes() for path in paths}
+    found = {}
+    for folder, inner, names in FOLDER.walk():
+        inner[:] = sorted(set(inner) - {"__pycache__"})
+        prefix = Path("perf_recipes", folder.relative_to(FOLDER)).as_posix()
+        found |= {f"{prefix}/{name}": path.read_bytes() for name in sorted(names) if (path := folder / name).is_file()}
+    return found
