@@ -39,7 +39,7 @@ def config_map(site: Site) -> Manifest:
 
 
 def _files() -> dict[str, bytes]:
-    found = {}
+    found: dict[str, bytes] = {}
     for folder, inner, names in FOLDER.walk():
         inner[:] = sorted(set(inner) - {"__pycache__"})
         prefix = Path("perf_recipes", folder.relative_to(FOLDER)).as_posix()

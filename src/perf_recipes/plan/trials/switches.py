@@ -7,8 +7,7 @@ from collections.abc import Iterable
 
 from perf_recipes.config import ConfigContainer
 from perf_recipes.config.arithmetic import EP, TP, is_interleaved
-from perf_recipes.config.layers import layer_symbols
-from perf_recipes.model.layers.megakernel import MEGAKERNEL
+from perf_recipes.config.layers import MEGAKERNEL, layer_symbols
 from perf_recipes.plan.space import Changes
 from perf_recipes.resolve import Resolution
 from perf_recipes.resolve.conflicts.conflict import COMBINED, GATHER_OVERLAP, GRAPHED, GRAPHS, REDUCE_OVERLAP

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 from perf_recipes.config import GPUS, ConfigContainer
 from perf_recipes.config.arithmetic import PP, weight_shards
-from perf_recipes.config.layers import decoder_symbols, layer_symbols, mtp_symbols
+from perf_recipes.config.layers import MEGAKERNEL, decoder_symbols, layer_symbols, mtp_symbols
 from perf_recipes.findings import Rule
-from perf_recipes.model.layers.megakernel import MEGAKERNEL
 from perf_recipes.resolve.conflicts.conflict import (
     CAPACITY,
     COMBINED,

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer, expert_tensor_parallel_size
 from perf_recipes.config.arithmetic import CP, EP, ETP, TP, weight_shards
+from perf_recipes.config.layers import MEGAKERNEL
 from perf_recipes.findings import Rule
-from perf_recipes.model.layers.megakernel import MEGAKERNEL, OPTIONS
+from perf_recipes.model.layers.megakernel import OPTIONS
 from perf_recipes.resolve.conflicts.conflict import (
     BF16,
     CAPACITY,

@@ -62,7 +62,7 @@ def _compiled_where[**P, R](function: Kernel[P, R], pays: Callable[[Tensor], boo
     compiled = functools.cache(lambda: torch.compile(function))
 
     def call(first: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        chosen = compiled() if pays(first) else function
+        chosen = compiled() if not torch.compiler.is_compiling() and pays(first) else function
         return chosen(first, *args, **kwargs)
 
     return functools.update_wrapper(call, function)
