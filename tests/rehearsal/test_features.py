@@ -59,6 +59,10 @@ CASES = {
         DEEPSEEK.format("256gpu_gb300_fp8mx"),
         "grouped_gemm_glu_wrapper_sm100 paged_stash_copy_kernel ep_combine attention=mxfp8 output_layer=mxfp8",
     ),
+    "hybrid sharding and combined 1F1B, with an embedding under the recipe's bucket size": (
+        DEEPSEEK.format("256gpu_gb300_fp8mx_hsdp") + " model.vocab_size=16384",
+        "layers.eh_proj=mxfp8",
+    ),
     "document masks under NCCL EP": (
         HYBRID.format("nemotron_3_super_pretrain_64gpu_b200_nvfp4", "ME*M")
         + f" model.num_layers_at_end_in_bf16=1 model.mtp_num_layers=0 {DOCUMENT_MASKS} model.cuda_graph_impl=none",

@@ -14,8 +14,15 @@ LAYOUT = "model.pipeline_model_parallel_layout"
 VP = "model.virtual_pipeline_model_parallel_size"
 PATTERN = "model.hybrid_layer_pattern"
 HYBRID_RANKS = "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN"
+HSDP = "deepseek_v3_pretrain_256gpu_gb300_fp8mx_hsdp --num_layers 4"
 
 CASES = {
+    f"{HSDP} --hidden_size 1024": {"ddp.bucket_size": 129_280 * 1024},
+    f"{HSDP} --hidden_size 2048 -tp 2": {"ddp.bucket_size": 129_280 * 1024},
+    f"{HSDP} --hidden_size 1024 model.mtp_num_layers=0": {"ddp.bucket_size": 2**27},
+    f"{HSDP} --hidden_size 1024 ddp.bucket_size=132382721": {"comm_overlap.overlap_moe_expert_parallel_comm": False},
+    f"{HSDP} comm_overlap.overlap_grad_reduce=false": {"comm_overlap.overlap_moe_expert_parallel_comm": False},
+    f"{HSDP} ddp.data_parallel_sharding_strategy=optim": {"ddp.outer_dp_sharding_strategy": "no_shard"},
     # 8 experts, each with 64 tokens padded to 256.
     f"{DEEPSEEK_MX} -sl 64 -mb 1 -ep 32": {"model.moe_expert_rank_capacity_factor": 4.0},
     f"{DEEPSEEK_MX} --cuda_graph_impl transformer_engine": {

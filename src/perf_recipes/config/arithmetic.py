@@ -47,6 +47,11 @@ def data_parallel_size(cfg: ConfigContainer) -> int:
     return cfg.target.num_gpus // model_parallel_size(cfg)
 
 
+def bucket_size(cfg: ConfigContainer) -> int:
+    """The parameters at which a gradient bucket is full, unless `ddp.num_buckets` is set: Megatron-Core's rule."""
+    return cfg.ddp.bucket_size or max(40, data_parallel_size(cfg) * cfg.model.context_parallel_size) * 1_000_000
+
+
 def expert_tensor_parallel_size(cfg: ConfigContainer) -> int:
     """GPUs over which one expert is split."""
     return cfg.model.expert_tensor_parallel_size or cfg.model.tensor_model_parallel_size

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from perf_recipes.config import ConfigContainer
-from perf_recipes.config.arithmetic import data_parallel_size, weight_shards
+from perf_recipes.config.arithmetic import bucket_size, weight_shards
 from perf_recipes.config.optimizers import is_layer_wise, is_sharded
 from perf_recipes.errors import ConfigError
 from perf_recipes.model.parallel import rank_groups
@@ -77,4 +77,4 @@ def _bucket(cfg: ConfigContainer, held: float) -> float:
         return held
     if count := cfg.get("ddp.num_buckets"):
         return held // int(count)
-    return cfg.ddp.bucket_size or max(40, data_parallel_size(cfg)) * 1_000_000
+    return bucket_size(cfg)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from perf_recipes.config import ConfigContainer
-from perf_recipes.config.arithmetic import PP
+from perf_recipes.config.arithmetic import PP, TP, bucket_size, padded_vocab_size
 from perf_recipes.findings import Rule
 from perf_recipes.resolve.conflicts.conflict import (
     COMBINED,
@@ -31,6 +31,8 @@ FSDP_META_DEVICE = Rule("fsdp-meta-device", "policy")
 FSDP_GROUPED_WEIGHTS = Rule("fsdp-grouped-weights", "policy")
 
 _VERSION, _USER_BUFFERS = "ddp.megatron_fsdp_version", "ddp.nccl_ub"
+_STRATEGY, _GROUPS = "ddp.data_parallel_sharding_strategy", "ddp.num_distributed_optimizer_instances"
+_WHOLE_GRADIENTS = ("no_shard", "optim")
 
 
 def conflicts(cfg: ConfigContainer) -> Iterator[Conflict]:
@@ -56,7 +58,10 @@ def conflicts(cfg: ConfigContainer) -> Iterator[Conflict]:
             yield Conflict(FSDP_COMBINED_1F1B, why, {GRAPHS: "none", COMBINED: False}, (FSDP,))
     if cfg.get(COMBINED) and cfg.model.mtp_num_layers and ddp.data_parallel_sharding_strategy == "optim_grads_params":
         why = "with MTP layers, combined 1F1B does not support sharding the dense layers' weights"
-        yield Conflict(FSDP_COMBINED_1F1B, why, {COMBINED: False}, (FSDP, "ddp.data_parallel_sharding_strategy"))
+        yield Conflict(FSDP_COMBINED_1F1B, why, {COMBINED: False}, (FSDP, _STRATEGY))
+    if version == 1:
+        yield from _embedding_used_twice(cfg)
+        yield from _outer_sharding(cfg)
     if cfg.get(COMBINED) and version == 2 and cfg.get(FUSER):
         why = "combined 1F1B under Megatron-FSDP 2 does not support the op fuser"
         yield Conflict(FSDP_COMBINED_1F1B, why, {COMBINED: False, FUSER: False}, (_VERSION,))
@@ -68,18 +73,44 @@ def conflicts(cfg: ConfigContainer) -> Iterator[Conflict]:
         for key, value in required.items():
             if cfg.get(key) != value:
                 yield Conflict(FSDP_SETTINGS, why, {key: value}, (FSDP,))
-    strategy, why = (
-        "ddp.data_parallel_sharding_strategy",
-        "initializing on the meta device requires a sharding strategy",
-    )
-    met = cfg.get(strategy) != "no_shard"
-    yield from requires(cfg, FSDP_META_DEVICE, "model.init_model_with_meta_device", met, why, strategy)
+    met, why = cfg.get(_STRATEGY) != "no_shard", "initializing on the meta device requires a sharding strategy"
+    yield from requires(cfg, FSDP_META_DEVICE, "model.init_model_with_meta_device", met, why, _STRATEGY)
     if cfg.get(key := "ddp.expert_data_parallel_sharding_strategy") == "no_shard" and met and version == 1:
         yield Conflict(
-            FSDP_SETTINGS, "Megatron-FSDP 1 cannot shard dense layers and leave experts whole", {key: None}, (strategy,)
+            FSDP_SETTINGS,
+            "Megatron-FSDP 1 cannot shard dense layers and leave experts whole",
+            {key: None},
+            (_STRATEGY,),
         )
     for key in ("model.moe_single_grouped_weight", "model.moe_single_grouped_bias"):
         yield from requires(cfg, FSDP_GROUPED_WEIGHTS, key, False, "Megatron-FSDP cannot shard a grouped tensor", FSDP)
+
+
+def _embedding_used_twice(cfg: ConfigContainer) -> Iterator[Conflict]:
+    """Under combined 1F1B its gradient is reduced twice, once apart from the rest, so it must fill a bucket alone."""
+    model = cfg.model
+    if not (cfg.get(COMBINED) and (model.mtp_num_layers or model.share_embeddings_and_output_weights)):
+        return
+    if cfg.get(_GROUPS) > 1 and cfg.get(_STRATEGY) in _WHOLE_GRADIENTS:
+        why = "under combined 1F1B, hybrid sharding must shard the gradient of an embedding that is used twice"
+        yield Conflict(FSDP_COMBINED_1F1B, why, {COMBINED: False, _STRATEGY: "optim_grads"}, (FSDP, _GROUPS))
+    why = "under combined 1F1B, Megatron-FSDP needs a bucket of its own for an embedding that is used twice"
+    embedding = padded_vocab_size(cfg) * model.hidden_size // cfg.get(TP)
+    if not cfg.get(REDUCE_OVERLAP):  # without which there are no buckets
+        yield Conflict(FSDP_SETTINGS, why, {REDUCE_OVERLAP: True, COMBINED: False}, (FSDP,))
+    elif cfg.get("ddp.num_buckets"):
+        yield Conflict(FSDP_SETTINGS, why, {"ddp.num_buckets": None, COMBINED: False}, (FSDP,))
+    elif 0 < embedding < bucket_size(cfg):
+        yield Conflict(FSDP_COMBINED_1F1B, why, {"ddp.bucket_size": embedding, COMBINED: False}, (FSDP,))
+
+
+def _outer_sharding(cfg: ConfigContainer) -> Iterator[Conflict]:
+    outer = "ddp.outer_dp_sharding_strategy"
+    if cfg.get(_GROUPS) > 1 and cfg.get(outer) != "no_shard":
+        for key in (_STRATEGY, "ddp.expert_data_parallel_sharding_strategy"):
+            if cfg.get(key) in _WHOLE_GRADIENTS:
+                why = "Megatron-FSDP 1 shards across groups only the gradients that it shards within each"
+                yield Conflict(FSDP_SETTINGS, why, {outer: "no_shard", key: "optim_grads"}, (FSDP,))
 
 
 def _required(cfg: ConfigContainer) -> Iterator[tuple[str, dict[str, object]]]:
