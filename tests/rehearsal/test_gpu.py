@@ -25,6 +25,11 @@ def test_live_bytes_follow_storage_on_the_gpu_alone():
     }
 
 
+def test_weights_that_start_on_the_host_take_none_of_this_machines_memory():
+    mebibytes, devices = run(on_posing_gpu.draw_on_host)
+    assert (mebibytes < 64, devices) == (True, ["cpu", "cpu"])
+
+
 def test_a_graph_works_when_replayed_and_holds_its_memory_until_reset():
     assert run(on_posing_gpu.graph_life) == (0, 2 * (2 * 4 * 8 * 16), 3, 0)
 

@@ -2,6 +2,7 @@
 
 import os
 
+import psutil
 import torch
 
 MIB = 2**20
@@ -33,6 +34,14 @@ def live_bytes(cfg, backend, ledger):
     note("none left")
     seen["peak"] = (ledger.peak - start) / MIB
     return seen
+
+
+def draw_on_host(cfg, backend, ledger):
+    """This machine's MiB that two weights of 512 MiB take, and their devices."""
+    before = psutil.Process().memory_info().rss
+    blank = _mebibytes(512, device="cpu"), torch.empty_like(_mebibytes(512, device="meta"), device="cpu")
+    weights = [torch.nn.init.normal_(one.view(torch.float32)) for one in blank]
+    return (psutil.Process().memory_info().rss - before) / MIB, [str(weight.device) for weight in weights]
 
 
 def graph_life(cfg, backend, ledger):

@@ -61,7 +61,8 @@ def _factory(real: Callable[..., Any], has_default: bool) -> Callable[..., Any]:
             on_meta = _placing(HOST, real, *args, **kwargs | {"device": META})
             if on_meta.numel() > values.MAX_ELEMENTS:
                 return on_meta
-        if meant in (None, HOST) and real.__name__ in ("empty", "zeros", "ones") and _is_huge(args):
+        is_blank = meant in (None, HOST) and real.__name__ in ("empty", "zeros", "ones")
+        if (is_blank and _is_huge(args)) or (meant is HOST and real.__name__ in _LIKE and _is_huge(args[0].shape)):
             meant = HOST  # such as a weight initialised on the host, for which this machine may have no room
         elif meant is None or meant is HOST:
             return real(*args, **kwargs)
