@@ -29,7 +29,7 @@ demo: setup
 	$(BIN)/perf-recipes report runs/demo --html runs/demo/report.html
 
 test: setup
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-proxies: setup
 	ALL_PROXIES=1 $(BIN)/python -m pytest -q tests/resolve/test_proxy.py

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 from unittest import mock
@@ -19,6 +20,17 @@ def own_environment():
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, where there is no GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The libraries and the tests stay to the end, so no collection of garbage need walk them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):

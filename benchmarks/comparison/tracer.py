@@ -150,18 +150,19 @@ def _spans(ranks: tuple[int, ...]) -> str:
     return f"{len(ranks)} ranks: {', '.join(map(str, ranks[:3]))}" + f" ... {ranks[-1]}" * (len(ranks) > 3)
 
 
-_FUNCTIONS: dict[CodeType, tuple[str, str]] = {}
+_FUNCTIONS: dict[int, tuple[str, str, CodeType]] = {}
+"""By the code's address, since hashing it is slow. Holding the code keeps the address its own."""
 
 
 def _origin(frame: FrameType | None) -> tuple[str, bool]:
     """The function that made a call, and whether the call is the loop's own."""
     place = entry = ""
     while frame is not None:
-        if (known := _FUNCTIONS.get(frame.f_code)) is None:
+        if (known := _FUNCTIONS.get(id(frame.f_code))) is None:
             name = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
             role = "loop" if name.startswith(_LOOPS) else "" if name.startswith(_TRANSPARENT) else "library"
-            known = _FUNCTIONS[frame.f_code] = name, role
-        name, role = known
+            known = _FUNCTIONS[id(frame.f_code)] = name, role, frame.f_code
+        name, role, _ = known
         if role == "loop":
             housekeeping = name.startswith(_HOUSEKEEPING) or entry.startswith(_HOUSEKEEPING)
             return place or name, not entry or housekeeping or place.startswith(_COPYING_BATCHES)
