@@ -51,8 +51,8 @@ def _tiles(q: Tensor, k: Tensor, window: int | None) -> Iterator[_Tile]:
     sharing, before = q.shape[1] // length, window or 0
     most_rows, most_scores = (_TILE_ROWS, _TILE_SCORES) if q.element_size() > 2 else (_NARROW_ROWS, _NARROW_SCORES)
     step = min(length, _TILE_POSITIONS, max(most_rows // sharing, 16))
-    distance = torch.arange(step).repeat_interleave(sharing)[:, None] - torch.arange(-before, step)
-    mask = q.new_zeros(distance.shape).masked_fill_((distance < 0) | (distance >= (window or step)), -torch.inf)
+    hidden = q.new_full((step, before + step), -torch.inf)
+    mask = (hidden.triu(before + 1) + hidden.tril() if window else hidden.triu(1)).repeat_interleave(sharing, 0)
     together = max(1, most_scores // (len(mask) * (before + step if window else length))) * torch.get_num_threads()
     for first in range(0, groups, together):
         heads = slice(first, first + together)
