@@ -5,6 +5,8 @@ from unittest import mock
 
 import pytest
 
+from perf_recipes.runtime.loading import collector_paused
+
 # Forked ranks and commands under test import `support` too.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
 # Test files run side by side, and threads that spin for a busy core slow everything many times over.
@@ -25,12 +27,10 @@ def pytest_addoption(parser):
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """The libraries and the tests stay to the end, so no collection of garbage need walk them."""
-    gc.disable()
-    try:
-        return (yield)
-    finally:
-        gc.freeze()
-        gc.enable()
+    with collector_paused():
+        result = yield
+    gc.freeze()
+    return result
 
 
 def pytest_collection_modifyitems(config, items):

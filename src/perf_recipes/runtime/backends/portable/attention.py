@@ -31,7 +31,7 @@ def _fused_attention(query: Tensor, key: Tensor, value: Tensor, scale: float, dr
         k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
     grouped = k.shape[1] != q.shape[1]
     y = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=grouped)
-    return y[..., :width].permute(2, 0, 1, 3).flatten(2).to(query.dtype)
+    return y[..., :width].permute(2, 0, 1, 3).to(query.dtype)
 
 
 def attention(
@@ -50,7 +50,7 @@ def attention(
     keys, and ``sinks`` has a score for each head that takes no value.
     """
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    length, heads, width = len(query), query.shape[2], value.shape[-1]
+    length, width = len(query), value.shape[-1]
     window = window if window and window < length else None
     if query.is_cpu and length <= _LONGEST_TILED and not dropout:
         return tiled_attention(query, key, value, scale, window, sinks).flatten(2)
@@ -59,7 +59,7 @@ def attention(
     if window is not None:
         y = windowed_attention(query, key, value, scale, dropout, window=window, sink=sinks is not None)
     else:
-        y = _fused_attention(query, key, value, scale, dropout).reshape(len(query), query.shape[1], heads, -1)
+        y = _fused_attention(query, key, value, scale, dropout)
     return y.flatten(2) if sinks is None else y[-length:, ..., :width].flatten(2)
 
 
