@@ -162,7 +162,7 @@ def edit_config(folder, **changes):
     [
         (shutil.rmtree, "no such directory"),
         (lambda folder: (folder / "config.json").unlink(), "config.json cannot be read"),
-        (lambda folder: (folder / "config.json").write_text("[1"), "line 1 column 3"),
+        (lambda folder: (folder / "config.json").write_text("[1"), "not a JSON object.*line 1 column 3"),
         (lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"), "Pickled weights"),
         (lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs"), "missing or damaged"),
         (lambda folder: edit_config(folder, quantization_config={"quant_method": "awq"}), "quantized with awq"),
